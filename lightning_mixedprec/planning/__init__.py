@@ -1,0 +1,1 @@
+"""Pure decisions: dtypes, names, freeze rules and the plan. Imports no Lightning."""

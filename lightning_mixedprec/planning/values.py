@@ -1,0 +1,64 @@
+"""Readers for settings that arrive from YAML or a command line rather than from Python."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def is_unset(value: object) -> bool:
+    """Whether `value` is None, or a config file's way to write it."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null", "~"))
+
+
+def parse_bool(value: object, argument: str) -> bool:
+    text = str(value).strip().lower()
+    if text not in _TRUE + _FALSE:
+        raise ValueError(f"{argument}={value!r} is not a boolean. Use true or false.")
+    return text in _TRUE
+
+
+def parse_float(value: Any, argument: str) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{argument}={value!r} is not a finite number.")
+    return number
+
+
+def parse_count(value: object, argument: str, minimum: int = 1) -> int:
+    number = parse_float(value, argument)
+    if number != int(number) or number < minimum:
+        raise ValueError(f"{argument}={value!r} must be a whole number, {minimum} or more.")
+    return int(number)
+
+
+def parse_choice(value: object, argument: str, choices: Sequence[str]) -> str:
+    text = str(value).strip().lower()
+    if text not in choices:
+        raise ValueError(f"{argument}={value!r} is not known. Use one of: {', '.join(choices)}.")
+    return text
+
+
+def parse_list(value: Any) -> list[Any]:
+    """A list from nothing, one item, a comma-separated string or any sequence. Strings are stripped."""
+    if is_unset(value):
+        return []
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    if isinstance(value, Iterable) and not isinstance(value, (Mapping, type)):
+        return [item.strip() if isinstance(item, str) else item for item in value]
+    return [value]
+
+
+def parse_fields(value: object, argument: str, fields: Sequence[str]) -> dict[str, Any]:
+    """A mapping with clean keys, all of them among `fields`. Unset entries are dropped."""
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{argument}={value!r} must be a mapping with keys among: {', '.join(fields)}.")
+    cleaned = {str(key).strip().lower(): item for key, item in value.items()}
+    if unknown := [key for key in cleaned if key not in fields]:
+        raise ValueError(f"{argument} has no field {unknown[0]!r}. Its fields are: {', '.join(fields)}.")
+    return {key: item for key, item in cleaned.items() if not is_unset(item)}

@@ -1,0 +1,1 @@
+"""The precision plugin, the loss scale and the gradient pass."""

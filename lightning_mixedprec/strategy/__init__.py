@@ -1,0 +1,1 @@
+"""The FSDP2 strategy and the steps by which it applies a plan."""

@@ -1,0 +1,147 @@
+"""A pool of gloo ranks that outlives a test, because starting processes is the slow part."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+COLLECTIVE_TIMEOUT = timedelta(seconds=60)
+# After one rank fails the others may sit in a collective; they get this long to fail as well.
+GRACE_SECONDS = 5
+
+
+class RankError(Exception):
+    """At least one rank failed. `errors` maps each such rank to its traceback."""
+
+    def __init__(self, errors):
+        super().__init__("\n".join(f"--- rank {rank}\n{text}" for rank, text in sorted(errors.items())))
+        self.errors = errors
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(rank, size, port, pipe):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), NODE_RANK="0")
+    torch.set_num_threads(1)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo", rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+    while True:
+        try:
+            job = pipe.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            function, args, kwargs = cloudpickle.loads(job)
+            reply = cloudpickle.dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            reply = cloudpickle.dumps((False, traceback.format_exc()))
+        pipe.send_bytes(reply)
+
+
+class Pool:
+    """`size` processes in one process group. A failure replaces them, so no test inherits a broken group."""
+
+    def __init__(self, size):
+        self.size = size
+        self.processes, self.pipes = [], []
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["lightning_mixedprec", "tests.ranks"])
+        port = free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self.size, port, theirs))
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def run(self, function, *args, **kwargs):
+        """Call `function` on every rank; return the results in rank order."""
+        if not self.processes:
+            self._start()
+        try:
+            job = cloudpickle.dumps((function, args, kwargs))
+            for pipe in self.pipes:
+                pipe.send_bytes(job)
+            return self._collect()
+        except BaseException:
+            self.close()
+            raise
+
+    def _collect(self):
+        results, errors, waiting, deadline = {}, {}, list(self.pipes), None
+        while waiting and (ready := wait(waiting, deadline and max(0, deadline - time.monotonic()))):
+            for pipe in ready:
+                waiting.remove(pipe)
+                succeeded, value = False, "the process died"
+                with contextlib.suppress(EOFError, ConnectionError):
+                    succeeded, value = cloudpickle.loads(pipe.recv_bytes())
+                (results if succeeded else errors)[self.pipes.index(pipe)] = value
+                if errors and deadline is None:
+                    deadline = time.monotonic() + GRACE_SECONDS
+        if errors:
+            raise RankError(errors)
+        return [results[rank] for rank in range(self.size)]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []
+
+
+class Ranks:
+    """`ranks(2, function, ...)` runs `function` on two ranks. One rank runs in this process, with no group."""
+
+    def __init__(self):
+        self.pools = {}
+
+    def __call__(self, size, function, *args, **kwargs):
+        if size == 1:
+            return [function(*args, **kwargs)]
+        return self.pools.setdefault(size, Pool(size)).run(function, *args, **kwargs)
+
+    def errors(self, size, function, *args, **kwargs):
+        """The `Type: message` of what each rank raises. Every rank must raise."""
+
+        def caught():
+            try:
+                function(*args, **kwargs)
+            except Exception as error:
+                return f"{type(error).__name__}: {error}"
+            raise AssertionError("this rank raised nothing")
+
+        try:
+            return self(size, caught)
+        finally:
+            if size in self.pools:
+                self.pools[size].close()
+
+    def close(self):
+        for pool in self.pools.values():
+            pool.close()
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world():
+    return dist.get_world_size() if dist.is_initialized() else 1

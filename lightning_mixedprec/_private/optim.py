@@ -1,0 +1,21 @@
+"""Private torch APIs that the optimizer layer needs."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.optim import Optimizer
+
+
+def multiply_all(tensors: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def reads_grad_scale(optimizer: Optimizer) -> bool:
+    """Whether `step` divides gradients by the optimizer's `grad_scale` attribute."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def shard_corner(tensor: DTensor) -> tuple[int, ...]:
+    """The index, in the whole tensor, of this rank's first element."""
+    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]

@@ -1,0 +1,106 @@
+"""What a kernel is given.
+
+Note [Rounding noise]
+    Stochastic rounding draws no random numbers. Its noise is a hash of the parameter's position in the optimizer,
+    its step count and the element's index in the whole parameter. So there is no generator to save, replicas agree,
+    and the result depends neither on the number of threads nor on how rows are sharded.
+
+        key   = mix(mix(position) + step)
+        noise = mix(key + index)      low half: first moment; high half: second moment
+        more  = mix(noise + key)      low half: weight
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_mixedprec.optim.formats import WeightFormat
+
+
+class Slot(NamedTuple):
+    """One parameter's local tensors. All but `step` are dense and share one shape and one order in memory."""
+
+    weight: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    master: Tensor | None
+    step: Tensor
+    position: int
+    offset: int
+
+    def row(self) -> tuple[int, ...]:
+        """The nine integers by which the fused kernels know a slot."""
+        return (
+            self.weight.data_ptr(),
+            self.grad.data_ptr(),
+            self.exp_avg.data_ptr(),
+            self.exp_avg_sq.data_ptr(),
+            0 if self.master is None else self.master.data_ptr(),
+            self.step.data_ptr(),
+            self.position,
+            self.offset,
+            self.weight.numel(),
+        )
+
+
+@dataclass
+class Batch:
+    """Slots of one device and one set of dtypes. `addressable` is false for tensor subclasses."""
+
+    device: torch.device
+    format: WeightFormat
+    grad_dtype: torch.dtype
+    addressable: bool
+    exp_avg_dtype: torch.dtype
+    exp_avg_sq_dtype: torch.dtype
+    slots: list[Slot] = field(default_factory=list)
+    parameters: list[Tensor] = field(default_factory=list)
+    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def finish(self) -> None:
+        """Write dense working copies back, and tell autograd what was changed through a pointer."""
+        for visible, worked_on in self.copies:
+            visible.copy_(worked_on)
+        torch.autograd.graph.increment_version(self.parameters)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One group's update. With t the new step count, every kernel computes, in fp32 and in this order:
+
+    g = grad * (factor / grad_scale) + l2 * w
+    m = m + (g - m) * (1 - beta1)
+    v = v * beta2 + g * g * (1 - beta2)
+    w = w * decay - m / (sqrt(v) * (1 / sqrt(1 - beta2^t)) + eps) * (lr / (1 - beta1^t))
+    """
+
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    decay: float
+    l2: float
+    factor: float
+    bias_correction: bool
+    grad_scale: Tensor | None
+    found_inf: Tensor | None
+
+    @classmethod
+    def of(cls, group: Mapping[str, Any], factor: float, grad_scale: Tensor | None, found_inf: Tensor | None) -> "Rule":
+        lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
+        beta1, beta2 = map(float, group["betas"])
+        decay, l2 = (1 - lr * weight_decay, 0.0) if group["adam_w_mode"] else (1.0, weight_decay)
+        factor = -factor if group["maximize"] else factor
+        return cls(
+            lr, beta1, beta2, float(group["eps"]), decay, l2, factor, group["bias_correction"], grad_scale, found_inf
+        )
+
+    def host_factor(self) -> float | None:
+        """The whole gradient factor, or None to skip. This waits for the device that holds the scaler's tensors."""
+        if self.found_inf is not None and self.found_inf.item():
+            return None
+        return self.factor if self.grad_scale is None else self.factor / self.grad_scale.item()

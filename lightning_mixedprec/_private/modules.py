@@ -1,0 +1,49 @@
+"""Private attributes of torch's modules and tensors."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+
+def non_persistent(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def carry_over(old: Tensor, new: Tensor) -> None:
+    """Give a parameter's replacement its attributes and hooks."""
+    vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})
+    if old._backward_hooks or old._post_accumulate_grad_hooks:
+        trainable = new.requires_grad
+        new.requires_grad_(True)
+        for hook in (old._backward_hooks or {}).values():
+            new.register_hook(hook)
+        for hook in (old._post_accumulate_grad_hooks or {}).values():
+            new.register_post_accumulate_grad_hook(hook)
+        new.requires_grad_(trainable)
+
+
+class _Watched(dict[str, nn.Parameter | None]):
+    """A module's parameter table that reports attribute reads. `parameters()` iterates, so it is not reported."""
+
+    on_read: Callable[[], None]
+
+    def __getitem__(self, name: str) -> nn.Parameter | None:
+        self.on_read()
+        return super().__getitem__(name)
+
+
+def watch_parameter_reads(module: nn.Module, on_read: Callable[[], None] | None) -> None:
+    """Call `on_read` before each `module.weight`, until this is called again with None."""
+    table = dict(module._parameters.items())
+    if on_read is not None:
+        table = _Watched(table)
+        table.on_read = on_read
+    vars(module)["_parameters"] = table
+
+
+def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    # `setattr` reads the old value first, which a watched table would report; recurrent layers need it all the same.
+    if isinstance(module, nn.RNNBase):
+        setattr(module, name, parameter)
+    else:
+        module._parameters[name] = parameter

@@ -1,0 +1,156 @@
+"""Freeze rules: which parameters train."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor, nn
+
+from lightning_mixedprec.planning.names import canonical, join, lineage, modules_by_path, nearest, parameter_aliases
+from lightning_mixedprec.planning.values import is_unset, parse_fields, parse_list
+
+
+@dataclass(frozen=True)
+class ModuleSelector:
+    """Picks modules, with all that is below them, by an exact `path` or by a `glob` whose `*` crosses dots."""
+
+    glob: str | None = None
+    path: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.glob is None) == (self.path is None):
+            raise ValueError(f"ModuleSelector takes exactly one of glob and path, but got {self}.")
+        field = "path" if self.glob is None else "glob"
+        object.__setattr__(self, field, canonical(str(getattr(self, field)).strip()))
+
+    def matches(self, path: str) -> bool:
+        return path == self.path if self.glob is None else fnmatchcase(path, self.glob)
+
+
+Selectors = Sequence[ModuleSelector | str | dict[str, str | None]] | ModuleSelector | str | dict[str, str | None] | None
+Names = Sequence[str] | str | None
+
+
+@dataclass(frozen=True)
+class FreezeConfig:
+    """Freeze rules. Names are paths from the LightningModule.
+
+    They apply in this order, each later one winning: the model's own `requires_grad`, `freeze_modules`,
+    `unfreeze_modules`, `unfreeze_parameters`, `freeze_parameters`.
+    """
+
+    freeze_modules: Selectors = None
+    unfreeze_modules: Selectors = None
+    freeze_parameters: Names = None
+    unfreeze_parameters: Names = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            parse: Callable[[Any, str], Any] = _selector if field.name.endswith("modules") else _name
+            entries = tuple(parse(entry, field.name) for entry in parse_list(getattr(self, field.name)))
+            if repeated := [entry for entry, count in Counter(entries).items() if count > 1]:
+                raise ValueError(f"{field.name} has a duplicate: {repeated[0]!r}. List it once.")
+            object.__setattr__(self, field.name, entries)
+
+    @classmethod
+    def parse(cls, value: object) -> "FreezeConfig":
+        if isinstance(value, cls):
+            return value
+        if is_unset(value):
+            return cls()
+        return cls(**parse_fields(value, "The freeze config", [field.name for field in fields(cls)]))
+
+
+@runtime_checkable
+class FreezeSource(Protocol):
+    """A callback whose rules the strategy applies between `configure_model` and sharding."""
+
+    freeze_config: FreezeConfig
+
+
+def decide(root: nn.Module, configs: Iterable[FreezeConfig]) -> dict[str, bool]:
+    """Whether each parameter that a rule reaches is trainable, by canonical name. Later configs win."""
+    modules, aliases = modules_by_path(root), parameter_aliases(root)
+    by_name = {alias: parameter for parameter, names in aliases.items() for alias in names}
+    locked = _untrainable(modules, aliases)
+    decided: dict[Tensor, bool] = {}
+    for config in configs:
+        for field, trainable in (("freeze_modules", False), ("unfreeze_modules", True)):
+            paths = _selected(getattr(config, field), field, modules)
+            for name, parameter in by_name.items() if paths else ():
+                if parameter not in locked and not paths.isdisjoint(lineage(name)[:-1]):
+                    decided[parameter] = trainable
+        for field, trainable in (("unfreeze_parameters", True), ("freeze_parameters", False)):
+            for name in getattr(config, field):
+                if name not in by_name:
+                    raise ValueError(_unknown_parameter(name, field, by_name, modules))
+                if trainable and by_name[name] in locked:
+                    raise ValueError(f"{field}: {name!r} cannot be trained: {locked[by_name[name]]}. Remove it.")
+                decided[by_name[name]] = trainable
+    decided.update(dict.fromkeys(locked, False))
+    return {aliases[parameter][0]: trainable for parameter, trainable in decided.items()}
+
+
+def apply_decisions(root: nn.Module, decisions: Mapping[str, bool]) -> None:
+    for parameter, names in parameter_aliases(root).items():
+        if names[0] in decisions:
+            parameter.requires_grad_(decisions[names[0]])
+            if not parameter.requires_grad:
+                parameter.grad = None
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    """Whether `tensor` holds integers or packed values, which no cast may touch."""
+    packed = getattr(tensor, "quant_state", None) is not None or any(
+        hasattr(tensor, inner) for inner in ("qdata", "quantized_data", "tensor_impl")
+    )
+    return packed or tensor.dtype.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _untrainable(modules: Mapping[str, nn.Module], aliases: Mapping[Tensor, tuple[str, ...]]) -> dict[Tensor, str]:
+    declared = [
+        join(path, glob)
+        for path, module in modules.items()
+        for glob in parse_list(vars(module).get("always_frozen", getattr(type(module), "always_frozen", None)))
+    ]
+    reasons = {}
+    for parameter, names in aliases.items():
+        if is_quantized(parameter):
+            reasons[parameter] = "it holds integer or quantized values"
+        elif any(fnmatchcase(path, glob) for glob in declared for name in names for path in lineage(name)):
+            reasons[parameter] = "the model declares it always frozen"
+    return reasons
+
+
+def _selected(selectors: Iterable[ModuleSelector], field: str, modules: Mapping[str, nn.Module]) -> set[str]:
+    paths: set[str] = set()
+    for selector in selectors:
+        found = {path for path in modules if selector.matches(path)}
+        if not found:
+            text = selector.glob or selector.path or ""
+            raise ValueError(f"{field}: {text!r} matches no module. {nearest(text, modules)}")
+        paths |= found
+    return paths
+
+
+def _unknown_parameter(name: str, field: str, known: Iterable[str], modules: Mapping[str, nn.Module]) -> str:
+    takes_modules = name in modules or re.search(r"[*?\[]", name)
+    hint = f" For a module or a glob use {field.replace('parameters', 'modules')}." if takes_modules else ""
+    return f"{field}: the model has no parameter {name!r}. {nearest(name, known)}{hint}"
+
+
+def _name(entry: object, field: str) -> str:
+    if not isinstance(entry, str):
+        raise ValueError(f"{field} takes parameter names, but got {entry!r}.")
+    return canonical(entry)
+
+
+def _selector(entry: object, field: str) -> ModuleSelector:
+    if isinstance(entry, ModuleSelector):
+        return entry
+    if isinstance(entry, str):
+        return ModuleSelector(glob=entry) if re.search(r"[*?\[]", entry) else ModuleSelector(path=entry)
+    return ModuleSelector(**parse_fields(entry, f"An entry of {field}", ("glob", "path")))

@@ -1,0 +1,113 @@
+"""The plan: one row for each parameter and buffer, with the dtypes in which it is stored, computed and reduced."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+from lightning_mixedprec.planning.dtypes import dtype_name
+from lightning_mixedprec.planning.settings import MeshShape, Policy
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    aliases: tuple[str, ...]  # every name of the tensor, `name` first
+    kind: Literal["parameter", "buffer"]
+    shape: tuple[int, ...]
+    trainable: bool
+    arrived: torch.dtype
+    storage: torch.dtype
+    compute: torch.dtype
+    reduce: torch.dtype
+    group: str | None  # a block's path, "" for the root, None for a tensor that every rank holds whole
+    rule: str
+    protected: bool = False
+    lowered: bool = False  # frozen for good, and stored in fewer bits than it arrived in
+
+
+@dataclass(frozen=True)
+class Plan:
+    precision: str
+    mesh: MeshShape
+    autocast: torch.dtype | None
+    policy: Policy
+    rows: tuple[Row, ...]
+    blocks: tuple[str, ...]
+    regions: tuple[tuple[str, torch.dtype], ...]  # modules that compute in a dtype of their own, parents first
+
+    @cached_property
+    def _by_alias(self) -> dict[str, Row]:
+        return {alias: row for row in self.rows for alias in row.aliases}
+
+    def __getitem__(self, name: str) -> Row:
+        return self._by_alias[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_alias
+
+    @property
+    def parameters(self) -> list[Row]:
+        return [row for row in self.rows if row.kind == "parameter"]
+
+    @property
+    def groups(self) -> dict[str, list[Row]]:
+        """The rows of each group, in sharding order: blocks, then the root."""
+        groups: dict[str, list[Row]] = {path: [] for path in (*self.blocks, "")}
+        for row in self.rows:
+            if row.group is not None:
+                groups[row.group].append(row)
+        return {path: rows for path, rows in groups.items() if rows or (not path and self.mesh.sharded)}
+
+    @property
+    def scaled(self) -> bool:
+        """Whether gradients pass through fp16, so that the loss must be scaled."""
+        return self.autocast == torch.float16 or any(
+            row.trainable and torch.float16 in (row.storage, row.compute, row.reduce) for row in self.rows
+        )
+
+    def with_trainable(self, names: Collection[str]) -> "Plan":
+        """The plan after a thaw or a freeze: the same storage and groups."""
+        return replace(self, rows=tuple(replace(row, trainable=row.name in names) for row in self.rows))
+
+    def elements_per_rank(self, row: Row) -> int:
+        """How many elements of the tensor the first rank holds. No rank holds more."""
+        if row.group is None:
+            return math.prod(row.shape)
+        return math.ceil(row.shape[0] / self.mesh.shard) * math.prod(row.shape[1:])
+
+    def summary(self) -> str:
+        stored: Counter[str] = Counter()
+        for row in self.parameters:
+            stored[dtype_name(row.storage)] += math.prod(row.shape)
+        trainable = sum(math.prod(row.shape) for row in self.rows if row.trainable)
+        resident = sum(self.elements_per_rank(row) * row.storage.itemsize for row in self.rows)
+        where = f"{len(self.groups)} groups over {self.mesh.shard} ranks" if self.mesh.sharded else "not sharded"
+        return (
+            f"Precision plan ({self.precision}, {where}): "
+            f"{', '.join(f'{count:,} {dtype}' for dtype, count in stored.items()) or 'no'} parameters, "
+            f"{trainable:,} trainable; {format_bytes(resident)} of weights per rank."
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as plain JSON values."""
+        return _plain(self)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (Plan, Row, MeshShape, Policy)):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value

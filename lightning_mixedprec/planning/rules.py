@@ -1,0 +1,175 @@
+"""The precision rules: the one place that decides a tensor's dtypes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mixedprec.planning import kinds
+from lightning_mixedprec.planning.blocks import find_blocks, group_of_each
+from lightning_mixedprec.planning.dtypes import HALF_DTYPES
+from lightning_mixedprec.planning.freeze import FreezeConfig, decide, is_quantized
+from lightning_mixedprec.planning.names import (
+    buffer_aliases,
+    lineage,
+    modules_by_path,
+    parameter_aliases,
+    transient_buffers,
+)
+from lightning_mixedprec.planning.plan import Plan, Row
+from lightning_mixedprec.planning.precisions import parse_precision
+from lightning_mixedprec.planning.settings import MeshShape, Settings
+from lightning_mixedprec.planning.values import parse_count
+
+T = TypeVar("T")
+
+
+def make_plan(
+    model: nn.Module,
+    precision: str | int = "32-true",
+    *,
+    ranks: int = 1,
+    replicate_size: int = 1,
+    freeze: FreezeConfig | Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Plan:
+    """The plan that `FSDP2Strategy(**settings)` would apply to `model` on `ranks` ranks.
+
+    The model is not changed and may be on the meta device. No process group is needed.
+    """
+    ranks, replicas = parse_count(ranks, "ranks"), parse_count(replicate_size, "replicate_size")
+    if ranks % replicas:
+        raise ValueError(f"replicate_size={replicas} does not divide the {ranks} ranks.")
+    decisions = decide(model, [FreezeConfig.parse(freeze)])
+    mesh = MeshShape(ranks // replicas, replicas)
+    return plan_for(model, parse_precision(precision), Settings.parse(**settings), mesh, decisions)
+
+
+def plan_for(
+    root: nn.Module, precision: str, settings: Settings, mesh: MeshShape, decisions: Mapping[str, bool]
+) -> Plan:
+    """`decisions` is what the freeze rules decided."""
+    rules = _Rules(root, precision, settings, mesh, decisions)
+    blocks = find_blocks(rules.modules, settings.blocks)
+    groups = group_of_each(rules.parameters.values(), blocks, rules.modules) if mesh.sharded else {}
+    rows = [rules.parameter_row(tensor, names, groups.get(names[0])) for tensor, names in rules.parameters.items()]
+    below: defaultdict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        for path in {path for alias in row.aliases for path in lineage(alias)[:-1]}:
+            below[path].append(row)
+    rows += [rules.buffer_row(tensor, names, below) for tensor, names in rules.buffers.items()]
+    autocast = settings.autocast(precision, mesh)
+    return Plan(precision, mesh, autocast, settings.policy, tuple(rows), blocks, rules.regions())
+
+
+def _nearest(table: Mapping[str, T], names: Iterable[str]) -> T | None:
+    """The entry for the name itself or for the nearest module above it."""
+    return next((table[path] for name in names for path in reversed(lineage(name)) if path in table), None)
+
+
+class _Rules:
+    def __init__(
+        self, root: nn.Module, precision: str, settings: Settings, mesh: MeshShape, decisions: Mapping[str, bool]
+    ) -> None:
+        self.settings, self.mesh, self.decisions = settings, mesh, decisions
+        self.default = settings.dtypes(precision, mesh)
+        self.wide = torch.promote_types(self.default.compute, torch.float32)
+        self.modules = modules_by_path(root)
+        self.parameters, self.buffers = parameter_aliases(root), buffer_aliases(root)
+        self.transient = transient_buffers(root)
+        self.peft = dict.fromkeys(kinds.peft_models(self.modules), True)
+        self.parts = {path: part for part in settings.parts for path in part.modules.select(self.modules)}
+        names = [name for table in (self.parameters, self.buffers) for names in table.values() for name in names]
+        compute = settings.autocast(precision, mesh) or self.default.compute
+        in_fp16 = {path for path, part in self.parts.items() if part.compute == torch.float16}
+        declared = kinds.declared_fp32(self.modules, names, compute)
+        if in_fp16:
+            under_fp16 = kinds.declared_fp32(self.modules, names, torch.float16)
+            declared |= {name for name in under_fp16 if not in_fp16.isdisjoint(lineage(name))}
+        self.protected = {
+            **dict.fromkeys(declared, "declared by the model"),
+            **dict.fromkeys(kinds.routers(self.modules), "router"),
+            **dict.fromkeys(settings.keep_fp32.select(self.modules, tuple(names)), "keep_fp32"),
+        }
+
+    def regions(self) -> tuple[tuple[str, torch.dtype], ...]:
+        regions = []
+        for path in self.modules:
+            part = _nearest(self.parts, [path])
+            if _nearest(self.protected, [path]):
+                regions.append((path, self.wide))
+            elif part and part.compute:
+                regions.append((path, part.compute))
+        return tuple(regions)
+
+    def parameter_row(self, tensor: Tensor, names: tuple[str, ...], group: str | None) -> Row:
+        if isinstance(tensor, nn.UninitializedParameter):
+            raise ValueError(
+                f"{names[0]} belongs to a lazy module and has no shape yet. Run one batch through the model first."
+            )
+        trainable = self.decisions.get(names[0], tensor.requires_grad)
+        part = _nearest(self.parts, names)
+        compute = (part and part.compute) or self.default.compute
+        protected = lowered = False
+        if is_quantized(tensor) or tensor.is_complex() or tensor.dtype == torch.float64 != self.wide:
+            storage, compute, rule = tensor.dtype, tensor.dtype, "kept as it arrived"
+        elif reason := _nearest(self.protected, names):
+            storage, compute, rule, protected = self.wide, self.wide, f"protected: {reason}", True
+        elif kinds.is_reparametrized(names[0], self.modules):
+            storage, compute, rule = self.wide, self.wide, "reparametrized"
+        else:
+            storage, rule = self._storage(tensor.dtype, names, trainable, compute)
+            lowered = rule == "frozen for good" and storage != tensor.dtype
+        # FSDP2 cannot shard these, and their gradients ride in the step's one all-reduce.
+        if tensor.ndim == 0 or tensor.is_complex() or tensor.numel() == 0:
+            group, compute = None, storage
+        reduce = torch.float64 if storage == torch.float64 else self.default.reduce
+        return Row(
+            names[0], names, "parameter", tuple(tensor.shape), trainable, tensor.dtype,
+            storage, compute, reduce, group, rule, protected, lowered,
+        )  # fmt: skip
+
+    def _storage(
+        self, arrived: torch.dtype, names: tuple[str, ...], trainable: bool, compute: torch.dtype
+    ) -> tuple[torch.dtype, str]:
+        part = _nearest(self.parts, names)
+        adapter = kinds.is_adapter(names[0], self.modules)
+        if adapter and trainable:
+            return self.settings.lora_dtype or self.wide, "lora_dtype"
+        if part and part.storage:
+            return (arrived if part.storage == "auto" else part.storage), "parts"
+        if not trainable and self.wide == torch.float64:
+            return self.wide, "precision"
+        if not trainable and (names[0] in self.decisions or (not adapter and _nearest(self.peft, names))):
+            lower = self.mesh.sharded and self.settings.lower_frozen and compute.itemsize <= arrived.itemsize
+            return (compute if lower else arrived), "frozen for good"
+        if given := self.settings.storage_dtype:
+            return (arrived if given == "auto" else given), "storage_dtype"
+        return (self.default.storage, "precision") if trainable else (arrived, "arrived frozen")
+
+    def buffer_row(self, tensor: Tensor, names: tuple[str, ...], below: Mapping[str, list[Row]]) -> Row:
+        """A buffer follows the parameters of the nearest module that has any."""
+        storage, rule, protected, lowered = tensor.dtype, "kept as it arrived", False, False
+        if tensor.is_floating_point() and not is_quantized(tensor):
+            owner = self.modules[names[0].rpartition(".")[0]]
+            beside = _nearest(below, names) or []
+            reason = _nearest(self.protected, names)
+            if reason or kinds.is_exact_buffer(names[0], owner):
+                storage, protected = torch.promote_types(tensor.dtype, self.wide), True
+                rule = f"protected: {reason or 'statistics or table'}"
+            elif self.wide == torch.float64 or (
+                tensor.dtype in HALF_DTYPES and any(row.storage.itemsize > row.arrived.itemsize for row in beside)
+            ):
+                storage, rule = self.wide, "raised with its module"
+            elif tensor.dtype == torch.float32 and names[0] not in self.transient and (to := _lowered_to(beside)):
+                storage, rule, lowered = to, "frozen for good", True
+        return Row(
+            names[0], names, "buffer", tuple(tensor.shape), False, tensor.dtype,
+            storage, storage, storage, None, rule, protected, lowered,
+        )  # fmt: skip
+
+
+def _lowered_to(rows: list[Row]) -> torch.dtype | None:
+    return rows[0].storage if rows and all(row.lowered for row in rows) else None

@@ -1,13 +1,16 @@
 """What a kernel is given.
 
 Note [Rounding noise]
-    Stochastic rounding draws no random numbers. Its noise is a hash of the parameter's position in the optimizer,
-    its step count and the element's index in the whole parameter. So there is no generator to save, replicas agree,
-    and the result depends neither on the number of threads nor on how rows are sharded.
+    Stochastic rounding adds 16 bits of noise and cuts them off. The noise comes from the parameter's position in the
+    optimizer, its step count and the element's index in the whole parameter. So there is no generator to save,
+    replicas agree, and the result depends neither on the number of threads nor on how rows are sharded.
 
-        key   = mix(mix(position) + step)
-        noise = mix(key + index)      low half: first moment; high half: second moment
-        more  = mix(noise + key)      low half: weight
+        hash  = mix(mix(position) + step)
+        key   = its low half for the first moment, its high half for the second, mix(hash) for the weight
+        noise = (key + index * NOISE_STRIDE) mod 2^16
+
+    Each element thus gets uniform noise that is new at every step, which is all that unbiased rounding needs. Within
+    a step the elements are spread evenly rather than independently; a hash for each would outlast the memory traffic.
 """
 
 from collections.abc import Mapping
@@ -18,6 +21,9 @@ import torch
 from torch import Tensor
 
 from lightning_mixedprec.optim.formats import WeightFormat
+
+# 2^16 over the golden ratio, and odd.
+NOISE_STRIDE = 0x9E37
 
 
 class Slot(NamedTuple):

@@ -1,15 +1,13 @@
 """The update in plain tensor operations: the oracle of the fused kernels, and their fallback."""
 
 import math
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_mixedprec.optim.formats import WeightFormat, join, round_bf16, split
-from lightning_mixedprec.optim.kernels.batch import Batch, Rule, Slot
+from lightning_mixedprec.optim.kernels.batch import NOISE_STRIDE, Batch, Rule, Slot
 
-_Word = TypeVar("_Word", int, Tensor)
 _WORD, _HALF_WORD = 0xFFFFFFFF, 0xFFFF
 
 
@@ -37,14 +35,18 @@ def _update(slot: Slot, form: WeightFormat, rule: Rule, factor: float) -> None:
     if form is WeightFormat.STOCHASTIC or torch.bfloat16 in (slot.exp_avg.dtype, slot.exp_avg_sq.dtype):
         # See Note [Rounding noise].
         key = _mix(_mix(slot.position) + step)
-        index = torch.arange(weight.numel(), device=weight.device).as_strided(weight.shape, slot.weight.stride())
-        noise = _mix(index + (slot.offset + key))
+        ramp = torch.arange(slot.offset, slot.offset + weight.numel(), device=weight.device) * NOISE_STRIDE
+        ramp = (ramp & _HALF_WORD).int().as_strided(weight.shape, slot.weight.stride())
+
+        def rounded(value: Tensor, key: int) -> Tensor:
+            return round_bf16(value, (ramp + (key & _HALF_WORD)) & _HALF_WORD)
+
         if slot.exp_avg.dtype == torch.bfloat16:
-            exp_avg = round_bf16(exp_avg, noise & _HALF_WORD)
+            exp_avg = rounded(exp_avg, key)
         if slot.exp_avg_sq.dtype == torch.bfloat16:
-            exp_avg_sq = round_bf16(exp_avg_sq, noise >> 16)
+            exp_avg_sq = rounded(exp_avg_sq, key >> 16)
         if form is WeightFormat.STOCHASTIC:
-            weight = round_bf16(weight, _mix(noise + key) & _HALF_WORD)
+            weight = rounded(weight, _mix(key))
     if slot.master is not None:
         weight, stored = split(weight, slot.weight.dtype, slot.master.dtype)
         slot.master.copy_(stored)
@@ -53,8 +55,8 @@ def _update(slot: Slot, form: WeightFormat, rule: Rule, factor: float) -> None:
     slot.exp_avg_sq.copy_(exp_avg_sq)
 
 
-def _mix(word: _Word) -> _Word:
-    """A bijective 32-bit hash. Both multipliers are below 2^31, so int64 holds the products."""
+def _mix(word: int) -> int:
+    """A bijective 32-bit hash with Hash Prospector's constants."""
     word = word & _WORD
     word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
     word = ((word ^ (word >> 15)) * 0x735A2D97) & _WORD

@@ -1,0 +1,52 @@
+"""The bridge to the C kernel in `adamw.c`."""
+
+import ctypes
+from array import array
+from collections.abc import Callable
+from itertools import chain
+
+import torch
+
+from lightning_mixedprec.optim.kernels.batch import Batch, Rule
+from lightning_mixedprec.optim.kernels.build import find_or_build
+
+INSTRUCTION_SETS = ("portable", "AVX2", "AVX512")
+
+_REALS = ("lr", "beta1", "beta2", "eps", "decay", "l2", "factor")
+_INTEGERS = ("bias_correction", "format", "grad_bytes", "exp_avg_bytes", "exp_avg_sq_bytes", "instructions", "threads")
+
+
+class _Call(ctypes.Structure):
+    _fields_ = [*((name, ctypes.c_double) for name in _REALS), *((name, ctypes.c_int32) for name in _INTEGERS)]
+
+
+def best_instruction_set() -> str:
+    """The one that torch chose, so `ATEN_CPU_CAPABILITY` governs both."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    return capability if capability in INSTRUCTION_SETS else "portable"
+
+
+def load(instruction_set: str | None = None) -> Callable[[Batch, Rule], None]:
+    try:
+        function = ctypes.CDLL(str(find_or_build())).adamw_update
+    except (OSError, RuntimeError) as error:
+        raise ImportError(
+            f"the CPU kernel was not built at install time and cannot be built now ({error}). Install GCC or Clang"
+        ) from error
+    function.argtypes, function.restype = (ctypes.POINTER(_Call), ctypes.c_void_p, ctypes.c_int64), None
+    instructions = INSTRUCTION_SETS.index(instruction_set or best_instruction_set())
+
+    def update(batch: Batch, rule: Rule) -> None:
+        factor = rule.host_factor()
+        if factor is None:
+            return
+        call = _Call(
+            *(rule.lr, rule.beta1, rule.beta2, rule.eps, rule.decay, rule.l2, factor),
+            *(rule.bias_correction, batch.format),
+            *(batch.grad_dtype.itemsize, batch.exp_avg_dtype.itemsize, batch.exp_avg_sq_dtype.itemsize),
+            *(instructions, torch.get_num_threads()),
+        )
+        rows = array("q", chain.from_iterable(slot.row() for slot in batch.slots))
+        function(call, rows.buffer_info()[0], len(batch.slots))
+
+    return update

@@ -1,0 +1,63 @@
+"""The parts of Lightning's fit loop and torch's DataLoader that an exact resume needs, and that have no hook."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+
+def train_loaders(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def validation_due(trainer: Any) -> list[Any]:
+    """The loaders of a validation that is to follow the batch which is just ending. A resume skips it."""
+    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    batches = loop.batch_progress.total
+    # With a time interval the question is a collective, and no two runs are alike anyway.
+    timed = getattr(trainer, "_val_check_time_interval", None) is not None
+    if fetcher is None or timed or batches.completed == batches.processed or not loop._should_check_val_fx(fetcher):
+        return []
+    combined = loop.val_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def around_epoch_start(trainer: Any, wrapper: Callable[[Callable[[], None], Any], None]) -> Callable[[], None]:
+    """Call `wrapper(start, fetcher)` where an epoch makes its iterator. Returns a function that undoes this."""
+    loop = trainer.fit_loop.epoch_loop
+    original = loop.on_run_start
+    loop.on_run_start = lambda fetcher: wrapper(lambda: original(fetcher), fetcher)
+    return lambda: vars(loop).pop("on_run_start", None)
+
+
+def restart_after(fetcher: Any, loaders: list[DataLoader], unloaded: int) -> None:
+    """Make a new iterator that passes over its first `unloaded` batches without loading them."""
+    with contextlib.ExitStack() as stack:
+        for loader in loaders if unloaded else []:
+            field = "sampler" if loader.batch_sampler is None else "batch_sampler"
+            sampler = getattr(loader, field)
+            # DataLoader forbids assigning these. Its iterator keeps what it is made with.
+            vars(loader)[field] = _Skipping(sampler, unloaded)
+            stack.callback(vars(loader).__setitem__, field, sampler)
+        iter(fetcher)
+
+
+class _Skipping:
+    def __init__(self, sampler: Any, count: int) -> None:
+        self.sampler, self.count = sampler, count
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Any:
+        # Only the first pass that is really read skips; persistent workers reuse this object for later epochs.
+        count, self.count = self.count, 0
+        yield from itertools.islice(self.sampler, count, None)
+
+
+def discard(fetcher: Any, count: int) -> None:
+    for _ in range(count):
+        next(fetcher.iterator)

@@ -1,0 +1,25 @@
+"""What can be wrong with a checkpoint."""
+
+FORMAT_VERSION = 1
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be saved, read or resumed."""
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """Nothing is at the path."""
+
+
+def damaged(file: str, how: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint file {file} {how}. Nothing was loaded. Restore the file from a copy, or use another checkpoint."
+    )
+
+
+def check_version(version: object, path: str) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has checkpoint format {version}, and this lightning-mixedprec reads up to format {FORMAT_VERSION}."
+            " Upgrade lightning-mixedprec to open it."
+        )

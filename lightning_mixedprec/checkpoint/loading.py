@@ -1,0 +1,84 @@
+"""Opening a checkpoint of either format. Everything is read and checked before the caller changes a weight."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_mixedprec.checkpoint import atomic, full, sharded, tree
+from lightning_mixedprec.checkpoint.chunks import Stored
+from lightning_mixedprec.checkpoint.failures import CheckpointNotFoundError
+from lightning_mixedprec.checkpoint.place import Place
+from lightning_mixedprec.checkpoint.team import Team
+from lightning_mixedprec.planning.names import canonical
+
+
+def find(path: str | os.PathLike[str]) -> Place:
+    """The checkpoint at `path`, or the one that a crash left beside it (Note [Atomic save])."""
+    place = Place.of(path)
+    place.fs.invalidate_cache()
+    for candidate in (place, atomic.previous(place)):
+        if candidate.is_file() or candidate.is_folder():
+            return candidate
+    raise CheckpointNotFoundError(f"There is no checkpoint at {place}.")
+
+
+def load(
+    path: str | os.PathLike[str],
+    team: Team,
+    weights_only: bool | None,
+    prepare: Callable[[], nn.Module] | None = None,
+    with_optimizers: bool = True,
+) -> dict[str, Any]:
+    """Read a checkpoint on every rank. Tensors of a sharded one take the layouts of the module that `prepare` gives."""
+    failed = f"Reading {path} failed, and nothing was loaded"
+    # Rank 0 decides, so that "last" cannot mean two things.
+    path = team.lead(failed, lambda: os.fspath(path))
+    place = team.each(failed, lambda: find(path))
+    if team.lead(failed, place.is_folder):
+        folder = team.each(failed, lambda: sharded.Folder(place, weights_only))
+        layouts = layouts_of(prepare()) if prepare is not None else lambda path, stored: None
+        return team.each(failed, lambda: folder.load(layouts, with_optimizers))
+
+    def read() -> dict[str, Any]:
+        with full.on_disk(place) as file:
+            # One reader vouches for a file on shared storage; a download is each rank's own.
+            if not place.is_local:
+                full.verify(file, str(place))
+            return _let_go(full.read(file, str(place), weights_only, mmap=True), team.size > 1)
+
+    if place.is_local:
+        team.lead(failed, lambda: full.verify(place.path, str(place)))
+    return team.each(failed, read)
+
+
+def _let_go(checkpoint: dict[str, Any], will_be_cut: bool) -> dict[str, Any]:
+    """Copy what the run will keep out of the mapped file, which may be deleted or overwritten while it goes on."""
+
+    def copied(path: tree.Path, value: Any) -> Any:
+        if type(value) is not Tensor or path[0] == "state_dict":
+            return value
+        if will_be_cut and path[0] in tree.MODEL_KEYS and value.nbytes >= tree.LARGE_BYTES:
+            return value
+        return value.clone()
+
+    return tree.rebuild(checkpoint, (), copied)
+
+
+def layouts_of(module: nn.Module) -> sharded.Layouts:
+    by_name = {canonical(name): tensor for name, tensor in module.named_parameters(remove_duplicate=False)}
+    by_shape = {tuple(tensor.shape): tensor for tensor in by_name.values() if isinstance(tensor, DTensor)}
+
+    def layout(path: tree.Path, stored: Stored) -> Tensor | None:
+        # A callback that saved whole tensors expects whole tensors back.
+        if not stored.was_sharded and path[0] not in tree.MODEL_KEYS:
+            return None
+        named = next((by_name[name] for step in path if (name := canonical(str(step))) in by_name), None)
+        if named is not None and tuple(named.shape) == stored.shape:
+            return named if isinstance(named, DTensor) else None
+        # A weight that on_load_checkpoint will rename, or a callback's copy of one, is still read in shards.
+        return by_shape.get(stored.shape) if stored.was_sharded else None
+
+    return layout

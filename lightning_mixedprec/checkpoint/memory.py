@@ -1,0 +1,47 @@
+"""Host memory for tensors on their way to or from a file."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+
+
+def host_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`torch.empty` on the CPU. Filling fresh memory is mostly page faults, so a large tensor asks for huge pages."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    pages = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE, 0, size // _HUGE_PAGE * _HUGE_PAGE)
+    return torch.frombuffer(pages, dtype=dtype, count=math.prod(shape)).view(tuple(shape)).detach()
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def identity(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for two tensors that are the same values in the same memory, as tied weights are."""
+    return (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+
+
+class Staging:
+    """Host copies for a background save. They are reused by the next one, which then pays for no page faults."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+
+    def copy(self, key: str, tensor: Tensor) -> Tensor:
+        buffer = self._buffers.get(key)
+        if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
+            # A buffer made under inference mode could not be written to outside it.
+            with torch.inference_mode(False):
+                buffer = self._buffers[key] = host_empty(tensor.shape, tensor.dtype)
+        return buffer.copy_(tensor)

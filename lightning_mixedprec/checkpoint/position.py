@@ -1,0 +1,158 @@
+"""Resuming at the same batch with the same random numbers.
+
+Lightning restores neither. After a mid-epoch save it starts the loader from the top, and it makes the loader's
+iterator, which draws a seed, at another moment than an unbroken run does. So we note the generators' states when an
+epoch's iterator is made and when its first batch is asked for, and go through the same motions on a resume.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch.utils import data
+
+from lightning_mixedprec._private import fit_loop
+from lightning_mixedprec.checkpoint import randomness
+from lightning_mixedprec.checkpoint.team import Team
+
+# Workers have generators of their own, which only loading the same batches again can bring to the same state.
+_MOST_BATCHES_RELOADED = 1000
+_FIXED_ORDERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.WeightedRandomSampler)
+
+
+class Position:
+    """Follows one rank through `fit`."""
+
+    def __init__(self) -> None:
+        self._new_loaders: list[Any] = []
+        self._at_iter: dict[str, Any] | None = None
+        self._epoch: dict[str, Any] | None = None
+        self._resuming: dict[str, Any] | None = None
+        self._undo: Callable[[], None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Position, ()
+
+    def saw_loader(self, loader: Any, device: torch.device) -> None:
+        """Lightning is about to make the first iterator of a training loader."""
+        self._new_loaders.append(loader)
+        self._at_iter = randomness.capture(device, self._new_loaders)
+
+    def capture(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """This rank's own state. Lightning would keep only rank 0's for the loaders and the data module."""
+        loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        mid_epoch = self._epoch is not None and 0 < done < trainer.num_training_batches
+        mid_epoch = mid_epoch and not trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+        datamodule = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
+        state = {
+            "rng": randomness.capture(device, loaders),
+            "skipped_seeds": randomness.seeds_drawn_by(fit_loop.validation_due(trainer)),
+            "mid_epoch": mid_epoch,
+            "loaders": _loop_state(checkpoint).get("combined_loader"),
+            "datamodule": {datamodule: checkpoint[datamodule]} if datamodule in checkpoint else {},
+            "replay": None,
+        }
+        # A data module with state may do its own skipping.
+        if self._epoch is not None and not state["datamodule"] and all(map(_has_fixed_order, loaders)):
+            at_start = done == 0 and self._epoch["number"] == trainer.current_epoch
+            state["replay"] = self._epoch if mid_epoch or at_start else None
+        return state
+
+    def expect(self, checkpoint: dict[str, Any], ranks: list[dict[str, Any]], team: Team) -> None:
+        """Put this rank's own state into `checkpoint`, and keep the rest for the start of training."""
+        if len(ranks) != team.size:
+            rank_zero_info(
+                f"The checkpoint was saved on {len(ranks)} rank(s) and resumes on {team.size}, so random numbers and"
+                " the order of data start afresh."
+            )
+            return
+        own = self._resuming = ranks[team.rank]
+        checkpoint.update(own["datamodule"])
+        if own["loaders"] is not None:
+            _loop_state(checkpoint)["combined_loader"] = own["loaders"]
+        if own["replay"] and own["mid_epoch"] and "loops" in checkpoint:
+            # Lightning counts an epoch that max_steps cut short as finished.
+            for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
+                counts["processed"] = counts["completed"] = counts["started"] - 1
+
+    def start(self, trainer: Trainer) -> None:
+        device = trainer.strategy.root_device
+        if self._resuming is not None:
+            randomness.restore(self._resuming["rng"], device, fit_loop.train_loaders(trainer))
+            randomness.draw_seeds(self._resuming["skipped_seeds"])
+        self._new_loaders, self._epoch = [], None
+        self._undo = fit_loop.around_epoch_start(trainer, lambda *args: self._start_epoch(trainer, *args))
+
+    def stop(self) -> None:
+        if self._undo is not None:
+            self._undo()
+        self._undo, self._resuming, self._new_loaders = None, None, []
+
+    def _start_epoch(self, trainer: Trainer, start: Callable[[], None], fetcher: Any) -> None:
+        loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
+        saved, self._resuming = self._resuming, None
+        reloaded, self._new_loaders = bool(self._new_loaders), []
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        replay = saved and saved["replay"]
+        if replay and replay["lengths"] == _lengths(loaders) and all(map(_has_fixed_order, loaders)):
+            self._replay(replay, fetcher, loaders, done, device)
+            self._epoch = replay
+            start()
+            return
+        if saved and saved["mid_epoch"] and saved["loaders"] is None and not saved["datamodule"]:
+            rank_zero_warn(
+                f"The checkpoint was saved {done} batches into an epoch, and this training loader cannot be brought"
+                " back to that batch, so it starts from its first. Give it state_dict and load_state_dict methods."
+            )
+        if trainer.current_epoch > 0:
+            every = trainer.reload_dataloaders_every_n_epochs
+            if saved and done == 0 and every and trainer.current_epoch % every == 0 and not reloaded:
+                randomness.draw_seeds(randomness.seeds_drawn_by(loaders))
+            self._at_iter = randomness.capture(device, loaders)
+            if saved and done == 0 and any(hasattr(loader, "load_state_dict") for loader in loaders):
+                randomness.draw_seeds(randomness.seeds_drawn_by(loaders))
+            elif saved and done == 0:
+                iter(fetcher)
+        start()
+        self._epoch = None
+        if self._at_iter is not None:
+            self._epoch = {
+                "number": trainer.current_epoch,
+                "lengths": _lengths(loaders),
+                "at_iter": self._at_iter,
+                "at_first_batch": randomness.capture(device, loaders),
+            }
+
+    @staticmethod
+    def _replay(epoch: dict[str, Any], fetcher: Any, loaders: list[Any], done: int, device: torch.device) -> None:
+        now = randomness.capture(device, loaders)
+        has_workers = any(loader.num_workers for loader in loaders)
+        # One batch is always loaded, because a shuffling sampler draws its seed only then.
+        loaded = done if (has_workers and done <= _MOST_BATCHES_RELOADED) or len(loaders) > 1 else min(done, 1)
+        if done:
+            rank_zero_info(f"Moving the training loader past the {done} batches that this epoch has had.")
+        randomness.restore(epoch["at_iter"], device, loaders)
+        fit_loop.restart_after(fetcher, loaders, done - loaded)
+        randomness.restore(epoch["at_first_batch"], device, loaders)
+        fit_loop.discard(fetcher, loaded)
+        randomness.restore(now, device, loaders)
+
+
+def _loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+
+
+def _lengths(loaders: list[Any]) -> list[int | None]:
+    return [len(loader) if _has_fixed_order(loader) else None for loader in loaders]
+
+
+def _has_fixed_order(loader: Any) -> bool:
+    """Whether seeds alone decide the batches, so that nobody else can have arranged to skip some."""
+    if not isinstance(loader, data.DataLoader) or hasattr(loader, "load_state_dict"):
+        return False
+    batches = loader.batch_sampler
+    sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
+    return type(batches) in (data.BatchSampler, type(None)) and type(sampler) in _FIXED_ORDERS

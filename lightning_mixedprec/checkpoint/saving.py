@@ -1,0 +1,116 @@
+"""The order of saves and deletions, in the foreground or behind training."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_mixedprec.checkpoint import atomic, full, links, sharded
+from lightning_mixedprec.checkpoint.memory import Staging
+from lightning_mixedprec.checkpoint.place import Place
+from lightning_mixedprec.checkpoint.team import Team
+
+FORMATS: dict[str, type[sharded.Snapshot] | type[full.Snapshot]] = {"sharded": sharded.Snapshot, "full": full.Snapshot}
+# ModelCheckpoint saves twice in a row, the best and the last, and the second must not wait for the first.
+_SAVES_IN_FLIGHT = 2
+
+
+class Saver:
+    """Background jobs run in order, and none runs after a failure: a failed save never deletes its predecessor."""
+
+    def __init__(self, checkpoint_format: str) -> None:
+        self.format = checkpoint_format
+        self._latest: Place | None = None
+        self._worker: ThreadPoolExecutor | None = None
+        self._team = Team()
+        self._jobs: list[Future[None]] = []
+        self._stagings: list[Staging] = []
+        self._steps_in_flight: list[object] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Saver, (self.format,)
+
+    def save(self, checkpoint: dict[str, Any], path: str | os.PathLike[str], team: Team) -> None:
+        self.wait()
+        target = _agreed(path, team)
+        FORMATS[self.format].take(checkpoint, team, None).write(target, team)
+        self._latest = target
+
+    def start_save(
+        self, checkpoint: dict[str, Any], path: str | os.PathLike[str], team: Team, timeout: timedelta | None = None
+    ) -> None:
+        """Copy the checkpoint to host memory and write it in the background. `wait` raises what goes wrong."""
+        step = checkpoint.get("global_step")
+        if len(self._steps_in_flight) == _SAVES_IN_FLIGHT or step not in self._steps_in_flight:
+            self.wait()
+        if self._worker is None:
+            # Collectives of two threads on one group would interleave differently on each rank.
+            self._team = Team(dist.new_group(backend="gloo", timeout=timeout) if team.size > 1 else None)
+            self._worker = ThreadPoolExecutor(1, "checkpoint")
+            self._stagings = [Staging() for _ in range(_SAVES_IN_FLIGHT)]
+        target = _agreed(path, team)
+        snapshot = FORMATS[self.format].take(checkpoint, team, self._stagings[len(self._steps_in_flight)])
+        held = links.hold(target.parent) if team.rank == 0 else []
+
+        def write() -> None:
+            snapshot.write(target, self._team)
+            for link in held:
+                atomic.delete(link)
+
+        self._queue(write)
+        self._steps_in_flight.append(step)
+        self._latest = target
+
+    def remove(self, path: str | os.PathLike[str], team: Team) -> None:
+        """Delete a checkpoint once the saves before it have succeeded. This is not a collective."""
+        doomed, latest = Place.of(path), self._latest
+
+        def remove() -> None:
+            if latest is not None and latest != doomed and latest.parent == doomed.parent:
+                links.redirect(doomed, latest)
+            atomic.remove(doomed)
+
+        if team.rank == 0 and self._jobs:
+            self._queue(remove)
+        elif team.rank == 0:
+            remove()
+
+    def wait(self) -> None:
+        jobs, self._jobs, self._steps_in_flight = self._jobs, [], []
+        if jobs:
+            jobs[-1].result()
+
+    def close(self) -> None:
+        """Finish, and give back the thread, its group and the host copies."""
+        try:
+            self.wait()
+        finally:
+            if self._worker is not None:
+                self._worker.shutdown()
+            if self._team.group is not None and dist.is_initialized():
+                dist.destroy_process_group(self._team.group)
+            self._worker, self._team, self._stagings = None, Team(), []
+
+    def _queue(self, work: Callable[[], None]) -> None:
+        assert self._worker is not None
+        before = self._jobs[-1] if self._jobs else None
+
+        def job() -> None:
+            if before is not None:
+                before.result()
+            work()
+
+        self._jobs.append(self._worker.submit(job))
+
+
+def _agreed(path: str | os.PathLike[str], team: Team) -> Place:
+    """Rank 0's path. A name made from an unsynchronised metric differs between ranks."""
+
+    def absolute() -> str:
+        place = Place.of(path)
+        return place.path if place.is_local else os.fspath(path)
+
+    return Place.of(team.lead(f"Cannot save to {path}", absolute))

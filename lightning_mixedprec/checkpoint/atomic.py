@@ -8,7 +8,7 @@ object store), after everything it lists is on disk. Only then are the old data 
 
 On a local disk a save is first built under a hidden name beside the target, so that `ckpt_path="last"` cannot find
 it unfinished, and a new checkpoint appears by one rename. No rename swaps a file with a folder: when the format
-changes, the old checkpoint waits at `<stem>.previous<suffix>`, where loading and "last" both look.
+changes, the old checkpoint waits at `<stem>.displaced<suffix>`, where loading and "last" both look.
 """
 
 import contextlib
@@ -32,9 +32,9 @@ _ABANDONED_SECONDS = 24 * 3600
 _FLUSH_SECONDS = 0.02
 
 
-def previous(target: Place) -> Place:
+def displaced(target: Place) -> Place:
     stem, suffix = os.path.splitext(target.name)
-    return target.parent / f"{stem}.previous{suffix}"
+    return target.parent / f"{stem}.displaced{suffix}"
 
 
 def draft(target: Place, save_id: str) -> Place:
@@ -140,18 +140,18 @@ def swap_in(new: Place, target: Place) -> None:
     is_link = target.is_local and os.path.islink(target.path)
     in_the_way = (target.is_folder() and not is_link) or (new.is_folder() and (is_link or target.is_file()))
     if in_the_way:
-        remove(previous(target))
-        _rename(target, previous(target))
+        remove(displaced(target))
+        _rename(target, displaced(target))
     try:
         _rename(new, target)
     except OSError:
         if in_the_way:
-            _rename(previous(target), target)
+            _rename(displaced(target), target)
         raise
     sync_folder(target.parent)
     if in_the_way:
         with contextlib.suppress(OSError):
-            remove(previous(target))
+            remove(displaced(target))
 
 
 def abandon(work: Place, target: Place, save_id: str) -> None:

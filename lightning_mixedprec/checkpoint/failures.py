@@ -13,7 +13,7 @@ class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
 
 def damaged(file: str, how: str) -> CheckpointError:
     return CheckpointError(
-        f"The checkpoint file {file} {how}. Nothing was loaded. Restore the file from a copy, or use another checkpoint."
+        f"The checkpoint file {file} {how}. Nothing was loaded. Restore it from a copy, or use another checkpoint."
     )
 
 

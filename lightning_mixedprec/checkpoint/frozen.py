@@ -12,6 +12,7 @@ from lightning_mixedprec.checkpoint.shards import is_owner
 from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.planning.layout import local
 from lightning_mixedprec.planning.names import parameter_aliases, some
+from lightning_mixedprec.planning.plan import Plan
 
 _BLOCK = 1 << 22
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -34,7 +35,7 @@ def baseline(module: nn.Module, team: Team) -> dict[str, int]:
     return fingerprints({names[0]: parameter for parameter, names in parameter_aliases(module).items()}, team, {})
 
 
-def omissions(module: nn.Module, built: Mapping[str, int], plan: Any, team: Team) -> dict[str, dict[str, Any]]:
+def omissions(module: nn.Module, built: Mapping[str, int], plan: Plan | None, team: Team) -> dict[str, dict[str, Any]]:
     """The frozen parameters that a new run will build again. One that was trained, averaged or loaded is not."""
     aliases = parameter_aliases(module)
     frozen = {names[0]: parameter for parameter, names in aliases.items() if not parameter.requires_grad}

@@ -16,12 +16,12 @@ def redirect(doomed: Place, successor: Place) -> None:
 
 
 def hold(folder: Place) -> list[Place]:
-    """Copy each `last*` link to its `.previous` name, for the time that a save runs in the background."""
+    """Copy each `last*` link to its `.displaced` name, for the time that a save runs in the background."""
     held = []
     for link in _links(folder):
-        if link.name.startswith("last") and ".previous" not in link.name and os.path.exists(link.path):
-            _point(atomic.previous(link), os.readlink(link.path))
-            held.append(atomic.previous(link))
+        if link.name.startswith("last") and ".displaced" not in link.name and os.path.exists(link.path):
+            _point(atomic.displaced(link), os.readlink(link.path))
+            held.append(atomic.displaced(link))
     return held
 
 

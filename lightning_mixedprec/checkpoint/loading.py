@@ -19,7 +19,7 @@ def find(path: str | os.PathLike[str]) -> Place:
     """The checkpoint at `path`, or the one that a crash left beside it (Note [Atomic save])."""
     place = Place.of(path)
     place.fs.invalidate_cache()
-    for candidate in (place, atomic.previous(place)):
+    for candidate in (place, atomic.displaced(place)):
         if candidate.is_file() or candidate.is_folder():
             return candidate
     raise CheckpointNotFoundError(f"There is no checkpoint at {place}.")
@@ -52,6 +52,18 @@ def load(
     if place.is_local:
         team.lead(failed, lambda: full.verify(place.path, str(place)))
     return team.each(failed, read)
+
+
+def consolidate(
+    checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], weights_only: bool | None = None
+) -> str:
+    """Copy a checkpoint to the single file `out`, for `load_from_checkpoint` or stock Lightning, and return its path.
+
+    Call this in one process, which needs memory for the whole checkpoint.
+    """
+    target = Place.of(out)
+    full.Snapshot(load(checkpoint, Team(), weights_only)).write(target, Team())
+    return str(target)
 
 
 def _let_go(checkpoint: dict[str, Any], will_be_cut: bool) -> dict[str, Any]:

@@ -56,7 +56,8 @@ def _load(
         )
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     keys = _saved_keys(optimizer, saved, names, aliases)
-    state, saved_weights, groups, lines = {}, {}, [], []
+    state: dict[Any, Any] = {}
+    saved_weights, groups, lines = {}, [], []
     for index, (parameter, key) in enumerate(zip(parameters, keys, strict=True)):
         name = aliases.get(parameter, (f"parameter {index}",))[0]
         if entry := saved["state"].get(key):

@@ -43,7 +43,7 @@ class Position:
     def capture(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """This rank's own state. Lightning would keep only rank 0's for the loaders and the data module."""
         loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         mid_epoch = self._epoch is not None and 0 < done < trainer.num_training_batches
         mid_epoch = mid_epoch and not trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
         datamodule = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
@@ -108,7 +108,7 @@ class Position:
                 " back to that batch, so it starts from its first. Give it state_dict and load_state_dict methods."
             )
         if trainer.current_epoch > 0:
-            every = trainer.reload_dataloaders_every_n_epochs
+            every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
             if saved and done == 0 and every and trainer.current_epoch % every == 0 and not reloaded:
                 randomness.draw_seeds(randomness.seeds_drawn_by(loaders))
             self._at_iter = randomness.capture(device, loaders)

@@ -30,8 +30,8 @@ def restore(state: dict[str, Any], device: torch.device, loaders: Sequence[Any] 
     random.setstate((version, tuple(words.tolist()), gauss))
     torch.set_rng_state(state["torch"].clone())
     if "numpy" in state:
-        key, *rest = state["numpy"]
-        np.random.set_state(("MT19937", key.numpy().astype(np.uint32), *rest))
+        key, position, has_gauss, cached = state["numpy"]
+        np.random.set_state(("MT19937", key.numpy().astype(np.uint32), position, has_gauss, cached))
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type].clone(), device)
     for generator, saved in zip(_generators(loaders), state["loaders"], strict=False):
@@ -53,4 +53,5 @@ def draw_seeds(count: int) -> None:
 
 def _generators(loaders: Sequence[Any]) -> list[torch.Generator]:
     owners = [owner for loader in loaders for owner in (loader, getattr(loader, "sampler", None))]
-    return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]

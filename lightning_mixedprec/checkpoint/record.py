@@ -10,11 +10,14 @@ from lightning_mixedprec.checkpoint.failures import FORMAT_VERSION
 from lightning_mixedprec.checkpoint.models import describe_models
 from lightning_mixedprec.checkpoint.tree import RECORD
 from lightning_mixedprec.planning.names import parameter_aliases, parameter_names
+from lightning_mixedprec.planning.plan import Plan
 
 _NOT_IN_SUMMARY = ("ranks", "gradients")
 
 
-def make_record(module: nn.Module, plan: Any, optimizers: Sequence[Optimizer], world_size: int) -> dict[str, Any]:
+def make_record(
+    module: nn.Module, plan: Plan | None, optimizers: Sequence[Optimizer], world_size: int
+) -> dict[str, Any]:
     names = parameter_names(module)
     return {
         "format": FORMAT_VERSION,
@@ -31,28 +34,24 @@ def make_record(module: nn.Module, plan: Any, optimizers: Sequence[Optimizer], w
     }
 
 
-def _describe_plan(module: nn.Module, plan: Any) -> dict[str, Any]:
+def _describe_plan(module: nn.Module, plan: Plan) -> dict[str, Any]:
     # A parameter may have been frozen or thawed by hand since the plan was made.
     trainable = {names[0]: parameter.requires_grad for parameter, names in parameter_aliases(module).items()}
     rows = [
         {
             "name": row.name,
             "aliases": list(row.aliases),
-            "kind": str(getattr(row.kind, "value", row.kind)),
+            "kind": row.kind,
             "shape": list(row.shape),
             "trainable": trainable.get(row.name, row.trainable),
-            **{role: _spelled(getattr(row, role)) for role in ("storage", "compute", "reduce")},
-            "protected": bool(row.protected),
-            "lowered": bool(row.lowered),
-            "rule": str(row.rule),
+            **{role: str(getattr(row, role)).removeprefix("torch.") for role in ("storage", "compute", "reduce")},
+            "protected": row.protected,
+            "lowered": row.lowered,
+            "rule": row.rule,
         }
         for row in plan.rows
     ]
-    return {"precision": str(plan.precision), "rows": rows}
-
-
-def _spelled(dtype: object) -> str | None:
-    return None if dtype is None else str(dtype).removeprefix("torch.")
+    return {"precision": plan.precision, "rows": rows}
 
 
 def saved_rows(record: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -28,7 +28,8 @@ def read_index(data: bytes, folder: Place, weights_only: bool | None) -> Index:
 
     for place in metadata.storage_data.values():
         files[place.relative_path] = max(files.get(place.relative_path, 0), place.offset + place.length)
-    items, paths = {}, {}
+    items: dict[str, Stored] = {}
+    paths: dict[str, Any] = {}
     for key, entry in metadata.state_dict_metadata.items():
         if hasattr(entry, "chunks"):
             chunks = tuple(chunk(key, tuple(box.offsets), tuple(box.sizes)) for box in entry.chunks)

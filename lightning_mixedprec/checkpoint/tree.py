@@ -21,7 +21,9 @@ MODEL_KEYS = ("state_dict", "optimizer_states", "current_model_state")
 LARGE_BYTES = 1 << 20
 
 
-def split(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[Path, Tensor]]]:
+def split(
+    checkpoint: dict[str, Any], allow_meta: bool = False
+) -> tuple[dict[str, Any], dict[str, tuple[Path, Tensor]]]:
     """The checkpoint with holes for its weights, optimizer state and other large tensors; and those, by key."""
     tensors: dict[str, tuple[Path, Tensor]] = {}
     names = [optimizer["parameters"] for optimizer in checkpoint.get(RECORD, {}).get("optimizers", [])]
@@ -33,7 +35,7 @@ def split(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[P
                 return value
             if path[0] == RECORD and path[1] == "ranks":
                 return value
-        if value.is_meta:
+        if value.is_meta and not allow_meta:
             raise CheckpointError(f"{'.'.join(map(str, path))} is on the meta device, so it has no values to save.")
         match path:
             case ("optimizer_states", int(number), "state", str(index), *rest) if index.isdigit():
@@ -76,7 +78,7 @@ def unpickled(source: Any, file: str, weights_only: bool | None, **options: Any)
         culprit = next((line.strip() for line in str(error).splitlines() if "WeightsUnpickler error" in line), error)
         raise CheckpointError(
             f"{file} holds more than tensors and plain values, and unpickling it could run code."
-            f" If you trust it, pass weights_only=False.\n{culprit}"
+            f" If you trust it, pass weights_only=False (--trust on the command line).\n{culprit}"
         ) from error
 
 

@@ -15,6 +15,7 @@ from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, holds_exactly
 from lightning_mixedprec.planning.layout import local
 from lightning_mixedprec.planning.names import canonical, parameter_aliases, some
+from lightning_mixedprec.planning.plan import Plan
 
 
 def canonical_state(module: nn.Module) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def load_weights(
     saved: Mapping[str, Any],
     record: dict[str, Any],
     *,
-    plan: Any,
+    plan: Plan | None,
     master_seeds: MutableMapping[str, Tensor],
     team: Team,
     strict: bool,
@@ -79,7 +80,7 @@ def _judge(
     changes: Mapping[str, tuple[Tensor, torch.dtype]],
     trainable: set[str],
     record: dict[str, Any],
-    plan: Any,
+    plan: Plan | None,
     team: Team,
     training: bool,
 ) -> list[str]:
@@ -117,7 +118,7 @@ def _survives(value: Tensor, dtype: torch.dtype) -> bool:
     return bool(((value.to(dtype).to(value.dtype) == value) | value.isnan()).all())
 
 
-def _plan_changes(record: dict[str, Any], plan: Any, parameters: Mapping[str, tuple[Tensor, str]]) -> list[str]:
+def _plan_changes(record: dict[str, Any], plan: Plan | None, parameters: Mapping[str, tuple[Tensor, str]]) -> list[str]:
     if plan is None or not record.get("plan"):
         return []
     lines, rows = [], saved_rows(record)

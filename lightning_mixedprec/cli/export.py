@@ -1,0 +1,35 @@
+"""`lightning-mixedprec export`."""
+
+import argparse
+from typing import Any
+
+from lightning_mixedprec.checkpoint import export
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "write a checkpoint's weights as safetensors, a transformers model or a PEFT adapter"
+    parser = subparsers.add_parser("export", help=summary, description=summary)
+    parser.add_argument("checkpoint", help="a sharded folder or a single file; any fsspec URL")
+    parser.add_argument("out", help="the folder to create")
+    parser.add_argument("--dtype", help="such as bf16; default: as the model was published, or else as stored")
+    parser.add_argument("--prefix", help="the submodule to export; default: the only transformers model, or else all")
+    parser.add_argument("--max-shard-size", default="5GB", help="the most that one file holds (default: %(default)s)")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+    parser.add_argument("--trust", action="store_true", help="unpickle anything, as weights_only=False does")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    out = export(
+        arguments.checkpoint,
+        arguments.out,
+        arguments.dtype,
+        arguments.prefix,
+        max_shard_size=arguments.max_shard_size,
+        overwrite=arguments.overwrite,
+        weights_only=not arguments.trust,
+        progress=not arguments.quiet,
+    )
+    if not arguments.quiet:
+        print(f"Exported to {out}")

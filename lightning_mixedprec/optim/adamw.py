@@ -12,7 +12,7 @@ from lightning_mixedprec.optim.batching import batches_of
 from lightning_mixedprec.optim.conversion import Conversion
 from lightning_mixedprec.optim.kernels import kernel_for
 from lightning_mixedprec.optim.kernels.batch import Rule
-from lightning_mixedprec.optim.settings import read_settings, weight_format
+from lightning_mixedprec.optim.settings import check_weight_dtype, read_settings
 
 
 class MasterAdamW(Optimizer):
@@ -94,7 +94,7 @@ class MasterAdamW(Optimizer):
             )
         for parameter in group["params"]:
             if parameter.requires_grad:
-                weight_format(group, parameter.dtype)
+                check_weight_dtype(group, parameter.dtype)
         self.param_groups.append(group)
 
     @torch.no_grad()
@@ -107,7 +107,7 @@ class MasterAdamW(Optimizer):
         work, position = [], 0
         for group in self.param_groups:
             rule = Rule.of(group, self.grad_factor, grad_scale, found_inf)
-            for batch in batches_of(group, self.state, position):
+            for batch in batches_of(self, group, position):
                 work.append((kernel_for(batch, group["fused"]), batch, rule))
             position += len(group["params"])
         for kernel, batch, rule in work:

@@ -1,17 +1,20 @@
 """From a parameter group to batches of local tensors that a kernel may address by pointer."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mixedprec._private.optim import shard_corner
-from lightning_mixedprec.optim.formats import MASTER, MASTER_DTYPES, WeightFormat
+from lightning_mixedprec.optim.families import master_dtype
+from lightning_mixedprec.optim.formats import MASTER
 from lightning_mixedprec.optim.kernels.batch import Batch, Slot
-from lightning_mixedprec.optim.settings import weight_format
+from lightning_mixedprec.optim.kernels.pages import empty_state
+from lightning_mixedprec.optim.settings import check_weight_dtype
 from lightning_mixedprec.planning.dtypes import dtype_name, holds_exactly
 from lightning_mixedprec.planning.layout import like, local
 
@@ -19,30 +22,31 @@ _PLAIN = (Tensor, nn.Parameter)
 _offsets = WeakIdKeyDictionary()
 
 
-def batches_of(group: Mapping[str, Any], states: MutableMapping[Tensor, Any], first_position: int) -> list[Batch]:
+def batches_of(optimizer: Optimizer, group: Mapping[str, Any], first_position: int) -> list[Batch]:
     """The parameters that have gradients, by device and dtypes. Creates the state that is missing."""
     batches: dict[tuple, Batch] = {}
-    moments = group["exp_avg_dtype"], group["exp_avg_sq_dtype"]
     for position, parameter in enumerate(group["params"], first_position):
         if parameter.grad is None:
             continue
-        form = weight_format(group, parameter.dtype)
-        visible, state = local(parameter), states[parameter]
+        visible = local(parameter)
+        check_weight_dtype(group, visible.dtype)
         weight = visible if _is_dense(visible) else visible.contiguous()
-        grad = _gradient(parameter, weight)
+        grad, state = _gradient(parameter, weight), optimizer.state[parameter]
+        stored_dtype = master_dtype(optimizer, group, weight.dtype)
         slot = Slot(
             weight,
             grad,
-            _state(parameter, weight, state, "exp_avg", moments[0]),
-            _state(parameter, weight, state, "exp_avg_sq", moments[1]),
-            None if form not in MASTER_DTYPES else _state(parameter, weight, state, MASTER, MASTER_DTYPES[form]),
+            _state(parameter, weight, state, "exp_avg", group["exp_avg_dtype"]),
+            _state(parameter, weight, state, "exp_avg_sq", group["exp_avg_sq_dtype"]),
+            None if stored_dtype is None else _state(parameter, weight, state, MASTER, stored_dtype),
             _step(weight, state),
             position,
-            _offset(parameter) if form is WeightFormat.STOCHASTIC or torch.bfloat16 in moments else 0,
+            _offset(parameter),
         )
-        key = (weight.device, form, grad.dtype, type(weight) in _PLAIN and type(grad) in _PLAIN)
+        addressable = type(weight) in _PLAIN and type(grad) in _PLAIN
+        key = (weight.device, weight.dtype, grad.dtype, addressable)
         if key not in batches:
-            batches[key] = Batch(*key, *moments)
+            batches[key] = Batch(weight.device, addressable)
         batches[key].slots.append(slot)
         batches[key].parameters.append(parameter)
         if weight is not visible:
@@ -82,7 +86,7 @@ def _state(parameter: Tensor, weight: Tensor, state: dict[str, Any], name: str, 
     held = local(state[name]) if name in state else None
     if held is not None and held.dtype == dtype and _matches(held, weight):
         return held
-    fresh = torch.zeros_like(weight, dtype=dtype)
+    fresh = empty_state(weight, dtype)
     if held is not None:
         same_kind = held.is_floating_point() == dtype.is_floating_point
         if held.shape != weight.shape or not same_kind or not holds_exactly(dtype, held.dtype):
@@ -94,6 +98,8 @@ def _state(parameter: Tensor, weight: Tensor, state: dict[str, Any], name: str, 
         fresh.copy_(held)
     elif name == MASTER and dtype == torch.float32:
         fresh.copy_(weight)
+    else:
+        fresh.zero_()
     state[name] = like(parameter, fresh)
     return local(state[name])
 

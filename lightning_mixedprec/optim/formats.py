@@ -12,8 +12,6 @@ Note [Outside edits]
     dropped. A full master is dropped wherever the weight is no longer a nearest 16-bit value to it.
 """
 
-from enum import IntEnum
-
 import torch
 from torch import Tensor
 
@@ -22,23 +20,6 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 _DEFAULT_NAN = 0x7FC00000
 _HALF_STEP = 0x8000
-
-
-class WeightFormat(IntEnum):
-    """The kernels use these numbers."""
-
-    FP32 = 0
-    REMAINDER = 1
-    BF16_MASTER = 2
-    FP16_MASTER = 3
-    STOCHASTIC = 4
-
-
-MASTER_DTYPES = {
-    WeightFormat.REMAINDER: torch.int16,
-    WeightFormat.BF16_MASTER: torch.float32,
-    WeightFormat.FP16_MASTER: torch.float32,
-}
 
 
 def round_bf16(value: Tensor, carry: Tensor | int = _HALF_STEP) -> Tensor:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_mixedprec.optim.conversion import Conversion, exact_value, shard_for
 from lightning_mixedprec.optim.families import Family, family_of, group_of, master_dtype
 from lightning_mixedprec.optim.formats import MASTER, split
+from lightning_mixedprec.optim.kernels.pages import empty_state
 from lightning_mixedprec.planning.dtypes import dtype_name
 from lightning_mixedprec.planning.layout import like, local
 
@@ -34,7 +35,7 @@ def seed_master(optimizer: Optimizer, parameter: Tensor, value: Tensor) -> None:
     if family_of(optimizer) is Family.TRANSFORMER_ENGINE and not state:
         # It creates its moments only for a parameter that has no state at all.
         optimizer.initialize_state(parameter, stored_dtype == torch.int16)  # type: ignore[attr-defined]
-    state[MASTER] = like(parameter, torch.empty_like(local(parameter), dtype=stored_dtype).copy_(stored))
+    state[MASTER] = like(parameter, empty_state(local(parameter), stored_dtype).copy_(stored))
 
 
 @torch.no_grad()

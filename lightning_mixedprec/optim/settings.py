@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mixedprec.optim.formats import WeightFormat
 from lightning_mixedprec.planning.dtypes import dtype_name, parse_dtype
 from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_float, parse_list
 
@@ -43,24 +42,17 @@ def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def weight_format(group: Mapping[str, Any], dtype: torch.dtype) -> WeightFormat:
-    if dtype == torch.float32:
-        return WeightFormat.FP32
-    if dtype == torch.bfloat16:
-        if not group["master_weights"]:
-            return WeightFormat.STOCHASTIC
-        return WeightFormat.REMAINDER if group["store_param_remainders"] else WeightFormat.BF16_MASTER
-    if dtype != torch.float16:
+def check_weight_dtype(group: Mapping[str, Any], dtype: torch.dtype) -> None:
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(
             f"MasterAdamW computes in fp32 and cannot update a {dtype_name(dtype)} parameter. "
             "Store it in fp32, bf16 or fp16, or use torch.optim.AdamW."
         )
-    if not group["master_weights"]:
+    if dtype == torch.float16 and not group["master_weights"]:
         raise ValueError(
             "master_weights=False rounds bf16 weights stochastically, but this parameter is fp16. "
             "Use master_weights=True, or bf16 storage."
         )
-    return WeightFormat.FP16_MASTER
 
 
 def _non_negative(value: Any, name: str) -> float | Tensor:

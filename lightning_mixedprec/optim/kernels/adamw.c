@@ -1,7 +1,7 @@
 /* MasterAdamW's CPU kernel: a plain C library, called through ctypes. `Rule` in batch.py gives the formula.
  *
- * It is built without fused multiply-add, so every instruction set gives the same bits and replicas on different
- * processors stay equal. */
+ * Each fused multiply-add is written out and the compiler may make no others, so every instruction set gives the same
+ * bits and replicas on different processors stay equal. */
 
 #include <math.h>
 #include <stdint.h>
@@ -14,47 +14,42 @@
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The kernel needs a little-endian processor."
 #endif
-#ifndef AHEAD
-#define AHEAD 0
+
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
 #endif
 
-enum { FP32, REMAINDER, BF16_MASTER, FP16_MASTER, STOCHASTIC }; /* WeightFormat in formats.py */
 enum { PORTABLE, AVX2, AVX512 };
+enum { CHUNK = 1 << 16, PREFETCH_DISTANCE = 512 }; /* In elements. A chunk is the least that a thread takes. */
 
-/* Elements that a thread takes at a time, and the least work that is worth another thread. */
-enum { CHUNK = 1 << 16 };
-
-typedef struct { /* Slot.row in batch.py */
-    char *weight, *grad, *exp_avg, *exp_avg_sq, *master;
-    float *step;
-    int64_t position, offset, size;
-} Slot;
-
+/* The bytes that an element takes in each array; whether 16-bit weights and gradients are fp16 rather than bf16; and
+ * whether decay is added to the gradient. */
 typedef struct {
-    double lr, beta1, beta2, eps, decay, l2, factor;
-    int32_t bias_correction, format, grad_bytes, exp_avg_bytes, exp_avg_sq_bytes, instructions, threads;
-} Call;
-
-typedef struct {
-    float factor, l2, decay, eps, beta2, gain1, gain2, step_size, unbias2;
-    uint32_t first_index;
-    uint16_t keys[3];
-} Scalars;
-
-typedef struct {
-    int format, grad_bytes, exp_avg_bytes, exp_avg_sq_bytes;
+    int32_t weight, grad, exp_avg, exp_avg_sq, master, fp16, l2;
 } Types;
 
 typedef struct {
     char *weight, *grad, *exp_avg, *exp_avg_sq, *master;
 } Arrays;
 
-#define WEIGHT_BYTES(types) ((types).format == FP32 ? 4 : 2)
-#define MASTER_BYTES(types) ((types).format == REMAINDER ? 2 : (types).format == FP32 || (types).format == STOCHASTIC ? 0 : 4)
+typedef struct { /* Slot.row in batch.py */
+    Arrays arrays;
+    float *step;
+    int64_t position, offset, size;
+} Slot;
 
-static inline int has_fp32_array(Types types) {
-    return types.grad_bytes == 4 || types.exp_avg_bytes == 4 || types.exp_avg_sq_bytes == 4 || MASTER_BYTES(types) == 4;
-}
+typedef struct { /* _Call in cpu.py */
+    double lr, beta1, beta2, eps, decay, l2, factor;
+    Types types;
+    int32_t bias_correction, instructions, threads;
+} Call;
+
+typedef struct {
+    float factor, l2, decay, eps, beta1, beta2, gain1, root_gain2, unbias2, minus_step_size;
+    uint32_t noise; /* of the slot's first element */
+} Scalars;
 
 /* See Note [Rounding noise] in batch.py. */
 #define NOISE_STRIDE 0x9E37u
@@ -65,12 +60,6 @@ static uint32_t mix(uint32_t word) {
     return word ^ (word >> 15);
 }
 
-#if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
-#endif
-
 #define LANES 4
 #define TARGET
 #define NAMED(name) name##_portable
@@ -78,7 +67,7 @@ static uint32_t mix(uint32_t word) {
 
 #if defined(__x86_64__)
 #define LANES 8
-#define TARGET __attribute__((target("avx2")))
+#define TARGET __attribute__((target("avx2,fma")))
 #define NAMED(name) name##_avx2
 #include "adamw_lanes.h"
 
@@ -92,19 +81,20 @@ static Scalars scalars_for(const Call *call, const Slot *slot) {
     const double step = *slot->step;
     const double first = call->bias_correction ? 1 - pow(call->beta1, step) : 1;
     const double second = call->bias_correction ? 1 - pow(call->beta2, step) : 1;
-    const uint32_t key = mix(mix((uint32_t)slot->position) + (uint32_t)step);
+    /* The factor rides on the two gains, unless decay has to be added after it. */
+    const double folded = call->types.l2 ? 1 : call->factor;
     return (Scalars){
         .factor = (float)call->factor,
         .l2 = (float)call->l2,
         .decay = (float)call->decay,
         .eps = (float)call->eps,
+        .beta1 = (float)call->beta1,
         .beta2 = (float)call->beta2,
-        .gain1 = (float)(1 - call->beta1),
-        .gain2 = (float)(1 - call->beta2),
-        .step_size = (float)(call->lr / first),
+        .gain1 = (float)(folded * (1 - call->beta1)),
+        .root_gain2 = (float)(folded * sqrt(1 - call->beta2)),
         .unbias2 = (float)(1 / sqrt(second)),
-        .keys = {(uint16_t)key, (uint16_t)(key >> 16), (uint16_t)mix(key)},
-        .first_index = (uint32_t)slot->offset,
+        .minus_step_size = (float)(-call->lr / first),
+        .noise = mix(mix((uint32_t)slot->position) + (uint32_t)step) + (uint32_t)slot->offset * NOISE_STRIDE,
     };
 }
 
@@ -116,7 +106,6 @@ __attribute__((visibility("default"))) void adamw_update(const Call *call, const
     if (call->instructions == AVX2) update = update_avx2;
     if (call->instructions == AVX512) update = update_avx512;
 #endif
-    const Types types = {call->format, call->grad_bytes, call->exp_avg_bytes, call->exp_avg_sq_bytes};
 
     int64_t chunks = 0, elements = 0;
     for (int64_t i = 0; i < count; i++) {
@@ -135,8 +124,7 @@ __attribute__((visibility("default"))) void adamw_update(const Call *call, const
             while (chunk >= first_chunk + chunks_in(slot)) first_chunk += chunks_in(slot++);
             const int64_t start = (chunk - first_chunk) * CHUNK;
             const int64_t end = start + CHUNK < slot->size ? start + CHUNK : slot->size;
-            const Arrays arrays = {slot->weight, slot->grad, slot->exp_avg, slot->exp_avg_sq, slot->master};
-            update(arrays, scalars_for(call, slot), types, start, end);
+            update(slot->arrays, scalars_for(call, slot), call->types, start, end);
         }
     }
 }

@@ -5,12 +5,11 @@ Note [Rounding noise]
     optimizer, its step count and the element's index in the whole parameter. So there is no generator to save,
     replicas agree, and the result depends neither on the number of threads nor on how rows are sharded.
 
-        hash  = mix(mix(position) + step)
-        key   = its low half for the first moment, its high half for the second, mix(hash) for the weight
-        noise = (key + index * NOISE_STRIDE) mod 2^16
+        noise = (mix(mix(position) + step) + index * NOISE_STRIDE) mod 2^16
 
     Each element thus gets uniform noise that is new at every step, which is all that unbiased rounding needs. Within
-    a step the elements are spread evenly rather than independently; a hash for each would outlast the memory traffic.
+    a step, an element's weight and moments share it, and elements are spread evenly rather than independently: a hash
+    for each would take longer than the memory traffic.
 """
 
 from collections.abc import Mapping
@@ -19,8 +18,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from lightning_mixedprec.optim.formats import WeightFormat
 
 # 2^16 over the golden ratio, and odd.
 NOISE_STRIDE = 0x9E37
@@ -58,11 +55,7 @@ class Batch:
     """Slots of one device and one set of dtypes. `addressable` is false for tensor subclasses."""
 
     device: torch.device
-    format: WeightFormat
-    grad_dtype: torch.dtype
     addressable: bool
-    exp_avg_dtype: torch.dtype
-    exp_avg_sq_dtype: torch.dtype
     slots: list[Slot] = field(default_factory=list)
     parameters: list[Tensor] = field(default_factory=list)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -76,12 +69,12 @@ class Batch:
 
 @dataclass(frozen=True)
 class Rule:
-    """One group's update. With t the new step count, every kernel computes, in fp32 and in this order:
+    """One group's update. With t the new step count, every kernel computes, in fp32:
 
-    g = grad * (factor / grad_scale) + l2 * w
-    m = m + (g - m) * (1 - beta1)
+    g = grad * factor / grad_scale + l2 * w
+    m = m * beta1 + g * (1 - beta1)
     v = v * beta2 + g * g * (1 - beta2)
-    w = w * decay - m / (sqrt(v) * (1 / sqrt(1 - beta2^t)) + eps) * (lr / (1 - beta1^t))
+    w = w * decay - lr / (1 - beta1^t) * m / (sqrt(v / (1 - beta2^t)) + eps)
     """
 
     lr: float

@@ -13,7 +13,8 @@ from lightning_mixedprec.optim.kernels.build import find_or_build
 INSTRUCTION_SETS = ("portable", "AVX2", "AVX512")
 
 _REALS = ("lr", "beta1", "beta2", "eps", "decay", "l2", "factor")
-_INTEGERS = ("bias_correction", "format", "grad_bytes", "exp_avg_bytes", "exp_avg_sq_bytes", "instructions", "threads")
+_TYPES = ("weight", "grad", "exp_avg", "exp_avg_sq", "master", "fp16", "adds_l2")
+_INTEGERS = (*_TYPES, "bias_correction", "instructions", "threads")
 
 
 class _Call(ctypes.Structure):
@@ -40,11 +41,12 @@ def load(instruction_set: str | None = None) -> Callable[[Batch, Rule], None]:
         factor = rule.host_factor()
         if factor is None:
             return
+        first = batch.slots[0]
         call = _Call(
             *(rule.lr, rule.beta1, rule.beta2, rule.eps, rule.decay, rule.l2, factor),
-            *(rule.bias_correction, batch.format),
-            *(batch.grad_dtype.itemsize, batch.exp_avg_dtype.itemsize, batch.exp_avg_sq_dtype.itemsize),
-            *(instructions, torch.get_num_threads()),
+            *(0 if tensor is None else tensor.itemsize for tensor in first[:5]),
+            *(first.weight.dtype == torch.float16, rule.l2 != 0),
+            *(rule.bias_correction, instructions, torch.get_num_threads()),
         )
         rows = array("q", chain.from_iterable(slot.row() for slot in batch.slots))
         function(call, rows.buffer_info()[0], len(batch.slots))

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_mixedprec.optim.formats import WeightFormat, join, round_bf16, split
+from lightning_mixedprec.optim.formats import join, round_bf16, split
 from lightning_mixedprec.optim.kernels.batch import NOISE_STRIDE, Batch, Rule, Slot
 
 _WORD, _HALF_WORD = 0xFFFFFFFF, 0xFFFF
@@ -15,10 +15,10 @@ def update(batch: Batch, rule: Rule) -> None:
     factor = rule.host_factor()
     if factor is not None:
         for slot in batch.slots:
-            _update(slot, batch.format, rule, factor)
+            _update(slot, rule, factor)
 
 
-def _update(slot: Slot, form: WeightFormat, rule: Rule, factor: float) -> None:
+def _update(slot: Slot, rule: Rule, factor: float) -> None:
     step = int(slot.step.add_(1))
     first, second = (1 - beta**step if rule.bias_correction else 1.0 for beta in (rule.beta1, rule.beta2))
 
@@ -26,33 +26,27 @@ def _update(slot: Slot, form: WeightFormat, rule: Rule, factor: float) -> None:
     grad = slot.grad.float() * factor
     if rule.l2:
         grad += weight * rule.l2
-    exp_avg = slot.exp_avg.float()
-    exp_avg = exp_avg + (grad - exp_avg) * (1 - rule.beta1)
-    exp_avg_sq = slot.exp_avg_sq.float() * rule.beta2 + grad * grad * (1 - rule.beta2)
-    denominator = exp_avg_sq.sqrt() * (1 / math.sqrt(second)) + rule.eps
+    exp_avg = slot.exp_avg.float() * rule.beta1 + grad * (1 - rule.beta1)
+    exp_avg_sq = slot.exp_avg_sq.float() * rule.beta2 + grad * (1 - rule.beta2) * grad
+    denominator = exp_avg_sq.sqrt() / math.sqrt(second) + rule.eps
     weight = weight * rule.decay - exp_avg / denominator * (rule.lr / first)
 
-    if form is WeightFormat.STOCHASTIC or torch.bfloat16 in (slot.exp_avg.dtype, slot.exp_avg_sq.dtype):
-        # See Note [Rounding noise].
-        key = _mix(_mix(slot.position) + step)
-        ramp = torch.arange(slot.offset, slot.offset + weight.numel(), device=weight.device) * NOISE_STRIDE
-        ramp = (ramp & _HALF_WORD).int().as_strided(weight.shape, slot.weight.stride())
-
-        def rounded(value: Tensor, key: int) -> Tensor:
-            return round_bf16(value, (ramp + (key & _HALF_WORD)) & _HALF_WORD)
-
-        if slot.exp_avg.dtype == torch.bfloat16:
-            exp_avg = rounded(exp_avg, key)
-        if slot.exp_avg_sq.dtype == torch.bfloat16:
-            exp_avg_sq = rounded(exp_avg_sq, key >> 16)
-        if form is WeightFormat.STOCHASTIC:
-            weight = rounded(weight, _mix(key))
     if slot.master is not None:
         weight, stored = split(weight, slot.weight.dtype, slot.master.dtype)
         slot.master.copy_(stored)
-    slot.weight.copy_(weight)
-    slot.exp_avg.copy_(exp_avg)
-    slot.exp_avg_sq.copy_(exp_avg_sq)
+    noise = None
+    for target, value in ((slot.weight, weight), (slot.exp_avg, exp_avg), (slot.exp_avg_sq, exp_avg_sq)):
+        if target.dtype != value.dtype:
+            noise = _noise(slot, step) if noise is None else noise
+            value = round_bf16(value, noise)
+        target.copy_(value)
+
+
+def _noise(slot: Slot, step: int) -> Tensor:
+    """See Note [Rounding noise]."""
+    index = torch.arange(slot.offset, slot.offset + slot.weight.numel(), device=slot.weight.device)
+    noise = (index * NOISE_STRIDE + _mix(_mix(slot.position) + step)) & _HALF_WORD
+    return noise.int().as_strided(slot.weight.shape, slot.weight.stride())
 
 
 def _mix(word: int) -> int:

@@ -157,8 +157,8 @@ class _Values:
 def _check_range(output: Output, block: Tensor, rounded: Tensor) -> None:
     if rounded.isinf().any() and (lost := rounded.isinf() & block.isfinite()).any():
         raise CheckpointError(
-            f"{output.name} holds {float(block[lost].abs().max()):g}, and the largest {dtype_name(output.dtype)} value is"
-            f" {torch.finfo(output.dtype).max:g}. Nothing was written. Export with a wider dtype, such as float32."
+            f"{output.name} holds {float(block[lost].abs().max()):g}, and the largest {dtype_name(output.dtype)}"
+            f" value is {torch.finfo(output.dtype).max:g}. Nothing was written. Export with a wider dtype."
         )
 
 

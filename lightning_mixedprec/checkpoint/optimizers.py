@@ -12,7 +12,8 @@ from lightning_mixedprec.checkpoint.tree import RECORD
 from lightning_mixedprec.optim.masters import load_state
 from lightning_mixedprec.planning.names import canonical, parameter_aliases, some
 
-_WEIGHTS_ALONE = "To start a new optimizer from these weights, load them with load_from_checkpoint."
+_WEIGHTS_ALONE = "To start a new optimizer from these weights, use load_from_checkpoint(consolidate(path, file))."
+_TELLING_SETTINGS = ("betas", "dampening", "centered", "rho", "lr_decay", "ns_steps", "beta2_decay")
 
 
 def detached_state(state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -37,8 +38,19 @@ def load_optimizers(module: nn.Module, optimizers: Sequence[Optimizer], checkpoi
     lines = []
     for number, (optimizer, saved) in enumerate(zip(optimizers, states, strict=False)):
         names = described[number]["parameters"] if number < len(described) else None
+        _check_algorithm(optimizer, saved, described[number]["class"] if names is not None else "another optimizer")
         lines += _load(optimizer, saved, names, aliases, weights)
     return lines
+
+
+def _check_algorithm(optimizer: Optimizer, saved: Mapping[str, Any], saved_class: str) -> None:
+    """torch would take the saved settings as they are, and fail at the first step for want of its own."""
+    for group in saved["param_groups"] if saved_class != type(optimizer).__name__ else ():
+        if any((key in group) != (key in optimizer.param_groups[0]) for key in _TELLING_SETTINGS):
+            raise CheckpointError(
+                f"The checkpoint holds the state of {saved_class}, which {type(optimizer).__name__} cannot continue."
+                f" Resume with the optimizer that wrote it. {_WEIGHTS_ALONE}"
+            )
 
 
 def _load(

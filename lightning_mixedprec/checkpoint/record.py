@@ -12,7 +12,7 @@ from lightning_mixedprec.checkpoint.tree import RECORD
 from lightning_mixedprec.planning.names import parameter_aliases, parameter_names
 from lightning_mixedprec.planning.plan import Plan
 
-_NOT_IN_SUMMARY = ("ranks", "gradients")
+_NOT_IN_SUMMARY = ("ranks", "window")
 
 
 def make_record(

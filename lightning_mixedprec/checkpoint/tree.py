@@ -33,8 +33,6 @@ def split(
             dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_quantized
             if not dense or not (path[0] in MODEL_KEYS or value.nbytes >= LARGE_BYTES):
                 return value
-            if path[0] == RECORD and path[1] == "ranks":
-                return value
         if value.is_meta and not allow_meta:
             raise CheckpointError(f"{'.'.join(map(str, path))} is on the meta device, so it has no values to save.")
         match path:

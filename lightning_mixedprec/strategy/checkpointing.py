@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_mixedprec.checkpoint import CheckpointError, frozen, full, loading
+from lightning_mixedprec.checkpoint import CheckpointError, frozen, full, loading, window
 from lightning_mixedprec.checkpoint.optimizers import detached_state, load_optimizers
 from lightning_mixedprec.checkpoint.position import Position
 from lightning_mixedprec.checkpoint.record import make_record
@@ -55,6 +55,7 @@ class CheckpointingStrategy(ParallelStrategy):
         self._saver = Saver(self.checkpoint_format)
         self._position = Position()
         self._baseline: dict[str, int] = {}
+        self._window: dict[str, Any] | None = None
         self._in_training = False
 
     @override
@@ -142,6 +143,7 @@ class CheckpointingStrategy(ParallelStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for line in load_optimizers(self._checkpointed, self.optimizers, checkpoint):
             rank_zero_info(line)
+        self._window = checkpoint.get(RECORD, {}).get("window")
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
@@ -154,6 +156,9 @@ class CheckpointingStrategy(ParallelStrategy):
         super().on_train_start()
         self._note_baseline()
         self._position.start(self._trainer)
+        saved, self._window = self._window, None
+        if saved and (sums := window.sums_for(self._checkpointed, saved, self._team())):
+            self.precision_plugin.resume_gradients(saved["scale"], sums)  # type: ignore[attr-defined]
         self._in_training = True
 
     @override
@@ -164,7 +169,7 @@ class CheckpointingStrategy(ParallelStrategy):
 
     @override
     def teardown(self) -> None:
-        self._in_training = False
+        self._in_training, self._window = False, None
         self._position.stop()
         try:
             self._saver.close()
@@ -218,6 +223,10 @@ class CheckpointingStrategy(ParallelStrategy):
         checkpoint = {**checkpoint, RECORD: record}
         if resumable and self.optimizers:
             record["ranks"] = team.collect(self._position.capture(self._trainer, checkpoint))
+            if self._trainer.accumulate_grad_batches > 1 or not module.automatic_optimization:
+                scale, sums = getattr(self.precision_plugin, "pending_gradients", lambda: (1.0, {}))()
+                if any(team.share(bool(sums))):
+                    record["window"] = window.describe(module, scale, sums, team)
         if self.save_trainable_only:
             self._note_baseline()
             record["omitted"] = frozen.omissions(module, self._baseline, plan, team)

@@ -1,5 +1,6 @@
 """`MasterAdamW`, and what is known of other optimizers. Nothing here imports Lightning."""
 
 from lightning_mixedprec.optim.adamw import MasterAdamW
+from lightning_mixedprec.optim.transformer_engine import transformer_engine_adam
 
-__all__ = ["MasterAdamW"]
+__all__ = ["MasterAdamW", "transformer_engine_adam"]

@@ -34,7 +34,7 @@ def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         elif name in ("exp_avg_dtype", "exp_avg_sq_dtype"):
             settings[name] = _moment_dtype(value, name)
         elif name == "betas":
-            settings[name] = _betas(value)
+            settings[name] = parse_betas(value)
         elif name == "fused":
             settings[name] = None if is_unset(value) else parse_bool(value, name)
         elif name in _SWITCHES:
@@ -70,7 +70,7 @@ def _moment_dtype(value: object, name: str) -> torch.dtype:
     return dtype
 
 
-def _betas(value: object) -> tuple[float, ...]:
+def parse_betas(value: object) -> tuple[float, ...]:
     items = parse_list(value.strip("()[] ") if isinstance(value, str) else value)
     betas = tuple(parse_float(item, "betas") for item in items)
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):

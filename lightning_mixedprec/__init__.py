@@ -1,1 +1,67 @@
 """FSDP2 mixed precision for PyTorch Lightning: 16-bit speed with fp32 results."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.strategies import StrategyRegistry
+
+if TYPE_CHECKING:
+    from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
+    from lightning_mixedprec.callbacks.gradient_monitor import GradientMonitor
+    from lightning_mixedprec.callbacks.master_weight_guard import MasterWeightGuard
+    from lightning_mixedprec.checkpoint import consolidate, export
+    from lightning_mixedprec.optim import MasterAdamW
+    from lightning_mixedprec.planning.freeze import FreezeConfig, ModuleSelector
+    from lightning_mixedprec.planning.rules import make_plan
+    from lightning_mixedprec.precision.full_precision import full_precision
+    from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
+    from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
+
+# Each name is imported on first use, because torch's FSDP2 and DTensor are slow to import.
+_HOMES = {
+    "FSDP2Strategy": "strategy.fsdp2",
+    "FreezeConfig": "planning.freeze",
+    "FreezeParameters": "callbacks.freeze_parameters",
+    "GradientMonitor": "callbacks.gradient_monitor",
+    "MasterAdamW": "optim",
+    "MasterWeightGuard": "callbacks.master_weight_guard",
+    "MixedPrecisionPlugin": "precision.plugin",
+    "ModuleSelector": "planning.freeze",
+    "consolidate": "checkpoint",
+    "export": "checkpoint",
+    "full_precision": "precision.full_precision",
+    "make_plan": "planning.rules",
+}
+__all__ = [
+    "FSDP2Strategy",
+    "FreezeConfig",
+    "FreezeParameters",
+    "GradientMonitor",
+    "MasterAdamW",
+    "MasterWeightGuard",
+    "MixedPrecisionPlugin",
+    "ModuleSelector",
+    "consolidate",
+    "export",
+    "full_precision",
+    "make_plan",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]
+
+
+StrategyRegistry.register(
+    "mixedprec_fsdp2",
+    lambda: __getattr__("FSDP2Strategy")(),
+    description="FSDP2 with fp32 master weights",
+    override=True,
+)

@@ -62,7 +62,7 @@ class Pool:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["lightning_mixedprec", "tests.ranks"])
+        context.set_forkserver_preload(["lightning_mixedprec.strategy.fsdp2", "tests.ranks"])
         port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

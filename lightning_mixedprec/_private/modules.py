@@ -1,8 +1,24 @@
 """Private attributes of torch's modules and tensors."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
+from torch.utils import _pytree
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in it. Where nothing changes it is the same object."""
+    if isinstance(value, Tensor):
+        return function(value)
+    leaves, structure = _pytree.tree_flatten(value)
+    mapped = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    unchanged = all(new is old for new, old in zip(mapped, leaves, strict=True))
+    return value if unchanged else _pytree.tree_unflatten(mapped, structure)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
 def non_persistent(module: nn.Module) -> set[str]:

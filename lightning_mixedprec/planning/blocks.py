@@ -30,7 +30,7 @@ def find_blocks(modules: Mapping[str, nn.Module], matcher: Matcher | None) -> tu
 def group_of_each(
     aliases: Iterable[tuple[str, ...]], blocks: Iterable[str], modules: Mapping[str, nn.Module]
 ) -> dict[str, str]:
-    """Each parameter's group: its block, or the root (""). A block that shares a weight with the outside is dissolved."""
+    """Each parameter's group: its block, or the root (""). Blocks that share weights go to the root."""
     first_path: dict[nn.Module, str] = {}
     group_at = {path: first_path.setdefault(modules[path], path) for path in blocks}
     owners = {

@@ -34,6 +34,7 @@ class Row:
 class Plan:
     precision: str
     mesh: MeshShape
+    compute: torch.dtype  # of an ordinary weight
     autocast: torch.dtype | None
     policy: Policy
     rows: tuple[Row, ...]
@@ -62,6 +63,11 @@ class Plan:
             if row.group is not None:
                 groups[row.group].append(row)
         return {path: rows for path, rows in groups.items() if rows or (not path and self.mesh.sharded)}
+
+    @property
+    def forward_dtype(self) -> torch.dtype | None:
+        """The dtype of autocast, fp64 where that is the default dtype of a forward pass, or None for neither."""
+        return self.autocast or (torch.float64 if self.compute == torch.float64 else None)
 
     @property
     def scaled(self) -> bool:

@@ -24,6 +24,7 @@ from lightning_mixedprec.planning.settings import MeshShape, Settings
 from lightning_mixedprec.planning.values import parse_count
 
 T = TypeVar("T")
+_LARGEST_WHOLE = 2**16
 
 
 def make_plan(
@@ -60,8 +61,8 @@ def plan_for(
         for path in {path for alias in row.aliases for path in lineage(alias)[:-1]}:
             below[path].append(row)
     rows += [rules.buffer_row(tensor, names, below) for tensor, names in rules.buffers.items()]
-    autocast = settings.autocast(precision, mesh)
-    return Plan(precision, mesh, autocast, settings.policy, tuple(rows), blocks, rules.regions())
+    compute, autocast = rules.default.compute, settings.autocast(precision, mesh)
+    return Plan(precision, mesh, compute, autocast, settings.policy, tuple(rows), blocks, rules.regions())
 
 
 def _nearest(table: Mapping[str, T], names: Iterable[str]) -> T | None:
@@ -122,14 +123,23 @@ class _Rules:
         else:
             storage, rule = self._storage(tensor.dtype, names, trainable, compute)
             lowered = rule == "frozen for good" and storage != tensor.dtype
-        # FSDP2 cannot shard these, and their gradients ride in the step's one all-reduce.
-        if tensor.ndim == 0 or tensor.is_complex() or tensor.numel() == 0:
+        if self._stays_whole(tensor, names[0]):
             group, compute = None, storage
         reduce = torch.float64 if storage == torch.float64 else self.default.reduce
         return Row(
             names[0], names, "parameter", tuple(tensor.shape), trainable, tensor.dtype,
             storage, compute, reduce, group, rule, protected, lowered,
         )  # fmt: skip
+
+    def _stays_whole(self, tensor: Tensor, name: str) -> bool:
+        """The gradients of these ride in the step's one all-reduce."""
+        if tensor.ndim == 0 or tensor.is_complex() or tensor.numel() == 0:
+            return True
+        # After `manual_backward` only a module call gathers weights again, and nothing calls a bare parameter.
+        owner = name.rpartition(".")[0]
+        bare = not owner or isinstance(self.modules[owner], (nn.ParameterList, nn.ParameterDict))
+        manual = not getattr(self.modules[""], "automatic_optimization", True)
+        return manual and bare and "." not in owner and tensor.numel() <= _LARGEST_WHOLE
 
     def _storage(
         self, arrived: torch.dtype, names: tuple[str, ...], trainable: bool, compute: torch.dtype

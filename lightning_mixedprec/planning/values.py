@@ -1,7 +1,9 @@
 """Readers for settings that arrive from YAML or a command line rather than from Python."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
@@ -17,6 +19,30 @@ def parse_bool(value: object, argument: str) -> bool:
     if text not in _TRUE + _FALSE:
         raise ValueError(f"{argument}={value!r} is not a boolean. Use true or false.")
     return text in _TRUE
+
+
+def parse_switch(value: object, default: bool) -> bool | None:
+    """For a setting that is a boolean or something else: the boolean, or None if it is something else."""
+    text = str(value).strip().lower() if isinstance(value, (bool, str)) else "other"
+    if is_unset(value):
+        return default
+    return text in _TRUE if text in _TRUE + _FALSE else None
+
+
+def parse_duration(value: object, argument: str) -> timedelta:
+    """A timedelta, a number of seconds, "90s", "30min", "2h" or "H:MM:SS"."""
+    text = str(value).strip().lower()
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif clock := re.fullmatch(r"(\d+):(\d\d):(\d\d(?:\.\d+)?)", text):
+        seconds = int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3])
+    elif amount := re.fullmatch(r"(\d+\.?\d*(?:e-?\d+)?)\s*(s|sec|seconds?|m|min|minutes?|h|hours?)?", text):
+        seconds = float(amount[1]) * {"s": 1, "m": 60, "h": 3600}[(amount[2] or "s")[0]]
+    else:
+        seconds = 0
+    if seconds <= 0:
+        raise ValueError(f'{argument}={value!r} is not a length of time. Use seconds, or text such as "30min".')
+    return timedelta(seconds=seconds)
 
 
 def parse_float(value: Any, argument: str) -> float:

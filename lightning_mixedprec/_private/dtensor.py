@@ -1,0 +1,42 @@
+"""DTensor behaviour that has no public switch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_mixedprec.planning.layout import laid_out_as, local
+
+_DATA: Any = torch._C.TensorBase.data
+
+
+@contextmanager
+def mixing_with_plain_tensors(allowed: bool) -> Iterator[None]:
+    """Whether plain tensors count as replicated. Unlike torch's `implicit_replication`, this nests."""
+    dispatcher = DTensor._op_dispatcher
+    before = dispatcher._allow_implicit_replication
+    dispatcher._allow_implicit_replication = allowed
+    try:
+        yield
+    finally:
+        dispatcher._allow_implicit_replication = before
+
+
+def make_data_assignable(shard: Tensor) -> None:
+    """`shard.data = value`, the usual way to write an EMA, silently does nothing on a DTensor. Make it copy."""
+    vars(shard)["_assign_by_copy"] = True
+    if "data" not in vars(DTensor):
+        DTensor.data = property(_DATA.__get__, _assign)  # type: ignore[assignment]
+
+
+def _assign(tensor: DTensor, value: Tensor) -> None:
+    same_kind = (value.shape, value.device.type) == (tensor.shape, tensor.device.type)
+    converts = isinstance(value, DTensor) and value.dtype != tensor.dtype  # as `module.to(dtype)` does
+    if vars(tensor).get("_assign_by_copy") and same_kind and not converts:
+        with torch.no_grad():
+            local(tensor).copy_(local(laid_out_as(tensor, value.detach())))
+    else:
+        _DATA.__set__(tensor, value)

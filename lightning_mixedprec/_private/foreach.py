@@ -1,0 +1,40 @@
+"""Torch's multi-tensor operations, which have no public names."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+def _alike(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    """A multi-tensor kernel takes one device and one dtype."""
+    buckets: defaultdict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        buckets[tensor.device, tensor.dtype].append(tensor)
+    return buckets.values()
+
+
+def multiply(tensors: Iterable[Tensor], factor: float) -> None:
+    for bucket in _alike(tensors):
+        torch._foreach_mul_(bucket, factor)
+
+
+def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Summed in fp32 or wider, whatever the tensors' dtype."""
+    sums = []
+    for bucket in _alike(tensors):
+        dtype = torch.promote_types(bucket[0].dtype, torch.float32)
+        if bucket[0].is_cpu:
+            # On a CPU a dot product is both faster and more accurate than a norm.
+            flat = (tensor.reshape(-1).to(dtype) for tensor in bucket)
+            squares = torch.stack([values.dot(values) for values in flat])
+        else:
+            squares = torch.stack(torch._foreach_norm(bucket, 2, dtype=dtype)).square()
+        sums.append(squares.sum().to(device))
+    return sum(sums[1:], sums[0])

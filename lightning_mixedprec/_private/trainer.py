@@ -1,0 +1,85 @@
+"""Private parts of Lightning's Trainer, loops and launchers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import Precision
+from torch.optim import Optimizer
+
+
+def run_hooks_before_step(plugin: Precision, module: LightningModule, optimizer: Optimizer) -> None:
+    """`on_before_optimizer_step` of the callbacks and the module, then `configure_gradient_clipping`."""
+    plugin._after_closure(module, optimizer)
+
+
+def count_as_stepped(optimizer: Optimizer) -> None:
+    """Keep a scheduler from warning that it was called before an optimizer that skipped its first steps."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def unscales_itself(optimizer: Optimizer) -> bool:
+    """Whether a stock plugin leaves this optimizer's gradients scaled."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+@contextmanager
+def staying_in_place(strategy: Any) -> Iterator[None]:
+    """Hide the module and the optimizers from a teardown that would move them to the CPU."""
+    held = strategy._lightning_module, strategy._optimizers
+    strategy._lightning_module, strategy._optimizers = None, []
+    try:
+        yield
+    finally:
+        strategy._lightning_module, strategy._optimizers = held
+
+
+def trainer_of(module: Any) -> Trainer | None:
+    return getattr(module, "_trainer", None)
+
+
+def steps_are_compiled(module: Any) -> bool:
+    return module._compiler_ctx is not None
+
+
+def set_device_mesh(module: LightningModule, mesh: Any) -> None:
+    module._device_mesh = mesh
+
+
+def layer_sync_of(strategy: Any) -> Any:
+    return strategy._layer_sync
+
+
+def starts_accumulation_window(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
+
+
+def hook_evaluation_loops(
+    trainer: Trainer, after_loader: Callable[[], None], at_end: Callable[[], None]
+) -> Callable[[], None]:
+    """Call back where Lightning has no hook: after a rank's last batch, before metrics are synced. Returns the undo.
+
+    The loops also leave inference mode, which FSDP2 does not support, for `no_grad`.
+    """
+    evaluating = [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
+    loops: list[Any] = [*evaluating, trainer.predict_loop]
+    modes = [loop.inference_mode for loop in loops]
+
+    def precede(loop: Any, name: str, callback: Callable[[], None]) -> None:
+        method = getattr(loop, name)
+        vars(loop)[name] = lambda: (callback(), method())[1]
+
+    for loop in loops:
+        loop.inference_mode = False
+        precede(loop, "on_run_end", at_end)
+    for loop in evaluating:
+        precede(loop, "_store_dataloader_outputs", after_loader)
+
+    def undo() -> None:
+        for loop, mode in zip(loops, modes, strict=True):
+            loop.inference_mode = mode
+            vars(loop).pop("on_run_end", None)
+            vars(loop).pop("_store_dataloader_outputs", None)
+
+    return undo

@@ -1,0 +1,99 @@
+"""`MasterWeightGuard`: no run trains 16-bit weights with nothing to catch the rounding."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from typing_extensions import override
+
+from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.optim.safety import find_exposures
+from lightning_mixedprec.planning.names import canonical, lineage, nearest, parameter_aliases, parameter_names
+from lightning_mixedprec.planning.values import is_unset, parse_choice, parse_list
+from lightning_mixedprec.precision.exposures import describe_exposures
+from lightning_mixedprec.precision.gradients import parameters_of
+
+# A stock plugin does not say whether it skipped. An optimizer with no state after this many steps keeps none.
+_PATIENCE = 32
+
+
+class MasterWeightGuard(Callback):
+    """Checks what each optimizer really holds: before its first step, after it, after a resume and after a thaw.
+
+    Args:
+        action: "error" stops the run; "warn" lets it go on.
+        allow: Globs of parameter or module names that are accepted in 16 bits.
+    """
+
+    guards_master_weights = True
+
+    def __init__(self, action: str | None = "error", allow: Sequence[str] | str | None = None) -> None:
+        with as_setup_error():
+            self.action = parse_choice("error" if is_unset(action) else action, "action", ("error", "warn"))
+            self.allow = tuple(parse_list(allow))
+            if not all(isinstance(glob, str) for glob in self.allow):
+                raise ValueError(f"allow={allow!r} must be a list of name globs.")
+        self._trained: list[int] = []
+        self._unstepped: set[int] = set()
+        self._warned: set[str] = set()
+        self._step_at_check = 0
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        paths = {path for names in parameter_aliases(pl_module).values() for name in names for path in lineage(name)}
+        for glob in self.allow:
+            if not any(fnmatchcase(path, canonical(glob)) for path in paths):
+                raise SetupError(f"MasterWeightGuard: allow={glob!r} matches nothing. {nearest(glob, sorted(paths))}")
+        self._trained, self._warned = [], set()
+        self._check_if_changed(trainer, pl_module)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._check_if_changed(trainer, pl_module)
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if not self._unstepped:
+            return
+        records = getattr(trainer.precision_plugin, "records", None)
+        for index in sorted(self._unstepped):
+            optimizer = trainer.optimizers[index]
+            if records is None:
+                stepped = bool(optimizer.state) or trainer.global_step > self._step_at_check + _PATIENCE
+            else:
+                stepped = any(record.optimizer is optimizer and not record.skipped for record in records)
+            if stepped:
+                self._unstepped.discard(index)
+                self._check(trainer, pl_module, index, stepped=True)
+
+    def _check_if_changed(self, trainer: Trainer, module: LightningModule) -> None:
+        trained = [id(p) for optimizer in trainer.optimizers for p in parameters_of(optimizer) if p.requires_grad]
+        if trained != self._trained:
+            self._trained, self._step_at_check = trained, trainer.global_step
+            self._unstepped = set(range(len(trainer.optimizers)))
+            for index in range(len(trainer.optimizers)):
+                self._check(trainer, module, index, stepped=False)
+
+    def _check(self, trainer: Trainer, module: LightningModule, index: int, stepped: bool) -> None:
+        optimizer = trainer.optimizers[index]
+        exposures = find_exposures(optimizer, stepped)
+        if exposures and self.allow:
+            aliases = parameter_aliases(module)
+            exposures = [found for found in exposures if not self._allows(aliases.get(found.parameter, ()))]
+        errors = [found for found in exposures if found.severity == "error"]
+        # An optimizer of unknown make may yet create its masters in its first step.
+        shown = errors or [found for found in exposures if found.what == "moments"]
+        if not shown:
+            return
+        message = describe_exposures(optimizer, shown, parameter_names(module), trainer.precision_plugin)
+        if errors and self.action == "error":
+            raise SetupError(f'{message}\nTo accept it, use MasterWeightGuard(allow=[...]) or action="warn".')
+        if message not in self._warned:
+            self._warned.add(message)
+            rank_zero_warn(message)
+
+    def _allows(self, aliases: Sequence[str]) -> bool:
+        paths = [path for name in aliases for path in lineage(name)]
+        return any(fnmatchcase(path, canonical(glob)) for glob in self.allow for path in paths)

@@ -1,0 +1,59 @@
+"""Gradients between one backward pass and the next: their fp32 sums, and the loss scale that they carry."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from lightning_mixedprec._private.foreach import multiply
+from lightning_mixedprec.planning.dtypes import HALF_DTYPES
+from lightning_mixedprec.planning.layout import local
+from lightning_mixedprec.precision.gradients import multiply_gradients
+
+
+class Accumulation:
+    """A 16-bit gradient shows the rounding of a running fp32 sum that is kept here."""
+
+    def __init__(self) -> None:
+        self.carried_scale = 1.0
+        self._sums: dict[Tensor, Tensor] = {}
+
+    @contextmanager
+    def adding(self, parameters: Sequence[Tensor], scale: float, *, maybe_edited: bool) -> Iterator[None]:
+        """Surrounds a backward pass of a loss that was multiplied by `scale`."""
+        self.rescale(parameters, scale)
+        set_aside = self._set_aside(parameters, maybe_edited)
+        yield
+        with torch.no_grad():
+            for parameter, gradient in set_aside.items():
+                if parameter.grad is not None:
+                    self._sums[parameter] += local(parameter.grad)
+                    local(gradient).copy_(self._sums[parameter])
+                parameter.grad = gradient
+
+    def rescale(self, parameters: Sequence[Tensor], scale: float) -> None:
+        """Make the gradients carry `scale`. Between powers of two this is exact."""
+        if scale != self.carried_scale:
+            multiply_gradients(parameters, scale / self.carried_scale)
+            multiply(self._sums.values(), scale / self.carried_scale)
+            self.carried_scale = scale
+
+    def finish(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters if self._sums else ():
+            self._sums.pop(parameter, None)
+
+    @torch.no_grad()
+    def _set_aside(self, parameters: Sequence[Tensor], maybe_edited: bool) -> dict[Tensor, Tensor]:
+        gradients = {
+            p: p.grad for p in parameters if p.grad is not None and p.dtype in HALF_DTYPES and not p.grad.is_sparse
+        }
+        earlier, self._sums = self._sums, {}
+        for parameter, gradient in gradients.items():
+            shown, total = local(gradient), earlier.get(parameter)
+            if total is None:
+                total = shown.float()
+            elif maybe_edited:
+                total = torch.where(total.to(shown.dtype) == shown, total, shown)
+            self._sums[parameter], parameter.grad = total, None
+        return gradients

@@ -1,0 +1,67 @@
+"""`full_precision`: fp32 for one function or one block of code."""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lightning_mixedprec.precision.regions import cast_halves
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# These describe, convert or alias a tensor rather than compute with it, so they must see the tensor itself.
+_UNTOUCHED = re.compile(
+    r"__(get|set|getitem|setitem|hash|len|repr|format|iter|deepcopy|iadd|isub|imul|idiv|itruediv|ipow)__|.*[^_]_|"
+    r"backward|grad|register_hook|retain_grad|to|type|type_as|half|bfloat16|float|double|cpu|cuda|detach|view|view_as|"
+    r"size|dim|numel|stride|element_size|data_ptr|untyped_storage|is_\w+|all_reduce|all_gather\w*|broadcast"
+)
+
+
+class _Widen(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        in_place = kwargs.get("inplace") or "out" in kwargs
+        if not in_place and not _UNTOUCHED.fullmatch(name):
+            args, kwargs = cast_halves((args, kwargs), torch.float32)
+        return func(*args, **kwargs)
+
+
+class _FullPrecision:
+    def __init__(self) -> None:
+        self._entered: list[ExitStack] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(stack := ExitStack())
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        stack.enter_context(_Widen())
+
+    def __exit__(self, *exception: object) -> None:
+        self._entered.pop().close()
+
+    def __call__(self, function: F) -> F:
+        @wraps(function)
+        def in_fp32(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = cast_halves((args, kwargs), torch.float32)
+            with _FullPrecision():
+                return function(*args, **kwargs)
+
+        return cast(F, in_fp32)
+
+
+@overload
+def full_precision(function: F) -> F: ...
+@overload
+def full_precision() -> _FullPrecision: ...
+def full_precision(function: Callable[..., Any] | None = None) -> Any:
+    """Compute in fp32: autocast is off, and 16-bit operands, weights included, are widened. Results stay fp32.
+
+    Use it as `@full_precision`, as `@full_precision()` or as `with full_precision():`. Weights that were gathered or
+    stored in 16 bits keep that rounding; `keep_fp32` protects the weights too.
+    """
+    return _FullPrecision() if function is None else _FullPrecision()(function)

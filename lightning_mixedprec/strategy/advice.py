@@ -1,0 +1,37 @@
+"""Errors of torch that sharding or 16-bit weights cause, given their cause and their fix."""
+
+import re
+
+_READ_SHARD = (
+    "A block's weights are gathered only while that block runs, and anywhere else they are shards (DTensors).\n"
+    "To read them in a step, as for an L2 penalty, leave their module out of FSDP2Strategy(blocks=...); blocks=[] "
+    "keeps all weights gathered for the step. Otherwise use the optimizer's weight_decay, self.clip_gradients, or "
+    "weight.full_tensor() on every rank."
+)
+SHARD_IN_LOSS = f"The loss was computed from a sharded weight. {_READ_SHARD}"
+
+_SHARDED = (
+    (r"mixed torch\.Tensor and DTensor", f"A sharded weight was used beside ordinary tensors. {_READ_SHARD}"),
+    (
+        r"storage of size 0|data is not allocated yet",
+        "The backward pass reached a block's weights by a path that does not go through that block's output, after "
+        "they were freed.\nUse FSDP2Strategy(reshard_after_forward=False), or leave the module out of blocks=.",
+    ),
+)
+_DTYPES = (
+    r"(?=.*(BFloat16|Half|bfloat16|float16))(?=.*(Float\b|float\b|float32|FloatTensor)).*(dtype|type)",
+    "A 16-bit weight or activation met an fp32 tensor in an operation that autocast does not cast.\n"
+    "Pass the module to FSDP2Strategy(keep_fp32=[...]), or put the code under lightning_mixedprec.full_precision.",
+)
+
+
+def advice_for(error: BaseException, sharded: bool) -> str | None:
+    if type(error) not in (RuntimeError, ValueError, NotImplementedError) or "FSDP2Strategy(" in str(error):
+        return None
+    known = (*_SHARDED, _DTYPES) if sharded else (_DTYPES,)
+    return next((advice for pattern, advice in known if re.search(pattern, str(error))), None)
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    pattern = r"Timed out|timed out|Connection (closed|reset)|pair closure|Broken pipe|NCCL"
+    return isinstance(error, RuntimeError) and re.search(pattern, str(error)) is not None

@@ -1,0 +1,168 @@
+"""A plan applied to a model. It stays with the model, which a later Trainer may take over."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_mixedprec._private.modules import carry_over
+from lightning_mixedprec._private.trainer import steps_are_compiled
+from lightning_mixedprec.planning.layout import whole
+from lightning_mixedprec.planning.matching import Matcher
+from lightning_mixedprec.planning.names import parameter_names
+from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.settings import Settings
+from lightning_mixedprec.precision.overrides import remove_overrides
+from lightning_mixedprec.precision.regions import install_regions
+from lightning_mixedprec.precision.storage import store_buffers
+from lightning_mixedprec.strategy.activation_checkpointing import apply_activation_checkpointing, checkpoint_targets
+from lightning_mixedprec.strategy.buffers import BufferSync, move_buffers
+from lightning_mixedprec.strategy.compile import apply_compile
+from lightning_mixedprec.strategy.filling import fill_blanks
+from lightning_mixedprec.strategy.gates import DirectCalls, install_autocast_gates, install_session_gates
+from lightning_mixedprec.strategy.mesh import Meshes
+from lightning_mixedprec.strategy.references import redirect_attributes
+from lightning_mixedprec.strategy.session import Session
+from lightning_mixedprec.strategy.sharding import (
+    Placed,
+    accept_plain_tensors,
+    blank_names,
+    check_same_model,
+    place_whole,
+    shard,
+)
+
+_ATTRIBUTE = "_mixedprec_applied"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides how a model is laid out. Runs with equal recipes share one layout."""
+
+    precision: str
+    settings: Settings
+    activation_checkpointing: bool | Matcher
+    compile_blocks: dict[str, Any] | None
+    reshard_after_forward: bool | int
+    cpu_offload: bool
+    meshes: Meshes | None
+    device: torch.device
+
+
+class Applied:
+    def __init__(self, root: nn.Module, plan: Plan, recipe: Recipe, side_group: dist.ProcessGroup | None) -> None:
+        self.root, self.plan, self.recipe = root, plan, recipe
+        self.session: Session | None = None
+        self.direct_calls: DirectCalls | None = None
+        self.buffers: BufferSync | None = None
+        self._handles: list[RemovableHandle] = []
+        device, meshes = recipe.device, recipe.meshes
+
+        if side_group is not None:
+            check_same_model(plan, side_group)
+        checkpointed = checkpoint_targets(root, plan, recipe.activation_checkpointing)
+        remove_overrides(root)
+        install_regions(root, plan, device.type)
+        if recipe.compile_blocks is not None:
+            apply_compile(root, plan, recipe.compile_blocks)
+        apply_activation_checkpointing(checkpointed)
+
+        placed = Placed(blank=blank_names(root, side_group))
+        store_buffers(root, plan)
+        move_buffers(root, device)
+        if meshes is None:
+            place_whole(root, plan, device, placed)
+        else:
+            options = {"reshard_after_forward": recipe.reshard_after_forward, "cpu_offload": recipe.cpu_offload}
+            shard(root, plan, meshes.data, device, placed, **options)  # type: ignore[arg-type]
+        self.replaced, self.seeds = placed.replaced, placed.seeds
+        redirect_attributes(root.modules(), self.replaced)
+        fill_blanks(root, plan, device, placed.blank, self.seeds)
+
+        if meshes is None:
+            self.direct_calls = install_autocast_gates(root, plan, device.type)
+        else:
+            self.buffers = BufferSync(root)
+            self.buffers.at_start()
+            self.session = Session(root, plan, device, side_group)
+            self._handles = install_session_gates(root, plan, self.session)
+            self._handles += [
+                module.register_load_state_dict_pre_hook(accept_plain_tensors) for module in root.modules()
+            ]
+        self.names = parameter_names(root)
+        vars(root)[_ATTRIBUTE] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model starts afresh."""
+        return type(None), ()
+
+    @staticmethod
+    def of(root: nn.Module) -> "Applied | None":
+        return vars(root).get(_ATTRIBUTE)
+
+    def current_plan(self) -> Plan:
+        trainable = {name for parameter, name in self.names.items() if parameter.requires_grad}
+        if trainable != {row.name for row in self.plan.rows if row.trainable}:
+            self.plan = self.plan.with_trainable(trainable)
+        return self.plan
+
+    @contextmanager
+    def step(self, training: bool) -> Iterator[None]:
+        """Surrounds a step method."""
+        if self.session is None:
+            with self.not_direct():
+                yield
+            return
+        if training and self.buffers is not None:
+            self.buffers.before_training_step()
+        # With no blocks the user wants to read weights anywhere, and compiled code cannot gather on a read.
+        no_blocks = self.recipe.settings.blocks is not None and not self.plan.blocks
+        with self.session.step(training=training, gather_first=no_blocks or steps_are_compiled(self.root)):
+            yield
+
+    @contextmanager
+    def not_direct(self) -> Iterator[None]:
+        """Surrounds code whose module calls are not direct ones."""
+        calls = self.direct_calls
+        outer = calls and calls.inside
+        if calls:
+            calls.inside = True
+        try:
+            yield
+        finally:
+            if calls:
+                calls.inside = bool(outer)
+
+    def is_intact(self) -> bool:
+        """Whether the model still has the parameters that were planned, as they were stored."""
+        names = parameter_names(self.root)
+        on_device = self.recipe.cpu_offload or all(p.device.type == self.recipe.device.type for p in names)
+        same = len(names) == len(self.names) and all(self.names.get(p) == name for p, name in names.items())
+        return same and on_device and all(p.dtype == self.plan[name].storage for p, name in names.items())
+
+    def release(self) -> dict[Tensor, Tensor]:
+        """Make the model an ordinary one again, whole on every rank's CPU if it was sharded.
+
+        Returns the new parameter for each old one.
+        """
+        del vars(self.root)[_ATTRIBUTE]
+        remove_overrides(self.root)
+        for handle in self._handles:
+            handle.remove()
+        now: dict[Tensor, Tensor] = {}
+
+        def gathered(shard: Tensor) -> nn.Parameter:
+            now[shard] = parameter = nn.Parameter(whole(shard).cpu(), requires_grad=shard.requires_grad)
+            carry_over(shard, parameter)
+            return parameter
+
+        if self.session is not None:
+            self.session.model.release(gathered)
+            redirect_attributes(self.root.modules(), now)
+            self.root.cpu()
+        return {**{old: now.get(new, new) for old, new in self.replaced.items()}, **now}

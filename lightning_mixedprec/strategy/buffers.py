@@ -1,0 +1,48 @@
+"""Buffers are whole on every rank. As under DDP, rank 0's values are the ones that count."""
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_mixedprec._private.distributed import broadcast_tensors
+from lightning_mixedprec._private.modules import non_persistent
+from lightning_mixedprec.planning.names import buffer_aliases
+
+
+def move_buffers(root: nn.Module, device: torch.device) -> None:
+    """Move everything but the parameters, which may be offloaded or too large to move whole."""
+    for buffer in buffer_aliases(root):
+        if not buffer.is_meta:
+            buffer.data = buffer.data.to(device)
+    for module in root.modules():
+        if isinstance(module, Metric) and next(module.parameters(), None) is None:
+            module.to(device)
+
+
+class BufferSync:
+    def __init__(self, root: nn.Module) -> None:
+        # A metric keeps each rank's own state, and syncs it by itself.
+        of_metrics = {module for metric in root.modules() if isinstance(metric, Metric) for module in metric.modules()}
+        self._all = [
+            (module, name)
+            for module in root.modules()
+            if module not in of_metrics
+            for name, _ in module.named_buffers(recurse=False)
+        ]
+        self._persistent = [(module, name) for module, name in self._all if name not in non_persistent(module)]
+        # A norm that is training only writes its statistics, and rank 0 never needs the others'.
+        self._read_in_training = [slot for slot in self._persistent if not hasattr(slot[0], "track_running_stats")]
+
+    def at_start(self) -> None:
+        _broadcast(self._all)
+
+    def before_training_step(self) -> None:
+        _broadcast(self._read_in_training)
+
+    def before_reading(self) -> None:
+        _broadcast(self._persistent)
+
+
+def _broadcast(slots: list[tuple[nn.Module, str]]) -> None:
+    buffers = (getattr(module, name, None) for module, name in slots)
+    broadcast_tensors([buffer for buffer in buffers if type(buffer) is Tensor and buffer.layout == torch.strided])

@@ -1,0 +1,58 @@
+"""What the strategy makes of the Trainer's other settings: honoured, or refused with the reason."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import (
+    DoublePrecision,
+    HalfPrecision,
+    MixedPrecision,
+    Precision,
+    TransformerEnginePrecision,
+)
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_mixedprec._private.trainer import layer_sync_of
+from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.optim.safety import find_exposures
+from lightning_mixedprec.planning.names import parameter_names
+from lightning_mixedprec.precision.exposures import describe_exposures
+from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
+
+_STOCK_PLUGINS = (Precision, MixedPrecision, HalfPrecision, DoublePrecision, TransformerEnginePrecision)
+
+
+def as_our_plugin(plugin: Precision) -> MixedPrecisionPlugin:
+    if isinstance(plugin, MixedPrecisionPlugin):
+        return plugin
+    if type(plugin) not in _STOCK_PLUGINS:
+        raise SetupError(
+            f"FSDP2Strategy cannot use {type(plugin).__name__}, because it scales, clips and skips through its own "
+            "plugin. Pass Trainer(precision=...), or plugins=MixedPrecisionPlugin(...) or a subclass of it."
+        )
+    scaler = getattr(plugin, "scaler", None)
+    if scaler is None or not scaler.is_enabled():
+        return MixedPrecisionPlugin(plugin.precision)
+    schedule = scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
+    return MixedPrecisionPlugin(plugin.precision, scaler.get_scale(), *schedule)
+
+
+def convert_sync_batchnorm(strategy: Any) -> None:
+    layer_sync = layer_sync_of(strategy)
+    if layer_sync is None or not strategy.is_distributed:
+        return
+    if strategy.root_device.type == "cpu":
+        raise SetupError("sync_batchnorm=True needs GPUs: torch's SyncBatchNorm does not run on a CPU. Leave it out.")
+    if not any(type(module).__name__ == "SyncBatchNorm" for module in strategy.lightning_module.modules()):
+        layer_sync.apply(strategy.lightning_module)
+
+
+def check_optimizers(trainer: Trainer, sharded: bool) -> None:
+    if any(getattr(callback, "guards_master_weights", False) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+        return
+    names = parameter_names(trainer.lightning_module)
+    for optimizer in trainer.optimizers:
+        if exposures := find_exposures(optimizer):
+            advice = "Add the MasterWeightGuard callback to stop such a run, or to accept it."
+            rank_zero_warn(f"{describe_exposures(optimizer, exposures, names, trainer.precision_plugin)}\n{advice}")
+            return

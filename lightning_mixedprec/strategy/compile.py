@@ -1,0 +1,25 @@
+"""Per-block `torch.compile`. It sits inside our hooks, so they cause no graph break."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_mixedprec.planning.names import modules_by_path
+from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.precision.overrides import override_forward
+
+
+def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any]) -> None:
+    if not plan.blocks:
+        raise ValueError('compile_blocks found no blocks in this model. Name them, such as blocks=["EncoderLayer"].')
+    modules = modules_by_path(root)
+    # One compiled function for all, so that blocks which are alike share their code.
+    compiled = torch.compile(_call, **options)
+    for block in dict.fromkeys(modules[path] for path in plan.blocks):
+        override_forward(block, compiled)
+
+
+def _call(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)

@@ -1,0 +1,375 @@
+"""`FSDP2Strategy`: Lightning's hooks, each a call into the modules beside this one."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_mixedprec._private import trainer as private
+from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.planning.matching import Matcher
+from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.settings import Settings
+from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choice, parse_count, parse_switch
+from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
+from lightning_mixedprec.precision.storage import harvest_seeds
+from lightning_mixedprec.strategy.advice import advice_for
+from lightning_mixedprec.strategy.applied import Applied, Recipe
+from lightning_mixedprec.strategy.checks import as_our_plugin, check_optimizers, convert_sync_batchnorm
+from lightning_mixedprec.strategy.preparing import prepare
+from lightning_mixedprec.strategy.ranks import RanksStrategy
+from lightning_mixedprec.strategy.references import redirect_optimizer
+from lightning_mixedprec.strategy.session import Session
+
+Dtype = str | torch.dtype | None
+Modules = str | Sequence[str | type] | type | Callable[..., bool] | None
+
+
+class FSDP2Strategy(RanksStrategy):
+    """Shards an unchanged LightningModule with FSDP2, in the dtypes that `Trainer(precision=...)` and these set.
+
+    Modules are picked by class, class name, path glob, or a predicate on `(module)` or `(path, module)`.
+
+    Args:
+        storage_dtype: The dtype of the resident weights. By default the precision's; "auto" keeps the model's.
+        mp_policy: Torch's `MixedPrecisionPolicy`, or a mapping of its fields.
+        autocast_dtype: Overrides the compute dtype on one device.
+        keep_fp32: Modules to store and compute in fp32, with autocast off.
+        lora_dtype: The storage dtype of trainable adapters. fp32 by default.
+        blocks: The modules that are gathered one at a time. Found without help by default; `[]` for none.
+        activation_checkpointing: True for every block, or the modules to recompute.
+        reshard_after_forward: Whether a block is freed between forward and backward, or over how many ranks.
+        cpu_offload: Keep shards, gradients and the update on the CPU.
+        replicate_size: How many copies of the sharded model there are, such as one for each node.
+        tensor_parallel_size: The size of `self.device_mesh["tensor_parallel"]`, for use in `configure_model`.
+        checkpoint_format: "sharded" (a folder) or "full" (one file).
+        timeout: How long a collective waits: a timedelta, seconds or "H:MM:SS". 30 minutes by default.
+        parts: Maps modules to a dtype, or to their own `storage_dtype` and `compute_dtype`.
+        lower_frozen: Whether shards that are frozen for good are stored in the compute dtype.
+        reduce_every: Under accumulation, "microbatch" (least memory) or "step" (least traffic).
+        compile_blocks: True, or arguments for `torch.compile`, to compile each block.
+        async_save: Write checkpoints in the background.
+        save_trainable_only: Leave frozen weights out of checkpoints.
+        shard_single_device: Take the sharded path on one device too.
+        process_group_backend: NCCL on CUDA and gloo on CPU by default.
+        start_method: How Lightning starts the ranks: "popen", or "fork" (the default in a notebook) or "spawn".
+    """
+
+    strategy_name = "mixedprec_fsdp2"
+
+    def __init__(
+        self,
+        *,
+        storage_dtype: Dtype = None,
+        mp_policy: dict[str, Any] | MixedPrecisionPolicy | None = None,
+        autocast_dtype: Dtype = None,
+        keep_fp32: Modules = None,
+        lora_dtype: Dtype = None,
+        blocks: Modules = None,
+        activation_checkpointing: bool | Modules = False,
+        reshard_after_forward: bool | int | None = True,
+        cpu_offload: bool | None = False,
+        replicate_size: int | None = 1,
+        tensor_parallel_size: int | None = 1,
+        checkpoint_format: str | None = "sharded",
+        timeout: float | str | timedelta | None = None,
+        parts: dict[str, Any] | None = None,
+        lower_frozen: bool | None = True,
+        reduce_every: str | None = "microbatch",
+        compile_blocks: bool | dict[str, Any] | None = False,
+        async_save: bool | None = False,
+        save_trainable_only: bool | None = False,
+        shard_single_device: bool | None = False,
+        process_group_backend: str | None = None,
+        start_method: str | None = None,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        super().__init__(
+            replicate_size=replicate_size,
+            tensor_parallel_size=tensor_parallel_size,
+            shard_single_device=shard_single_device,
+            timeout=timeout,
+            process_group_backend=process_group_backend,
+            start_method=start_method,
+            checkpoint_format="sharded" if is_unset(checkpoint_format) else checkpoint_format,
+            async_save=not is_unset(async_save) and async_save,
+            save_trainable_only=not is_unset(save_trainable_only) and save_trainable_only,
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+        )
+        with as_setup_error():
+            self.settings = Settings.parse(
+                storage_dtype=storage_dtype,
+                mp_policy=mp_policy,
+                autocast_dtype=autocast_dtype,
+                keep_fp32=keep_fp32,
+                lora_dtype=lora_dtype,
+                blocks=blocks,
+                parts=parts,
+                lower_frozen=lower_frozen,
+            )
+            switch = parse_switch(activation_checkpointing, default=False)
+            matcher = Matcher.parse(activation_checkpointing if switch is None else (), "activation_checkpointing")
+            self.activation_checkpointing = matcher if matcher.entries else bool(switch)
+            switch = parse_switch(reshard_after_forward, default=True)
+            self.reshard_after_forward = (
+                parse_count(reshard_after_forward, "reshard_after_forward", 2) if switch is None else switch
+            )
+            self.cpu_offload = not is_unset(cpu_offload) and parse_bool(cpu_offload, "cpu_offload")
+            self.reduce_every = parse_choice(
+                "microbatch" if is_unset(reduce_every) else reduce_every, "reduce_every", ("microbatch", "step")
+            )
+            self.compile_blocks = dict(compile_blocks) if isinstance(compile_blocks, Mapping) else None
+            if (
+                self.compile_blocks is None
+                and not is_unset(compile_blocks)
+                and parse_bool(compile_blocks, "compile_blocks")
+            ):
+                self.compile_blocks = {}
+        self._applied: Applied | None = None
+        self._prepared_for_run = False
+        self._until_teardown = ExitStack()
+        self._counted_epoch: object = None
+        self._batch_counts_differ = False
+
+    @property
+    @override
+    def precision_plugin(self) -> MixedPrecisionPlugin:
+        return self._precision_plugin  # type: ignore[return-value]
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        # The Trainer builds its own plugin from `precision=` for a strategy that it does not know.
+        self._precision_plugin = plugin and as_our_plugin(plugin)
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan in force, from set-up on. It follows freezes and thaws."""
+        return self._applied and self._applied.current_plan()
+
+    @property
+    def master_seeds(self) -> dict[str, Tensor]:  # type: ignore[override]
+        return self._applied.seeds if self._applied else {}
+
+    @property
+    def _session(self) -> Session | None:
+        return self._applied and self._applied.session
+
+    @override
+    def connect(self, model: LightningModule) -> None:
+        if self._applied is not None and self._applied.root is model:
+            harvest_seeds(self._applied.seeds, self._applied.names, self.optimizers)
+        super().connect(model)
+        self._applied, self._prepared_for_run = Applied.of(model), False
+
+    @override
+    def setup_environment(self) -> None:
+        self.precision_plugin.resolve(self.root_device)
+        super().setup_environment()
+
+    @override
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
+        # Not on the device, which a whole model may not fit.
+        with torch.device("meta") if empty_init else nullcontext():
+            yield
+
+    @override
+    def prepare_model(self) -> None:
+        """Freeze, plan, shard and fill. Only the first call of a run does anything."""
+        if self._prepared_for_run:
+            return
+        module, precision = self._checkpointed, self.precision_plugin.precision
+        recipe = Recipe(
+            precision,
+            self.settings,
+            self.activation_checkpointing,
+            self.compile_blocks,
+            self.reshard_after_forward,
+            self.cpu_offload,
+            self.meshes,
+            self.root_device,
+        )
+        convert_sync_batchnorm(self)
+        with as_setup_error():
+            self._applied = prepare(module, recipe, self.mesh_shape, self.cpu_group)
+        self.precision_plugin.adopt(self._applied.plan, self._applied.seeds, self._session)
+        self._prepared_for_run = True
+
+    def unshard_model(self) -> None:
+        """Make the module an ordinary one again, whole on every rank's CPU. Call it on all ranks, between runs."""
+        if self._applied is not None:
+            self._applied.release()
+            self._applied, self._prepared_for_run = None, False
+            self.optimizers, self.lr_scheduler_configs = [], []
+
+    @override
+    def model_to_device(self) -> None:
+        """`prepare_model` places the model."""
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self.prepare_model()
+        if session := self._session:
+            session.begin_run()
+            session.patience = self.timeout or session.patience
+            self._until_teardown.callback(
+                private.hook_evaluation_loops(trainer, session.serve_others, session.end_evaluation)
+            )
+            self._until_teardown.callback(session.end_evaluation, wait=False)
+        if trainer.state.fn == "fit":
+            if self.reduce_every == "step" and not self._checkpointed.automatic_optimization:
+                raise SetupError('reduce_every="step" needs automatic optimization. Leave it out.')
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        assert self._applied is not None
+        self.optimizers, self.lr_scheduler_configs = [], []
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            redirect_optimizer(optimizer, self._applied.replaced)
+
+    @override
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        check_optimizers(self._trainer, sharded=self._session is not None)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        trainer, session = self._trainer, self._session
+        if session is None or not self.is_distributed:
+            return
+        with self._explaining():
+            if self._counted_epoch != (epoch := (trainer.current_epoch, id(trainer.train_dataloader))):
+                self._counted_epoch = epoch
+                count = trainer.num_training_batches
+                counts = set(session.lockstep.poll(-1 if math.isinf(count) else int(count)))
+                self._batch_counts_differ = len(counts) > 1 or counts == {-1}
+            if self._batch_counts_differ:
+                session.lockstep.insist_on_batch(trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        session = self._session
+        try:
+            with self._naming_lost_contact(lambda: session.model.last_collective if session else "a collective"):
+                yield
+        except Exception as error:
+            if advice := advice_for(error, session is not None):
+                raise RuntimeError(f"{advice}\nThe error was: {error}") from error
+            raise
+
+    @contextmanager
+    def _stepping(self, training: bool) -> Iterator[None]:
+        assert self._applied is not None
+        with self._explaining(), self._applied.step(training):
+            yield
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        assert self._applied is not None
+        if private.starts_accumulation_window(self._trainer) and not self.precision_plugin.reads_old_gradients:
+            # Lightning clears them after the forward pass, when they have added to its peak.
+            self._checkpointed.optimizer_zero_grad(self._trainer.current_epoch, 0, self.optimizers[0])
+        with self._stepping(training=True):
+            return super().training_step(*args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        with self._stepping(training=False):
+            return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        with self._stepping(training=False):
+            return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._stepping(training=False):
+            return super().predict_step(*args, **kwargs)
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        assert self._applied is not None
+        with self._explaining(), self._applied.not_direct():
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        with self._naming_lost_contact("the all-reduce before the update"):
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:  # type: ignore[override]
+        session = self._session
+        if session is None or self.reduce_every == "microbatch":
+            yield
+            return
+        if private.starts_accumulation_window(self._trainer):
+            session.model.drop_unreduced_gradients()
+        session.reduce = False
+        try:
+            yield
+        finally:
+            session.reduce = True
+
+    @override
+    def _collective(self) -> AbstractContextManager[None]:
+        if self._session is not None:
+            with self._explaining():
+                self._session.serve_others()
+        return super()._collective()
+
+    def _sync_buffers(self) -> None:
+        if self._applied is not None and self._applied.buffers is not None:
+            with self._collective():
+                self._applied.buffers.before_reading()
+
+    def _begin_evaluation(self) -> None:
+        self._sync_buffers()
+        if self._session is not None:
+            self._session.begin_evaluation()
+
+    on_validation_start = on_test_start = on_predict_start = _begin_evaluation
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._sync_buffers()
+        return super().lightning_module_state_dict()
+
+    @override
+    def on_train_end(self) -> None:
+        self._sync_buffers()
+        super().on_train_end()
+
+    @override
+    def teardown(self) -> None:
+        self._until_teardown.close()
+        self._counted_epoch = None
+        # Shards stay on their devices, where the next run or a direct call finds them.
+        with private.staying_in_place(self) if self._session else nullcontext():
+            super().teardown()

@@ -1,0 +1,203 @@
+"""The part of the strategy that starts the ranks, connects them and ends them together."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.utilities import rank_zero_only
+from lightning_utilities.core.rank_zero import rank_zero_only as utilities_rank_zero_only
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from typing_extensions import override
+
+from lightning_mixedprec._private import distributed as private
+from lightning_mixedprec._private.trainer import set_device_mesh
+from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.planning.settings import MeshShape
+from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choice, parse_count, parse_duration
+from lightning_mixedprec.strategy.advice import is_lost_contact
+from lightning_mixedprec.strategy.checkpointing import CheckpointingStrategy
+from lightning_mixedprec.strategy.failures import FailureRelay
+from lightning_mixedprec.strategy.mesh import Meshes, make_meshes, shape_for, side_group
+
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+class RanksStrategy(CheckpointingStrategy):
+    def __init__(
+        self,
+        *,
+        replicate_size: object,
+        tensor_parallel_size: object,
+        shard_single_device: object,
+        timeout: object,
+        process_group_backend: str | None,
+        start_method: object,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        with as_setup_error():
+            self.replicate_size = 1 if is_unset(replicate_size) else parse_count(replicate_size, "replicate_size")
+            self.tensor_parallel_size = (
+                1 if is_unset(tensor_parallel_size) else parse_count(tensor_parallel_size, "tensor_parallel_size")
+            )
+            self.shard_single_device = parse_bool(shard_single_device or False, "shard_single_device")
+            self.timeout = None if is_unset(timeout) else parse_duration(timeout, "timeout")
+            default_method = "fork" if private.IS_INTERACTIVE else "popen"
+            methods = ("popen", "spawn", "fork", "forkserver")
+            self.start_method = (
+                default_method if is_unset(start_method) else parse_choice(start_method, "start_method", methods)
+            )
+        self.process_group_backend = (
+            None if is_unset(process_group_backend) else str(process_group_backend).strip().lower()
+        )
+        self.num_nodes = 1
+        self.meshes: Meshes | None = None
+        self._cpu_group: dist.ProcessGroup | None = None
+        self._relay: FailureRelay | None = None
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank if self.num_processes > 1 else 0]
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.parallel_devices or ())
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.world_size > 1
+
+    @property
+    def mesh_shape(self) -> MeshShape:
+        with as_setup_error():
+            return shape_for(self.world_size, self.replicate_size, self.tensor_parallel_size, self.shard_single_device)
+
+    @property
+    def device_mesh(self) -> DeviceMesh | None:
+        return self.meshes and self.meshes.whole
+
+    @property
+    def shard_mesh(self) -> DeviceMesh | None:
+        return self.meshes and self.meshes.data
+
+    @property
+    def cpu_group(self) -> dist.ProcessGroup | None:
+        return self._cpu_group
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        # Ranks of one tensor-parallel group must see the same batch.
+        if self.meshes is None:
+            return {"num_replicas": 1, "rank": 0}
+        return {"num_replicas": self.meshes.data.size(), "rank": self.meshes.data_rank}
+
+    def set_world_ranks(self) -> None:
+        if self.cluster_environment is not None:
+            self.cluster_environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
+            self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
+        rank_zero_only.rank = utilities_rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+
+    @override
+    def _configure_launcher(self) -> None:
+        # This also refuses a mesh that does not fit, before any process starts.
+        if self.mesh_shape.sharded and self.is_distributed:
+            private.set_launcher(self, self.start_method)
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self.set_world_ranks()
+        if not self.mesh_shape.sharded:
+            return
+        device, timeout = self.root_device, self.timeout or _DEFAULT_TIMEOUT
+        if device.type not in ("cpu", "cuda"):
+            raise SetupError(f"FSDP2Strategy shards on CUDA devices and CPUs, not on {device.type}. Use devices=1.")
+        if "PL_GLOBAL_SEED" in os.environ:
+            reset_seed()
+        backend = self.process_group_backend or ("nccl" if device.type == "cuda" else "gloo")
+        assert self.cluster_environment is not None and self.lightning_module is not None
+        device_id = device if backend == "nccl" else None
+        private.init_process_group(self.cluster_environment, backend, timeout=timeout, device_id=device_id)
+        if dist.get_world_size() != self.world_size:
+            raise SetupError(
+                f"The process group has {dist.get_world_size()} ranks, but devices times num_nodes is "
+                f"{self.world_size}. Make them agree."
+            )
+        self.meshes, self._cpu_group = make_meshes(self.mesh_shape, device.type), side_group(timeout)
+        groups = [dist.group.WORLD, self._cpu_group, *self.meshes.whole.get_all_groups()]
+        for group in groups if self.timeout else ():
+            private.set_timeout(group, timeout)  # type: ignore[arg-type]
+        self._relay = FailureRelay(groups)  # type: ignore[arg-type]
+        set_device_mesh(self.lightning_module, self.meshes.whole)
+
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        """Surrounds each collective that Lightning or the user asks the strategy for."""
+        with self._naming_lost_contact("a collective outside the model"):
+            yield
+
+    @contextmanager
+    def _naming_lost_contact(self, activity: Any) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if self._relay is None or not is_lost_contact(error) or error.__cause__ is not None:
+                raise
+            cause = self._relay.first_failure() or (
+                "Another rank has died, or is running other blocks or collectives than this one. Every rank must run "
+                "the same blocks in the same order; see FSDP2Strategy(blocks=..., timeout=...)."
+            )
+            doing = activity() if callable(activity) else activity
+            raise RuntimeError(f"Rank {self.global_rank} lost contact with the others at {doing}. {cause}") from error
+
+    @property
+    def _connected(self) -> bool:
+        return self.is_distributed and dist.is_initialized()
+
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        if self._connected:
+            with self._collective():
+                dist.barrier(device_ids=[self.root_device.index] if dist.get_backend() == "nccl" else None)
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        box = [obj]
+        if self._connected:
+            with self._collective():
+                dist.broadcast_object_list(box, src)
+        return box[0]
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not (self._connected and isinstance(tensor, Tensor)):
+            return tensor
+        with self._collective():
+            value = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            return private.reduce_tensor(value.to(self.root_device), group, reduce_op=reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if not self._connected:
+            return tensor
+        with self._collective():
+            return super().all_gather(tensor, group, sync_grads)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        relay, self._relay = self._relay, None
+        if relay is None or not self._connected or not isinstance(exception, Exception):
+            return
+        # NCCL cannot be hung up on, so processes that Lightning started would wait for their time-out.
+        if not relay.report(exception) and dist.get_backend() != "gloo":
+            private.kill_launched_processes(self)

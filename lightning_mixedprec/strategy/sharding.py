@@ -1,0 +1,140 @@
+"""Sharding each block and then the root, in storage dtypes, from rank 0's values."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from lightning_mixedprec._private.distributed import broadcast_tensors
+from lightning_mixedprec._private.dtensor import make_data_assignable
+from lightning_mixedprec._private.modules import carry_over
+from lightning_mixedprec.planning.layout import laid_out_as
+from lightning_mixedprec.planning.names import modules_by_path, parameter_aliases
+from lightning_mixedprec.planning.plan import Plan, Row
+from lightning_mixedprec.precision.storage import needs_seed, seed_for, to_storage
+
+
+@dataclass
+class Placed:
+    """What placing a model's parameters leaves for the later steps of set-up."""
+
+    replaced: dict[Tensor, Tensor] = field(default_factory=dict)  # old parameter objects to new ones
+    seeds: dict[str, Tensor] = field(default_factory=dict)
+    blank: set[str] = field(default_factory=set)  # came from the meta device: allocated, with no values yet
+
+
+def check_same_model(plan: Plan, group: dist.ProcessGroup) -> None:
+    rows = plan.to_dict()["rows"]
+    digests: list[Any] = [None] * group.size()
+    dist.all_gather_object(digests, hashlib.sha256(json.dumps(rows).encode()).digest(), group)
+    if (other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)) is None:
+        return
+    tables = []
+    for source in (0, other):
+        dist.broadcast_object_list(table := [rows], source, group)
+        tables.append({row["name"]: row for row in table[0]})
+    name = next((name for name in (*tables[0], *tables[1]) if tables[0].get(name) != tables[1].get(name)), "the order")
+    raise ValueError(
+        f"Ranks 0 and {other} built different models: they differ in {name} ({tables[0].get(name)} against "
+        f"{tables[1].get(name)}). Build the same modules, with the same shapes, dtypes and freezes, on every rank."
+    )
+
+
+def blank_names(root: nn.Module, group: dist.ProcessGroup | None) -> set[str]:
+    """The parameters that have no values on rank 0."""
+    names = [{aliases[0] for parameter, aliases in parameter_aliases(root).items() if parameter.is_meta}]
+    if group is not None:
+        dist.broadcast_object_list(names, 0, group)
+    return names[0]
+
+
+def place_whole(root: nn.Module, plan: Plan, device: torch.device, placed: Placed) -> None:
+    """On one device. Only parameters from the meta device change identity."""
+    modules = modules_by_path(root)
+    for parameter, names in parameter_aliases(root).items():
+        row = plan[names[0]]
+        if parameter.is_meta:
+            blank = torch.empty(row.shape, dtype=row.storage, device=device)
+            placed.replaced[parameter] = _install(modules, row, parameter, blank)
+            continue
+        value = parameter.detach()
+        parameter.grad, parameter.data = None, to_storage(value, row).to(device)
+        if needs_seed(row, value.dtype):
+            placed.seeds[row.name] = seed_for(parameter, value)
+
+
+def shard(
+    root: nn.Module,
+    plan: Plan,
+    mesh: DeviceMesh,
+    device: torch.device,
+    placed: Placed,
+    *,
+    reshard_after_forward: bool | int,
+    cpu_offload: bool,
+) -> None:
+    """One group at a time, so that the device never holds more than one whole group."""
+    modules = modules_by_path(root)
+    originals = {names[0]: parameter for parameter, names in parameter_aliases(root).items()}
+    whole = [row for row in plan.parameters if row.group is None]
+    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy()
+    # Casts at a block's edges are ours, and so is each parameter's compute dtype.
+    policy = MixedPrecisionPolicy(param_dtype=plan.compute, cast_forward_inputs=False)
+    ignored: set[nn.Parameter] = set()
+    for path, rows in [(None, whole), *plan.groups.items()]:
+        values = {row.name: _value(originals[row.name], row, device, row.name in placed.blank) for row in rows}
+        broadcast_tensors([v for name, v in values.items() if name not in placed.blank and not isinstance(v, DTensor)])
+        staged = {
+            row.name: _install(modules, row, originals[row.name], values[row.name], row.name in placed.blank)
+            for row in rows
+        }
+        if path is None:
+            ignored.update(staged.values())
+        else:
+            reshard = reshard_after_forward if path else False
+            options = {"mp_policy": policy, "offload_policy": offload, "reshard_after_forward": reshard}
+            fully_shard(modules[path], mesh=mesh, ignored_params=ignored, **options)  # type: ignore[call-overload]
+        for row in rows:
+            owner, _, leaf = row.name.rpartition(".")
+            old, new = originals[row.name], getattr(modules[owner], leaf)
+            if isinstance(new, DTensor):
+                carry_over(old, new)
+                make_data_assignable(new)
+            if row.name not in placed.blank and needs_seed(row, row.arrived):
+                placed.seeds[row.name] = seed_for(new, values[row.name])
+            placed.replaced[old] = new
+            # The old object lives on as a key, and must neither hold memory nor pass for the weight.
+            if type(old) is nn.Parameter:
+                old.grad, old.data = None, old.data.new_empty(0)
+
+
+def _value(parameter: Tensor, row: Row, device: torch.device, blank: bool) -> Tensor:
+    if blank or parameter.is_meta:
+        return torch.empty_like(
+            parameter.detach(), dtype=row.storage if blank else row.arrived, device=device
+        ).contiguous()
+    return parameter.detach().to(device).contiguous()
+
+
+def _install(modules: dict[str, nn.Module], row: Row, old: Tensor, value: Tensor, blank: bool = True) -> nn.Parameter:
+    new = nn.Parameter(value if blank else to_storage(value, row), requires_grad=old.requires_grad)
+    carry_over(old, new)
+    for alias in row.aliases:
+        owner, _, leaf = alias.rpartition(".")
+        setattr(modules[owner], leaf, new)
+    return new
+
+
+def accept_plain_tensors(module: nn.Module, state_dict: dict[str, Any], prefix: str, *unused: Any) -> None:
+    """A `load_state_dict` pre-hook: every rank passes whole tensors, and keeps its part."""
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        value = state_dict.get(prefix + name)
+        if isinstance(value, Tensor) and value.shape == parameter.shape:
+            state_dict[prefix + name] = laid_out_as(parameter, value)

@@ -10,6 +10,7 @@ import hashlib
 import json
 import logging
 import math
+import re
 import statistics
 import time
 import warnings
@@ -96,8 +97,8 @@ class CharacterModel(L.LightningModule):
 
 
 def read_text(path):
-    """By default the Python language reference, which ships with Python. Paragraphs that repeat are kept once."""
-    text = path.read_text(encoding="utf-8") if path else "\n\n".join(topics.values())
+    """By default the Python language reference, which ships with Python, less its ruled lines and repeats."""
+    text = path.read_text(encoding="utf-8") if path else re.sub(r"[-=*+|~^]{4,}", "", "\n\n".join(topics.values()))
     paragraphs = list(dict.fromkeys(" ".join(paragraph.split()) for paragraph in text.split("\n\n")))
     held_out = "\n".join(paragraphs[::20])
     return "\n".join(paragraph for index, paragraph in enumerate(paragraphs) if index % 20), held_out

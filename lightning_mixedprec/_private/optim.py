@@ -8,7 +8,13 @@ from torch.optim import Optimizer
 
 
 def multiply_all(tensors: list[Tensor], factor: float) -> None:
-    torch._foreach_mul_(tensors, factor)
+    """Multiply tensors of one device and dtype in place."""
+    if tensors[0].is_cpu:
+        # Here foreach is only a loop, and one that first rounds the factor to the tensors' 16 bits.
+        for tensor in tensors:
+            tensor.mul_(factor)
+    else:
+        torch._foreach_mul_(tensors, factor)
 
 
 def reads_grad_scale(optimizer: Optimizer) -> bool:

@@ -73,7 +73,7 @@ class Conversion:
         for index, entry in self._state.items():
             if copy and index in self._parameters:
                 entry = {name: value.clone() if isinstance(value, Tensor) else value for name, value in entry.items()}
-            self._optimizer.state[self._parameters.get(index, index)] = entry  # type: ignore[index]
+            self._optimizer.state[self._parameters.get(index, index)] = entry
 
     def undo_casts(self) -> None:
         """Torch's loader has cast all state to the parameter's dtype."""

@@ -29,7 +29,7 @@ def transformer_engine_adam(params: ParamsT, **settings: Any) -> Optimizer:
     return _fused_adam()(params, **parsed)
 
 
-def _parse(name: str, value: object) -> object:
+def _parse(name: str, value: object) -> Any:
     if name in ("lr", "eps", "weight_decay"):
         return parse_float(value, name)
     if name == "betas":
@@ -39,7 +39,7 @@ def _parse(name: str, value: object) -> object:
     return parse_bool(value, name) if name in _SWITCHES else value
 
 
-def _fused_adam() -> type[Optimizer]:
+def _fused_adam() -> Any:
     try:
         version = importlib.import_module("transformer_engine").__version__
         found = importlib.import_module("transformer_engine.pytorch.optimizers.fused_adam").FusedAdam

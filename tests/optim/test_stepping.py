@@ -55,3 +55,10 @@ def test_master_adamw_leaves_gradients_as_they_are_and_forgets_the_factor_after_
     with pytest.raises(ZeroDivisionError):
         step_with_factor(optimizer, 0.5, lambda: 1 / 0)
     assert optimizer.grad_factor == 1
+
+
+def test_the_factor_is_not_rounded_to_the_dtype_of_the_gradients():
+    weight, grad = nn.Parameter(torch.zeros(1000, dtype=BF16)), torch.linspace(1, 2, 1000).bfloat16()
+    weight.grad = grad.clone()
+    step_with_factor(torch.optim.SGD([weight], lr=1), 0.1234567)
+    assert torch.equal(-weight, (grad.float() * 0.1234567).bfloat16())

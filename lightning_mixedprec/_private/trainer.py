@@ -68,7 +68,12 @@ def hook_evaluation_loops(
 
     def precede(loop: Any, name: str, callback: Callable[[], None]) -> None:
         method = getattr(loop, name)
-        vars(loop)[name] = lambda: (callback(), method())[1]
+
+        def preceded() -> Any:
+            callback()
+            return method()
+
+        vars(loop)[name] = preceded
 
     for loop in loops:
         loop.inference_mode = False

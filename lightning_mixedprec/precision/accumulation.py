@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_mixedprec._private.foreach import multiply
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES
-from lightning_mixedprec.planning.layout import local
+from lightning_mixedprec.planning.layout import like, local
 from lightning_mixedprec.precision.gradients import multiply_gradients
 
 
@@ -38,6 +38,15 @@ class Accumulation:
             multiply_gradients(parameters, scale / self.carried_scale)
             multiply(self._sums.values(), scale / self.carried_scale)
             self.carried_scale = scale
+
+    def totals(self, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        return {p: like(p, self._sums[p]) if p in self._sums else p.grad for p in parameters if p.grad is not None}
+
+    def restore(self, scale: float, totals: dict[Tensor, Tensor]) -> None:
+        self.carried_scale = scale
+        self._sums = {p: local(total) for p, total in totals.items() if total.dtype != p.dtype}
+        for parameter, total in totals.items():
+            parameter.grad = total.to(parameter.dtype)
 
     def finish(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters if self._sums else ():

@@ -33,6 +33,9 @@ class Peers(Protocol):
     def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
         """Surrounds a backward pass, after which the shards hold their gradients."""
 
+    def reduce_pending(self) -> None:
+        """Reduce any gradients that were being held back until the end of the accumulation window."""
+
     def before_update(self) -> None:
         """Drop the working copies, which an update would leave stale."""
 

@@ -187,7 +187,7 @@ class MixedPrecisionPlugin(Precision):
         return computing_in(torch.float64 if self.precision == "64-true" else None, self._device_type)
 
     @override
-    def forward_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+    def forward_context(self) -> AbstractContextManager[Any]:
         if self.plan is None:
             raise RuntimeError("MixedPrecisionPlugin has no model yet. Call this during or after a Trainer's run.")
         return computing_in(self.plan.forward_dtype, self._device_type)
@@ -233,6 +233,14 @@ class MixedPrecisionPlugin(Precision):
         assert self._updater is not None
         plant_seeds(self.master_seeds, self._names, [optimizer])  # for weights that have thawed since the last step
         return self._updater.step(optimizer, closure, partial(run_hooks_before_step, self, model, optimizer), **kwargs)
+
+    def pending_gradients(self) -> tuple[float, dict[Tensor, Tensor]]:
+        """For a save in an unfinished accumulation window: the loss scale that its sums carry, and the sums."""
+        return self._updater.pending() if self._updater else (1.0, {})
+
+    def resume_gradients(self, scale: float, sums: dict[Tensor, Tensor]) -> None:
+        assert self._updater is not None
+        self._updater.resume(scale, sums)
 
     @override
     def state_dict(self) -> dict[str, Any]:

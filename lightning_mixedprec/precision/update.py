@@ -72,6 +72,19 @@ class Updater:
     def close(self) -> None:
         self._schedules.release()
 
+    def pending(self) -> tuple[float, dict[Tensor, Tensor]]:
+        if not self._window_open:
+            return 1.0, {}
+        if self.peers:
+            self.peers.reduce_pending()
+        return self._accumulation.carried_scale, self._accumulation.totals(self._parameters())
+
+    def resume(self, scale: float, sums: dict[Tensor, Tensor]) -> None:
+        if sums:
+            self._accumulation.restore(scale, sums)
+            self._buffers.save()
+            self._window_open = self._ever_scaled = True
+
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         parameters, scale, exposed = self._parameters(), self.scale.value, self.readers.between_backwards
         with (

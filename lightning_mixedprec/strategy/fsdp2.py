@@ -163,7 +163,7 @@ class FSDP2Strategy(RanksStrategy):
     @property
     def plan(self) -> Plan | None:
         """The plan in force, from set-up on. It follows freezes and thaws."""
-        return self._applied and self._applied.current_plan()
+        return self._applied.current_plan() if self._applied else None
 
     @property
     def master_seeds(self) -> dict[str, Tensor]:  # type: ignore[override]
@@ -171,7 +171,7 @@ class FSDP2Strategy(RanksStrategy):
 
     @property
     def _session(self) -> Session | None:
-        return self._applied and self._applied.session
+        return self._applied.session if self._applied else None
 
     @override
     def connect(self, model: LightningModule) -> None:
@@ -187,7 +187,7 @@ class FSDP2Strategy(RanksStrategy):
 
     @override
     @contextmanager
-    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         # Not on the device, which a whole model may not fit.
         with torch.device("meta") if empty_init else nullcontext():
             yield
@@ -324,7 +324,7 @@ class FSDP2Strategy(RanksStrategy):
 
     @override
     @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:  # type: ignore[override]
+    def block_backward_sync(self) -> Iterator[None]:
         session = self._session
         if session is None or self.reduce_every == "microbatch":
             yield

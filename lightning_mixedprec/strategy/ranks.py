@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -83,11 +83,11 @@ class RanksStrategy(CheckpointingStrategy):
 
     @property
     def device_mesh(self) -> DeviceMesh | None:
-        return self.meshes and self.meshes.whole
+        return self.meshes.whole if self.meshes else None
 
     @property
     def shard_mesh(self) -> DeviceMesh | None:
-        return self.meshes and self.meshes.data
+        return self.meshes.data if self.meshes else None
 
     @property
     def cpu_group(self) -> dist.ProcessGroup | None:
@@ -140,11 +140,9 @@ class RanksStrategy(CheckpointingStrategy):
         self._relay = FailureRelay(groups)  # type: ignore[arg-type]
         set_device_mesh(self.lightning_module, self.meshes.whole)
 
-    @contextmanager
-    def _collective(self) -> Iterator[None]:
+    def _collective(self) -> AbstractContextManager[None]:
         """Surrounds each collective that Lightning or the user asks the strategy for."""
-        with self._naming_lost_contact("a collective outside the model"):
-            yield
+        return self._naming_lost_contact("a collective outside the model")
 
     @contextmanager
     def _naming_lost_contact(self, activity: Any) -> Iterator[None]:

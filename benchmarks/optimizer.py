@@ -111,8 +111,12 @@ def main():
     print(f"{arguments.model}: {count:,} parameters in {len(shapes)} tensors; {hardware}; torch {torch.__version__}")
 
     baseline = torch.optim.AdamW(parameters_with_gradients(shapes, FP32, device), fused=True)
-    # Bandwidth is that of an in-place multiply of 1 GiB: like a step, it writes back what it reads.
-    stream = empty_state(torch.empty(2**28, device=device), FP32).fill_(1)
+    # Bandwidth is the better of two in-place operations on 256 MiB arrays, counting bytes read and written.
+    streams = [empty_state(torch.empty(2**26, device=device), FP32).zero_() for _ in range(3)]
+    probes = {partial(streams[0].mul_, -1): 2, partial(streams[0].addcmul_, *streams[1:]): 4}
+
+    def bandwidth():
+        return max(arrays * streams[0].nbytes / seconds(probe, device) for probe, arrays in probes.items())
 
     def row(label, optimizer, moved):
         def step(which):
@@ -122,13 +126,13 @@ def main():
         times = []
         step(baseline), step(optimizer)
         while len(times) < arguments.repeats:
-            times.append((seconds(partial(stream.mul_, -1), device), step(baseline), step(optimizer)))
+            times.append((bandwidth(), step(baseline), step(optimizer)))
         ratios = [ours / theirs for _, theirs, ours in times]
-        bandwidth, ours = 2 * stream.nbytes / statistics.median(t[0] for t in times), [t[2] for t in times]
+        peak, ours = statistics.median(t[0] for t in times), [t[2] for t in times]
         print(
             f"| {label} | {held_bytes(optimizer):.1f} | {1e3 * statistics.median(ours):.1f} "
             f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-            f"| {moved * count / statistics.median(ours) / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s |",
+            f"| {moved * count / statistics.median(ours) / peak:.0%} of {peak / 1e9:.0f} GB/s |",
             flush=True,
         )
 

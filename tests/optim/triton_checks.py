@@ -10,9 +10,10 @@ from tests.optim import cases
 
 
 def interpret():
+    kernel = cuda.load("cpu")
     for weights, options in cases.CASES:
-        cases.assert_agrees_with_reference(cuda.load(), weights, options)
-    cases.assert_skips(cuda.load())
+        cases.assert_agrees_with_reference(kernel, weights, options)
+    cases.assert_skips(kernel)
 
 
 def _ptx(function, types, constants, warps):

@@ -15,11 +15,22 @@ _WARPS = 8
 _SLOTS_PER_PROGRAM = 128
 
 
-def load() -> Callable[[Batch, Rule], None]:
+def load(device: str = "cuda") -> Callable[[Batch, Rule], None]:
+    """Tries the kernel once, since Triton can be there and yet lack a C compiler or support for the device."""
+    weight, grad, exp_avg, exp_avg_sq = (
+        torch.full((BLOCK + 1,), value, dtype=torch.float32, device=device) for value in (1, 2, 0, 0)
+    )
+    slot = Slot(weight, grad, exp_avg, exp_avg_sq, None, weight.new_zeros(()), position=0, offset=0)
+    rule = Rule(
+        lr=0.25, beta1=0.5, beta2=0.75, eps=0.0, decay=1.0, l2=0.0, factor=1.0,
+        bias_correction=True, grad_scale=None, found_inf=None,
+    )  # fmt: skip
     try:
-        from lightning_mixedprec.optim.kernels import triton_adamw  # noqa: F401
-    except ImportError as error:
-        raise ImportError(f"Triton cannot be imported ({error}). Install it with `pip install triton`") from error
+        update(Batch(weight.device, addressable=True, slots=[slot]), rule)
+    except Exception as error:
+        raise ImportError(f"Triton cannot run ({error}). Install `triton` and a C compiler") from error
+    if not torch.allclose(weight, weight.new_tensor(0.75)):
+        raise ImportError("the Triton kernel gave a wrong result in its trial run. Try another version of `triton`")
     return update
 
 

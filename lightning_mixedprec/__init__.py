@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lightning_mixedprec.precision.full_precision import full_precision
     from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
     from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
+    from lightning_mixedprec.strategy.pretrained import from_pretrained
 
 # Each name is imported on first use, because torch's FSDP2 and DTensor are slow to import.
 _HOMES = {
@@ -29,6 +30,7 @@ _HOMES = {
     "ModuleSelector": "planning.freeze",
     "consolidate": "checkpoint",
     "export": "checkpoint",
+    "from_pretrained": "strategy.pretrained",
     "full_precision": "precision.full_precision",
     "make_plan": "planning.rules",
 }
@@ -43,6 +45,7 @@ __all__ = [
     "ModuleSelector",
     "consolidate",
     "export",
+    "from_pretrained",
     "full_precision",
     "make_plan",
 ]

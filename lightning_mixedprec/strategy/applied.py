@@ -82,7 +82,7 @@ class Applied:
             shard(root, plan, meshes.data, device, placed, **options)  # type: ignore[arg-type]
         self.replaced, self.seeds = placed.replaced, placed.seeds
         redirect_attributes(root.modules(), self.replaced)
-        fill_blanks(root, plan, device, placed.blank, self.seeds)
+        fill_blanks(root, plan, device, placed.blank, self.seeds, side_group)
 
         if meshes is None:
             self.direct_calls = install_autocast_gates(root, plan, device.type)

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from lightning_mixedprec._private.deferred import is_blank
 from lightning_mixedprec._private.distributed import broadcast_tensors
 from lightning_mixedprec._private.dtensor import make_data_assignable
 from lightning_mixedprec._private.modules import carry_over
@@ -49,7 +50,7 @@ def check_same_model(plan: Plan, group: dist.ProcessGroup) -> None:
 
 def blank_names(root: nn.Module, group: dist.ProcessGroup | None) -> set[str]:
     """The parameters that have no values on rank 0."""
-    names = [{aliases[0] for parameter, aliases in parameter_aliases(root).items() if parameter.is_meta}]
+    names = [{aliases[0] for parameter, aliases in parameter_aliases(root).items() if is_blank(parameter)}]
     if group is not None:
         dist.broadcast_object_list(names, 0, group)
     return names[0]
@@ -60,7 +61,7 @@ def place_whole(root: nn.Module, plan: Plan, device: torch.device, placed: Place
     modules = modules_by_path(root)
     for parameter, names in parameter_aliases(root).items():
         row = plan[names[0]]
-        if parameter.is_meta:
+        if is_blank(parameter):
             blank = torch.empty(row.shape, dtype=row.storage, device=device)
             placed.replaced[parameter] = _install(modules, row, parameter, blank)
             continue
@@ -116,7 +117,7 @@ def shard(
 
 
 def _value(parameter: Tensor, row: Row, device: torch.device, blank: bool) -> Tensor:
-    if blank or parameter.is_meta:
+    if blank or is_blank(parameter):
         return torch.empty_like(
             parameter.detach(), dtype=row.storage if blank else row.arrived, device=device
         ).contiguous()

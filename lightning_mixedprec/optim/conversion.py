@@ -80,7 +80,8 @@ class Conversion:
         for index, parameter in self._parameters.items():
             for name, value in self._state.get(index, {}).items():
                 loaded = self._optimizer.state[parameter].get(name)
-                if name != "step" and type(loaded) in (Tensor, DTensor) and loaded.dtype != value.dtype:
+                plain = isinstance(value, Tensor) and type(loaded) in (Tensor, DTensor)
+                if plain and name != "step" and loaded.dtype != value.dtype:
                     self._optimizer.state[parameter][name] = value.to(loaded.device)
 
     @torch.no_grad()

@@ -48,6 +48,9 @@ def translate_group(optimizer: Optimizer, live: Mapping[str, Any], saved: Mappin
 
     group = {key: value for key, value in live.items() if key != "step"}
     group |= {key: value for key, value in saved.items() if key not in _DIALECT}
+    if isinstance(live["lr"], torch.Tensor):
+        # A capturable optimizer reads its learning rate from the device.
+        group["lr"] = torch.full_like(live["lr"], float(group["lr"]))
     theirs = _behaviour(saved)
     if target is Family.OURS:
         group |= {key: value for key, value in theirs.items() if key != "amsgrad"}

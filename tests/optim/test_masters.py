@@ -149,6 +149,21 @@ def test_other_torch_optimizers_resume_exactly(kind):
     assert torch.equal(weight, twin)
 
 
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("optimi", "AdamW"), ("torchao.optim", "_AdamW"), ("torchao.optim", "AdamW8bit")],
+)
+def test_other_libraries_optimizers_resume_exactly(module, name, tmp_path):
+    kind, grads = getattr(pytest.importorskip(module), name), GRADS.repeat(1, 64)
+    weight = nn.Parameter(torch.linspace(1, 2, 4096).bfloat16())
+    with torch.compiler.set_stance("force_eager"):
+        train(weight, optimizer := kind([weight], lr=0.01), grads[:3])
+        twin = copy.deepcopy(weight)
+        torch.save(optimizer.state_dict(), tmp_path / "state.pt")
+        assert load_state(resumed := kind([twin], lr=1.0), torch.load(tmp_path / "state.pt"), {0: weight}) == []
+        assert torch.equal(train(weight, optimizer, grads[3:]), train(twin, resumed, grads[3:]))
+
+
 def test_state_that_belongs_to_something_else_is_refused():
     weight, ours = saved_run("remainder")
     others = [nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(64))]

@@ -25,6 +25,27 @@ def validation_due(trainer: Any) -> list[Any]:
     return [] if combined is None else list(combined.flattened)
 
 
+def place_within_epoch(state: dict[str, Any], epoch: int) -> None:
+    """Edit a fit loop's state dict. Lightning counts an epoch that `max_steps` cut short as finished."""
+    for counts in state["epoch_progress"].values():
+        counts.update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
+
+
+def place_between_epochs(state: dict[str, Any], next_epoch: int) -> None:
+    """Edit a fit loop's state dict so that it resumes at the very start of `next_epoch`.
+
+    From a save at the end of an epoch, Lightning would skip the next one's start hooks or, under `max_steps`, its
+    number, which seeds the shuffle.
+    """
+    for counts in state["epoch_progress"].values():
+        counts.update(dict.fromkeys(counts, next_epoch))
+    batches = state["epoch_loop.batch_progress"]
+    if batches["total"]["completed"] < batches["total"]["processed"]:
+        batches["total"]["completed"] += 1
+        state["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
+    batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+
+
 def around_epoch_start(trainer: Any, wrapper: Callable[[Callable[[], None], Any], None]) -> Callable[[], None]:
     """Call `wrapper(start, fetcher)` where an epoch makes its iterator. Returns a function that undoes this."""
     loop = trainer.fit_loop.epoch_loop

@@ -42,27 +42,40 @@ class Position:
 
     def capture(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """This rank's own state. Lightning would keep only rank 0's for the loaders and the data module."""
+        if self._resuming is not None:
+            return self._resuming
         loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        mid_epoch = self._epoch is not None and 0 < done < trainer.num_training_batches
-        mid_epoch = mid_epoch and not trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
         datamodule = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
+        stage = self._stage(trainer)
         state = {
             "rng": randomness.capture(device, loaders),
-            "skipped_seeds": randomness.seeds_drawn_by(fit_loop.validation_due(trainer)),
-            "mid_epoch": mid_epoch,
+            "epoch": self._epoch and self._epoch["number"],
+            "stage": stage,
+            "skipped_seeds": randomness.seeds_drawn_by(fit_loop.validation_due(trainer)) if stage == "over" else 0,
             "loaders": _loop_state(checkpoint).get("combined_loader"),
             "datamodule": {datamodule: checkpoint[datamodule]} if datamodule in checkpoint else {},
             "replay": None,
         }
         # A data module with state may do its own skipping.
-        if self._epoch is not None and not state["datamodule"] and all(map(_has_fixed_order, loaders)):
-            at_start = done == 0 and self._epoch["number"] == trainer.current_epoch
-            state["replay"] = self._epoch if mid_epoch or at_start else None
+        if stage == "running" and not state["datamodule"] and all(map(_has_fixed_order, loaders)):
+            state["replay"] = self._epoch if self._epoch and self._epoch["at_iter"] else None
         return state
+
+    def _stage(self, trainer: Trainer) -> str | None:
+        """The epoch has batches left, is validating after its last one, or has nothing left that a resume would do."""
+        if self._epoch is None:
+            return None
+        batches = trainer.fit_loop.epoch_loop.batch_progress
+        if batches.current.ready < trainer.num_training_batches and not batches.is_last_batch:
+            return "running"
+        in_batch_end = batches.total.completed < batches.total.processed  # type: ignore[attr-defined]
+        return "over" if in_batch_end or _epochs_done(trainer) > self._epoch["number"] else "validating"
 
     def expect(self, checkpoint: dict[str, Any], ranks: list[dict[str, Any]], team: Team) -> None:
         """Put this rank's own state into `checkpoint`, and keep the rest for the start of training."""
+        first, loop = ranks[0], checkpoint.get("loops", {}).get("fit_loop")
+        if loop and first["stage"] == "over" and first["loaders"] is None:
+            fit_loop.place_between_epochs(loop, first["epoch"] + 1)
         if len(ranks) != team.size:
             rank_zero_info(
                 f"The checkpoint was saved on {len(ranks)} rank(s) and resumes on {team.size}, so random numbers and"
@@ -73,10 +86,8 @@ class Position:
         checkpoint.update(own["datamodule"])
         if own["loaders"] is not None:
             _loop_state(checkpoint)["combined_loader"] = own["loaders"]
-        if own["replay"] and own["mid_epoch"] and "loops" in checkpoint:
-            # Lightning counts an epoch that max_steps cut short as finished.
-            for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
-                counts["processed"] = counts["completed"] = counts["started"] - 1
+        if loop and own["replay"]:
+            fit_loop.place_within_epoch(loop, own["epoch"])
 
     def start(self, trainer: Trainer) -> None:
         device = trainer.strategy.root_device
@@ -97,12 +108,12 @@ class Position:
         reloaded, self._new_loaders = bool(self._new_loaders), []
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         replay = saved and saved["replay"]
-        if replay and replay["lengths"] == _lengths(loaders) and all(map(_has_fixed_order, loaders)):
+        if replay and replay["lengths"] == _lengths(loaders):
             self._replay(replay, fetcher, loaders, done, device)
             self._epoch = replay
             start()
             return
-        if saved and saved["mid_epoch"] and saved["loaders"] is None and not saved["datamodule"]:
+        if saved and saved["stage"] == "running" and done and saved["loaders"] is None and not saved["datamodule"]:
             rank_zero_warn(
                 f"The checkpoint was saved {done} batches into an epoch, and this training loader cannot be brought"
                 " back to that batch, so it starts from its first. Give it state_dict and load_state_dict methods."
@@ -117,14 +128,12 @@ class Position:
             elif saved and done == 0:
                 iter(fetcher)
         start()
-        self._epoch = None
-        if self._at_iter is not None:
-            self._epoch = {
-                "number": trainer.current_epoch,
-                "lengths": _lengths(loaders),
-                "at_iter": self._at_iter,
-                "at_first_batch": randomness.capture(device, loaders),
-            }
+        self._epoch = {
+            "number": _epochs_done(trainer),
+            "lengths": _lengths(loaders),
+            "at_iter": self._at_iter,
+            "at_first_batch": randomness.capture(device, loaders),
+        }
 
     @staticmethod
     def _replay(epoch: dict[str, Any], fetcher: Any, loaders: list[Any], done: int, device: torch.device) -> None:
@@ -139,6 +148,11 @@ class Position:
         randomness.restore(epoch["at_first_batch"], device, loaders)
         fit_loop.discard(fetcher, loaded)
         randomness.restore(now, device, loaders)
+
+
+def _epochs_done(trainer: Trainer) -> int:
+    """Unlike `current_epoch`, this has moved on by `on_train_epoch_end`."""
+    return trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
 
 
 def _loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -111,6 +111,9 @@ def _agreed(path: str | os.PathLike[str], team: Team) -> Place:
 
     def absolute() -> str:
         place = Place.of(path)
+        if place.is_local:
+            # At once, because ModelCheckpoint may put a link there before a background save has begun.
+            os.makedirs(place.parent.path, exist_ok=True)
         return place.path if place.is_local else os.fspath(path)
 
     return Place.of(team.lead(f"Cannot save to {path}", absolute))

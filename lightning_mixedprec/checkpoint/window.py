@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.checkpoint.shards import fitted
 from lightning_mixedprec.checkpoint.team import Team
+from lightning_mixedprec.planning.layout import local
 from lightning_mixedprec.planning.names import parameter_names
 
 
@@ -16,7 +17,9 @@ def describe(module: nn.Module, scale: float, sums: Mapping[Tensor, Tensor], tea
     """Gradients of parameters that are not sharded have not been averaged yet, so each rank's are kept."""
     named = {name: sums[p].detach() for p, name in parameter_names(module).items() if p in sums}
     own = {name: total.cpu() for name, total in named.items() if not isinstance(total, DTensor)}
-    sharded = {name: total for name, total in named.items() if name not in own}
+    # A parameter that no rank used has zeros from joining the reduction. Restored, they would count as a use.
+    used = set().union(*team.share({name for name, total in named.items() if local(total).any()}))
+    sharded = {name: total for name, total in named.items() if name not in own and name in used}
     return {"scale": scale, "sharded": sharded, "by_rank": team.collect(own)}
 
 

@@ -224,7 +224,7 @@ class CheckpointingStrategy(ParallelStrategy):
         if resumable and self.optimizers:
             record["ranks"] = team.collect(self._position.capture(self._trainer, checkpoint))
             if self._trainer.accumulate_grad_batches > 1 or not module.automatic_optimization:
-                scale, sums = getattr(self.precision_plugin, "pending_gradients", lambda: (1.0, {}))()
+                scale, sums = self.precision_plugin.pending_gradients()  # type: ignore[attr-defined]
                 if any(team.share(bool(sums))):
                     record["window"] = window.describe(module, scale, sums, team)
         if self.save_trainable_only:

@@ -7,6 +7,7 @@ Run as a module, this kills a rank at random moments of a run that saves at ever
 
 import contextlib
 import errno
+import io
 import itertools
 import os
 import random
@@ -33,7 +34,8 @@ def before_each_change(action):
         calls = itertools.count()
 
         def call(*args, **kwargs):
-            if next(calls) % period == 0:
+            in_memory = any(isinstance(argument, io.BytesIO) for argument in args)
+            if not in_memory and next(calls) % period == 0:
                 action()
             return function(*args, **kwargs)
 

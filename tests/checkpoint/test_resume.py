@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from lightning_mixedprec import MasterAdamW
 from tests.checkpoint.runs import (
     BATCHES,
     At,
@@ -45,10 +46,35 @@ def resumes(folder, moments=MOMENTS, **options):
     return {name: keys for name, keys in found.items() if keys}
 
 
-@pytest.mark.parametrize(("size", "kind"), [(1, "full"), (2, "sharded"), (2, "full")])
-def test_a_run_saved_at_any_moment_resumes_bit_for_bit_and_saving_changes_nothing(ranks, tmp_path, size, kind):
-    found = ranks(size, resumes, tmp_path, strategy={"checkpoint_format": kind}, validate=True, **HARD)
+@pytest.mark.parametrize(
+    ("size", "kind", "limit"),
+    [(1, "full", {}), (2, "sharded", {}), (2, "full", {"max_epochs": -1, "max_steps": 8})],
+)
+def test_a_run_saved_at_any_moment_resumes_bit_for_bit_and_saving_changes_nothing(ranks, tmp_path, size, kind, limit):
+    found = ranks(size, resumes, tmp_path, strategy={"checkpoint_format": kind}, validate=True, **{**HARD, **limit})
     assert found == [{}] * size
+
+
+@pytest.mark.parametrize("strategy", [{}, {"reduce_every": "step"}], ids=["microbatch", "step"])
+def test_an_open_accumulation_window_keeps_its_fp32_sums_of_bf16_gradients(ranks, tmp_path, strategy):
+    def story():
+        def options():
+            module = Net(optimizer=lambda m: MasterAdamW(m.parameters(), lr=0.01))
+            del module.unused
+            return {"module": module, "precision": "bf16-true", "accumulate_grad_batches": 4, "strategy": strategy}
+
+        unbroken = run(callbacks=[saving(tmp_path / "a", "on_train_batch_end", 3)], **options())
+        return differences(run(ckpt_path=tmp_path / "a", **options()), unbroken)
+
+    assert ranks(2, story) == [[], []]
+
+
+def test_the_next_epochs_start_hook_runs_after_a_resume_from_the_last_batch(tmp_path):
+    epochs = []
+    fit(callbacks=[saving(tmp_path / "a", *MOMENTS["last_batch"])])
+    note = At("on_train_epoch_start", lambda trainer, _: epochs.append(trainer.current_epoch))
+    fit(ckpt_path=tmp_path / "a", callbacks=[note], max_epochs=3)
+    assert epochs == [1, 2]
 
 
 def test_the_unbroken_run_depends_on_its_random_numbers():

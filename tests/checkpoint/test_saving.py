@@ -251,7 +251,7 @@ def test_a_background_save_holds_the_state_at_its_call_while_training_goes_on(ra
 
 
 def test_a_fixed_file_name_is_still_numbered_with_background_saves(tmp_path):
-    saver = ModelCheckpoint(tmp_path, "a", save_top_k=-1, every_n_train_steps=2)
+    saver = ModelCheckpoint(tmp_path, "a", monitor="step", save_top_k=-1, every_n_train_steps=2)
     fit(callbacks=[saver], strategy={"async_save": True})
     assert sorted(os.listdir(tmp_path)) == ["a-v1.ckpt", "a-v2.ckpt", "a.ckpt"]
 

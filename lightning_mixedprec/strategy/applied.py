@@ -1,6 +1,6 @@
 """A plan applied to a model. It stays with the model, which a later Trainer may take over."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from lightning_mixedprec._private.modules import carry_over
 from lightning_mixedprec._private.trainer import steps_are_compiled
@@ -23,14 +22,17 @@ from lightning_mixedprec.precision.storage import store_buffers
 from lightning_mixedprec.strategy.activation_checkpointing import apply_activation_checkpointing, checkpoint_targets
 from lightning_mixedprec.strategy.buffers import BufferSync, move_buffers
 from lightning_mixedprec.strategy.compile import apply_compile
+from lightning_mixedprec.strategy.experts import install_expert_averaging
 from lightning_mixedprec.strategy.filling import fill_blanks
 from lightning_mixedprec.strategy.gates import DirectCalls, install_autocast_gates, install_session_gates
+from lightning_mixedprec.strategy.leaving import install_exits
 from lightning_mixedprec.strategy.mesh import Meshes
+from lightning_mixedprec.strategy.own_layout import NO_LAYOUT, OwnLayout
+from lightning_mixedprec.strategy.prefetch import apply_prefetch
 from lightning_mixedprec.strategy.references import redirect_attributes
 from lightning_mixedprec.strategy.session import Session
 from lightning_mixedprec.strategy.sharding import (
     Placed,
-    accept_plain_tensors,
     blank_names,
     check_same_model,
     place_whole,
@@ -52,6 +54,8 @@ class Recipe:
     cpu_offload: bool
     meshes: Meshes | None
     device: torch.device
+    prefetch: int = 0
+    own: OwnLayout = NO_LAYOUT
 
 
 class Applied:
@@ -60,13 +64,14 @@ class Applied:
         self.session: Session | None = None
         self.direct_calls: DirectCalls | None = None
         self.buffers: BufferSync | None = None
-        self._handles: list[RemovableHandle] = []
+        self._undo: list[Callable[[], Any]] = []
         device, meshes = recipe.device, recipe.meshes
 
         if side_group is not None:
             check_same_model(plan, side_group)
         checkpointed = checkpoint_targets(root, plan, recipe.activation_checkpointing)
         remove_overrides(root)
+        install_expert_averaging(root, recipe.own, meshes)
         install_regions(root, plan, device.type)
         if recipe.compile_blocks is not None:
             apply_compile(root, plan, recipe.compile_blocks)
@@ -79,7 +84,8 @@ class Applied:
             place_whole(root, plan, device, placed)
         else:
             options = {"reshard_after_forward": recipe.reshard_after_forward, "cpu_offload": recipe.cpu_offload}
-            shard(root, plan, meshes.data, device, placed, **options)  # type: ignore[arg-type]
+            shard(root, plan, meshes, device, placed, own=recipe.own, **options)  # type: ignore[arg-type]
+            apply_prefetch(root, plan, recipe.prefetch)
         self.replaced, self.seeds = placed.replaced, placed.seeds
         redirect_attributes(root.modules(), self.replaced)
         fill_blanks(root, plan, device, placed.blank, self.seeds, side_group)
@@ -90,10 +96,9 @@ class Applied:
             self.buffers = BufferSync(root)
             self.buffers.at_start()
             self.session = Session(root, plan, device, side_group)
-            self._handles = install_session_gates(root, plan, self.session)
-            self._handles += [
-                module.register_load_state_dict_pre_hook(accept_plain_tensors) for module in root.modules()
-            ]
+            recipe.own.finish(root)
+            self._undo = [handle.remove for handle in install_session_gates(root, plan, self.session)]
+            self._undo += install_exits(root, self.session)
         self.names = parameter_names(root)
         vars(root)[_ATTRIBUTE] = self
 
@@ -152,8 +157,8 @@ class Applied:
         """
         del vars(self.root)[_ATTRIBUTE]
         remove_overrides(self.root)
-        for handle in self._handles:
-            handle.remove()
+        for undo in self._undo:
+            undo()
         now: dict[Tensor, Tensor] = {}
 
         def gathered(shard: Tensor) -> nn.Parameter:

@@ -1,6 +1,5 @@
 """`FSDP2Strategy`: Lightning's hooks, each a call into the modules beside this one."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
@@ -9,14 +8,18 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_mixedprec._private import trainer as private
+from lightning_mixedprec._private.averaging import lay_out_average
+from lightning_mixedprec._private.old_namespace import explain_old_namespace
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan
@@ -26,7 +29,7 @@ from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.precision.storage import harvest_seeds
 from lightning_mixedprec.strategy.advice import advice_for
 from lightning_mixedprec.strategy.applied import Applied, Recipe
-from lightning_mixedprec.strategy.checks import as_our_plugin, check_optimizers, convert_sync_batchnorm
+from lightning_mixedprec.strategy.checks import as_our_plugin, check_callbacks, check_optimizers, convert_sync_batchnorm
 from lightning_mixedprec.strategy.preparing import prepare
 from lightning_mixedprec.strategy.ranks import RanksStrategy
 from lightning_mixedprec.strategy.references import redirect_optimizer
@@ -61,6 +64,8 @@ class FSDP2Strategy(RanksStrategy):
         compile_blocks: True, or arguments for `torch.compile`, to compile each block.
         async_save: Write checkpoints in the background.
         save_trainable_only: Leave frozen weights out of checkpoints.
+        prefetch: How many blocks to gather ahead of the one that runs. By default one, in the backward pass only.
+        device_mesh: A `DeviceMesh`, or its named sizes, in place of `replicate_size` and `tensor_parallel_size`.
         shard_single_device: Take the sharded path on one device too.
         process_group_backend: NCCL on CUDA and gloo on CPU by default.
         start_method: How Lightning starts the ranks: "popen", or "fork" (the default in a notebook) or "spawn".
@@ -90,6 +95,8 @@ class FSDP2Strategy(RanksStrategy):
         compile_blocks: bool | dict[str, Any] | None = False,
         async_save: bool | None = False,
         save_trainable_only: bool | None = False,
+        prefetch: int | None = 0,
+        device_mesh: dict[str, int | str] | DeviceMesh | None = None,
         shard_single_device: bool | None = False,
         process_group_backend: str | None = None,
         start_method: str | None = None,
@@ -102,6 +109,7 @@ class FSDP2Strategy(RanksStrategy):
         super().__init__(
             replicate_size=replicate_size,
             tensor_parallel_size=tensor_parallel_size,
+            device_mesh=device_mesh,
             shard_single_device=shard_single_device,
             timeout=timeout,
             process_group_backend=process_group_backend,
@@ -134,6 +142,7 @@ class FSDP2Strategy(RanksStrategy):
                 parse_count(reshard_after_forward, "reshard_after_forward", 2) if switch is None else switch
             )
             self.cpu_offload = not is_unset(cpu_offload) and parse_bool(cpu_offload, "cpu_offload")
+            self.prefetch = 0 if is_unset(prefetch) else parse_count(prefetch, "prefetch", 0)
             self.reduce_every = parse_choice(
                 "microbatch" if is_unset(reduce_every) else reduce_every, "reduce_every", ("microbatch", "step")
             )
@@ -144,6 +153,7 @@ class FSDP2Strategy(RanksStrategy):
                 and parse_bool(compile_blocks, "compile_blocks")
             ):
                 self.compile_blocks = {}
+        explain_old_namespace()
         self._applied: Applied | None = None
         self._prepared_for_run = False
         self._until_teardown = ExitStack()
@@ -178,12 +188,15 @@ class FSDP2Strategy(RanksStrategy):
         if self._applied is not None and self._applied.root is model:
             harvest_seeds(self._applied.seeds, self._applied.names, self.optimizers)
         super().connect(model)
+        check_callbacks(model.trainer, self.mesh_shape.sharded)
         self._applied, self._prepared_for_run = Applied.of(model), False
 
     @override
     def setup_environment(self) -> None:
         self.precision_plugin.resolve(self.root_device)
         super().setup_environment()
+        if self._trainer.state.fn == "fit" and any(isinstance(c, WeightAveraging) for c in self._trainer.callbacks):  # type: ignore[attr-defined]
+            self.unshard_model()  # its `setup` copies the module
 
     @override
     @contextmanager
@@ -207,11 +220,15 @@ class FSDP2Strategy(RanksStrategy):
             self.cpu_offload,
             self.meshes,
             self.root_device,
+            self.prefetch,
         )
         convert_sync_batchnorm(self)
         with as_setup_error():
             self._applied = prepare(module, recipe, self.mesh_shape, self.cpu_group)
         self.precision_plugin.adopt(self._applied.plan, self._applied.seeds, self._session)
+        for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging):
+                lay_out_average(callback, module)
         self._prepared_for_run = True
 
     def unshard_model(self) -> None:
@@ -254,7 +271,7 @@ class FSDP2Strategy(RanksStrategy):
     @override
     def on_train_start(self) -> None:
         super().on_train_start()
-        check_optimizers(self._trainer, sharded=self._session is not None)
+        check_optimizers(self._trainer)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -264,9 +281,7 @@ class FSDP2Strategy(RanksStrategy):
         with self._explaining():
             if self._counted_epoch != (epoch := (trainer.current_epoch, id(trainer.train_dataloader))):
                 self._counted_epoch = epoch
-                count = trainer.num_training_batches
-                counts = set(session.lockstep.poll(-1 if math.isinf(count) else int(count)))
-                self._batch_counts_differ = len(counts) > 1 or counts == {-1}
+                self._batch_counts_differ = session.lockstep.counts_may_differ(trainer.num_training_batches)
             if self._batch_counts_differ:
                 session.lockstep.insist_on_batch(trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches)
 

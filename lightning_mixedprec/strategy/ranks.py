@@ -24,7 +24,8 @@ from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choi
 from lightning_mixedprec.strategy.advice import is_lost_contact
 from lightning_mixedprec.strategy.checkpointing import CheckpointingStrategy
 from lightning_mixedprec.strategy.failures import FailureRelay
-from lightning_mixedprec.strategy.mesh import Meshes, make_meshes, shape_for, side_group
+from lightning_mixedprec.strategy.mesh import Meshes, MeshRequest, make_meshes, side_group
+from lightning_mixedprec.strategy.own_layout import mentions_mesh
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 
@@ -35,6 +36,7 @@ class RanksStrategy(CheckpointingStrategy):
         *,
         replicate_size: object,
         tensor_parallel_size: object,
+        device_mesh: object,
         shard_single_device: object,
         timeout: object,
         process_group_backend: str | None,
@@ -47,7 +49,10 @@ class RanksStrategy(CheckpointingStrategy):
             self.tensor_parallel_size = (
                 1 if is_unset(tensor_parallel_size) else parse_count(tensor_parallel_size, "tensor_parallel_size")
             )
-            self.shard_single_device = parse_bool(shard_single_device or False, "shard_single_device")
+            self._mesh_request = MeshRequest.parse(device_mesh, self.replicate_size, self.tensor_parallel_size)
+            self.shard_single_device = not is_unset(shard_single_device) and parse_bool(
+                shard_single_device, "shard_single_device"
+            )
             self.timeout = None if is_unset(timeout) else parse_duration(timeout, "timeout")
             default_method = "fork" if private.IS_INTERACTIVE else "popen"
             methods = ("popen", "spawn", "fork", "forkserver")
@@ -78,8 +83,9 @@ class RanksStrategy(CheckpointingStrategy):
 
     @property
     def mesh_shape(self) -> MeshShape:
+        wants_mesh = self.lightning_module is not None and mentions_mesh(self.lightning_module)
         with as_setup_error():
-            return shape_for(self.world_size, self.replicate_size, self.tensor_parallel_size, self.shard_single_device)
+            return self._mesh_request.shape_for(self.world_size, self.shard_single_device or wants_mesh)
 
     @property
     def device_mesh(self) -> DeviceMesh | None:
@@ -112,12 +118,18 @@ class RanksStrategy(CheckpointingStrategy):
         # This also refuses a mesh that does not fit, before any process starts.
         if self.mesh_shape.sharded and self.is_distributed:
             private.set_launcher(self, self.start_method)
+        environment = self.cluster_environment
+        # A launcher that starts fewer processes than there are devices would leave the others idle, unnoticed.
+        if environment is not None and environment.creates_processes_externally and self.num_processes > 1:
+            with as_setup_error():
+                environment.validate_settings(self.num_processes, self.num_nodes)
 
     @override
     def setup_environment(self) -> None:
         super().setup_environment()
         self.set_world_ranks()
         if not self.mesh_shape.sharded:
+            self.meshes = self._cpu_group = None
             return
         device, timeout = self.root_device, self.timeout or _DEFAULT_TIMEOUT
         if device.type not in ("cpu", "cuda"):
@@ -133,9 +145,11 @@ class RanksStrategy(CheckpointingStrategy):
                 f"The process group has {dist.get_world_size()} ranks, but devices times num_nodes is "
                 f"{self.world_size}. Make them agree."
             )
-        self.meshes, self._cpu_group = make_meshes(self.mesh_shape, device.type), side_group(timeout)
-        groups = [dist.group.WORLD, self._cpu_group, *self.meshes.whole.get_all_groups()]
-        for group in groups if self.timeout else ():
+        with as_setup_error():
+            self.meshes, self._cpu_group = make_meshes(self._mesh_request, device.type), side_group(timeout)
+        groups = [dist.group.WORLD, self._cpu_group, *self.meshes.groups]
+        # A mesh makes its groups with the backend's own time-out, which for NCCL is a third of ours.
+        for group in groups if self.timeout or backend == "nccl" else ():
             private.set_timeout(group, timeout)  # type: ignore[arg-type]
         self._relay = FailureRelay(groups)  # type: ignore[arg-type]
         set_device_mesh(self.lightning_module, self.meshes.whole)

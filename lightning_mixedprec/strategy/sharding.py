@@ -8,18 +8,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from lightning_mixedprec._private.deferred import is_blank
 from lightning_mixedprec._private.distributed import broadcast_tensors
 from lightning_mixedprec._private.dtensor import make_data_assignable
 from lightning_mixedprec._private.modules import carry_over
-from lightning_mixedprec.planning.layout import laid_out_as
-from lightning_mixedprec.planning.names import modules_by_path, parameter_aliases
+from lightning_mixedprec._private.own_sharding import drop_values
+from lightning_mixedprec.planning.layout import whole
+from lightning_mixedprec.planning.names import lineage, modules_by_path, parameter_aliases
 from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.precision.storage import needs_seed, seed_for, to_storage
+from lightning_mixedprec.strategy.experts import expert_owners
+from lightning_mixedprec.strategy.mesh import Meshes
+from lightning_mixedprec.strategy.own_layout import OwnLayout
 
 
 @dataclass
@@ -74,34 +77,44 @@ def place_whole(root: nn.Module, plan: Plan, device: torch.device, placed: Place
 def shard(
     root: nn.Module,
     plan: Plan,
-    mesh: DeviceMesh,
+    meshes: Meshes,
     device: torch.device,
     placed: Placed,
     *,
     reshard_after_forward: bool | int,
     cpu_offload: bool,
+    own: OwnLayout,
 ) -> None:
     """One group at a time, so that the device never holds more than one whole group."""
     modules = modules_by_path(root)
     originals = {names[0]: parameter for parameter, names in parameter_aliases(root).items()}
-    whole = [row for row in plan.parameters if row.group is None]
+    unsharded = [row for row in plan.parameters if row.group is None]
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy()
     # Casts at a block's edges are ours, and so is each parameter's compute dtype.
     policy = MixedPrecisionPolicy(param_dtype=plan.compute, cast_forward_inputs=False)
-    ignored: set[nn.Parameter] = set()
-    for path, rows in [(None, whole), *plan.groups.items()]:
+    options: dict[str, Any] = {"mp_policy": policy, "offload_policy": offload, "ignored_params": set()}
+    experts, own_reshard = expert_owners(modules, own), own.reshard_after_forward
+    for path, rows in [(None, unsharded), *plan.groups.items()]:
         values = {row.name: _value(originals[row.name], row, device, row.name in placed.blank) for row in rows}
-        broadcast_tensors([v for name, v in values.items() if name not in placed.blank and not isinstance(v, DTensor)])
+        broadcast_tensors([value for name, value in values.items() if name not in placed.blank])
+        for name in filter(own.splits.__contains__, values):
+            values[name] = distribute_tensor(values[name], *own.splits[name], src_data_rank=None)
         staged = {
             row.name: _install(modules, row, originals[row.name], values[row.name], row.name in placed.blank)
             for row in rows
         }
         if path is None:
-            ignored.update(staged.values())
+            options["ignored_params"].update(staged.values())
         else:
-            reshard = reshard_after_forward if path else False
-            options = {"mp_policy": policy, "offload_policy": offload, "reshard_after_forward": reshard}
-            fully_shard(modules[path], mesh=mesh, ignored_params=ignored, **options)  # type: ignore[call-overload]
+            reshard = own_reshard.get(path, reshard_after_forward) if path else False
+            dims = {staged[name]: Shard(own.shard_dims[name]) for name in staged if name in own.shard_dims}
+            options["shard_placement_fn"] = dims.get if dims else None
+            for owner in dict.fromkeys(lineage(name)[-2] for name in staged) if experts else ():
+                if owner in experts:
+                    mesh = meshes.expert_data
+                    fully_shard(modules[owner], mesh=mesh, reshard_after_forward=bool(reshard), **options)
+            if path not in experts:
+                fully_shard(modules[path], mesh=meshes.data, reshard_after_forward=reshard, **options)
         for row in rows:
             owner, _, leaf = row.name.rpartition(".")
             old, new = originals[row.name], getattr(modules[owner], leaf)
@@ -112,11 +125,15 @@ def shard(
                 placed.seeds[row.name] = seed_for(new, values[row.name])
             placed.replaced[old] = new
             # The old object lives on as a key, and must neither hold memory nor pass for the weight.
-            if type(old) is nn.Parameter:
-                old.grad, old.data = None, old.data.new_empty(0)
+            drop_values(old)
 
 
 def _value(parameter: Tensor, row: Row, device: torch.device, blank: bool) -> Tensor:
+    """The whole tensor, whatever layout the module gave it."""
+    if isinstance(parameter, DTensor):
+        if blank or is_blank(parameter):
+            return torch.empty(row.shape, dtype=row.storage if blank else row.arrived, device=device)
+        return whole(parameter).clone(memory_format=torch.contiguous_format)
     if blank or is_blank(parameter):
         return torch.empty_like(
             parameter.detach(), dtype=row.storage if blank else row.arrived, device=device
@@ -131,11 +148,3 @@ def _install(modules: dict[str, nn.Module], row: Row, old: Tensor, value: Tensor
         owner, _, leaf = alias.rpartition(".")
         setattr(modules[owner], leaf, new)
     return new
-
-
-def accept_plain_tensors(module: nn.Module, state_dict: dict[str, Any], prefix: str, *unused: Any) -> None:
-    """A `load_state_dict` pre-hook: every rank passes whole tensors, and keeps its part."""
-    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        value = state_dict.get(prefix + name)
-        if isinstance(value, Tensor) and value.shape == parameter.shape:
-            state_dict[prefix + name] = laid_out_as(parameter, value)

@@ -34,6 +34,7 @@ from lightning_mixedprec.strategy.preparing import prepare
 from lightning_mixedprec.strategy.ranks import RanksStrategy
 from lightning_mixedprec.strategy.references import redirect_optimizer
 from lightning_mixedprec.strategy.session import Session
+from lightning_mixedprec.strategy.thawing import ThawCheck
 
 Dtype = str | torch.dtype | None
 Modules = str | Sequence[str | type] | type | Callable[..., bool] | None
@@ -221,6 +222,7 @@ class FSDP2Strategy(RanksStrategy):
             self.meshes,
             self.root_device,
             self.prefetch,
+            self.precision_plugin.fp8_settings,
         )
         convert_sync_batchnorm(self)
         with as_setup_error():
@@ -229,6 +231,7 @@ class FSDP2Strategy(RanksStrategy):
         for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, WeightAveraging):
                 lay_out_average(callback, module)
+        self.precision_plugin.fp8 = self._applied.fp8
         self._prepared_for_run = True
 
     def unshard_model(self) -> None:
@@ -258,6 +261,7 @@ class FSDP2Strategy(RanksStrategy):
             if self.reduce_every == "step" and not self._checkpointed.automatic_optimization:
                 raise SetupError('reduce_every="step" needs automatic optimization. Leave it out.')
             self.setup_optimizers(trainer)
+            self._thaws = ThawCheck(trainer)
         self.setup_precision_plugin()
 
     @override
@@ -276,6 +280,7 @@ class FSDP2Strategy(RanksStrategy):
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer, session = self._trainer, self._session
+        self._thaws.check(trainer)
         if session is None or not self.is_distributed:
             return
         with self._explaining():

@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_mixedprec._private.old_namespace import explain_old_namespace
+
 if TYPE_CHECKING:
     from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
     from lightning_mixedprec.callbacks.gradient_monitor import GradientMonitor
     from lightning_mixedprec.callbacks.master_weight_guard import MasterWeightGuard
+    from lightning_mixedprec.callbacks.non_finite_tracer import NonFiniteTracer
+    from lightning_mixedprec.callbacks.precision_audit import PrecisionAudit
     from lightning_mixedprec.checkpoint import consolidate, export
     from lightning_mixedprec.optim import MasterAdamW
     from lightning_mixedprec.planning.freeze import FreezeConfig, ModuleSelector
@@ -28,6 +32,8 @@ _HOMES = {
     "MasterWeightGuard": "callbacks.master_weight_guard",
     "MixedPrecisionPlugin": "precision.plugin",
     "ModuleSelector": "planning.freeze",
+    "NonFiniteTracer": "callbacks.non_finite_tracer",
+    "PrecisionAudit": "callbacks.precision_audit",
     "consolidate": "checkpoint",
     "export": "checkpoint",
     "from_pretrained": "strategy.pretrained",
@@ -43,6 +49,8 @@ __all__ = [
     "MasterWeightGuard",
     "MixedPrecisionPlugin",
     "ModuleSelector",
+    "NonFiniteTracer",
+    "PrecisionAudit",
     "consolidate",
     "export",
     "from_pretrained",
@@ -62,6 +70,7 @@ def __dir__() -> list[str]:
     return [*globals(), *_HOMES]
 
 
+explain_old_namespace()
 StrategyRegistry.register(
     "mixedprec_fsdp2",
     lambda: __getattr__("FSDP2Strategy")(),

@@ -178,5 +178,9 @@ class Logged(L.Callback):
     def on_train_batch_end(self, trainer, *args):
         self.rows.append({name: float(value) for name, value in trainer.callback_metrics.items()})
 
+    def __getstate__(self):
+        """Lightning gives every callback methods of the module, which stays on its rank."""
+        return {"rows": self.rows}
+
     def column(self, name):
         return [row.get(name) for row in self.rows]

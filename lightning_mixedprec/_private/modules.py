@@ -41,11 +41,12 @@ def carry_over(old: Tensor, new: Tensor) -> None:
 class _Watched(dict[str, nn.Parameter | None]):
     """A module's parameter table that reports attribute reads. `parameters()` iterates, so it is not reported."""
 
+    module: nn.Module
     on_read: Callable[[], None]
 
     def __getitem__(self, name: str) -> nn.Parameter | None:
         self.on_read()
-        return super().__getitem__(name)
+        return dict.__getitem__(self.module._parameters, name)  # the report may have put another table there
 
 
 def watch_parameter_reads(module: nn.Module, on_read: Callable[[], None] | None) -> None:
@@ -53,7 +54,7 @@ def watch_parameter_reads(module: nn.Module, on_read: Callable[[], None] | None)
     table = dict(module._parameters.items())
     if on_read is not None:
         table = _Watched(table)
-        table.on_read = on_read
+        table.module, table.on_read = module, on_read
     vars(module)["_parameters"] = table
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -56,35 +57,31 @@ def starts_accumulation_window(trainer: Trainer) -> bool:
 
 
 def hook_evaluation_loops(
-    trainer: Trainer, after_loader: Callable[[], None], at_end: Callable[[], None]
+    trainer: Trainer, at_start: Callable[[], None], after_loader: Callable[[], None], at_end: Callable[[], None]
 ) -> Callable[[], None]:
-    """Call back where Lightning has no hook: after a rank's last batch, before metrics are synced. Returns the undo.
+    """Call back where Lightning has no hook: after all start hooks, and between a rank's last batch and the metrics.
 
-    The loops also leave inference mode, which FSDP2 does not support, for `no_grad`.
+    The loops also leave inference mode, which FSDP2 does not support, for `no_grad`. Returns the call that undoes it.
     """
     evaluating = [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
     loops: list[Any] = [*evaluating, trainer.predict_loop]
     modes = [loop.inference_mode for loop in loops]
-
-    def precede(loop: Any, name: str, callback: Callable[[], None]) -> None:
-        method = getattr(loop, name)
-
-        def preceded() -> Any:
-            callback()
-            return method()
-
-        vars(loop)[name] = preceded
-
     for loop in loops:
         loop.inference_mode = False
-        precede(loop, "on_run_end", at_end)
-    for loop in evaluating:
-        precede(loop, "_store_dataloader_outputs", after_loader)
+        vars(loop)["on_run_start"] = partial(_in_turn, loop.on_run_start, at_start)
+        vars(loop)["on_run_end"] = partial(_in_turn, at_end, loop.on_run_end)
+        if loop is not trainer.predict_loop:
+            vars(loop)["_store_dataloader_outputs"] = partial(_in_turn, after_loader, loop._store_dataloader_outputs)
 
     def undo() -> None:
         for loop, mode in zip(loops, modes, strict=True):
             loop.inference_mode = mode
-            vars(loop).pop("on_run_end", None)
-            vars(loop).pop("_store_dataloader_outputs", None)
+            for name in ("on_run_start", "on_run_end", "_store_dataloader_outputs"):
+                vars(loop).pop(name, None)
 
     return undo
+
+
+def _in_turn(first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    first()
+    return second()

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_mixedprec._private.old_namespace import explain_old_namespace
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.planning.freeze import FreezeConfig, Names, Selectors, apply_decisions, decide
 from lightning_mixedprec.planning.names import parameter_names, some
@@ -37,6 +38,7 @@ class FreezeParameters(Callback):
         freeze_parameters: Names = None,
         unfreeze_parameters: Names = None,
     ) -> None:
+        explain_old_namespace()
         with as_setup_error():
             keywords = FreezeConfig(freeze_modules, unfreeze_modules, freeze_parameters, unfreeze_parameters)
             if not is_unset(config) and keywords != FreezeConfig():

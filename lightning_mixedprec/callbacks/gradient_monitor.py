@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 from typing_extensions import override
 
+from lightning_mixedprec._private.old_namespace import explain_old_namespace
 from lightning_mixedprec._private.trainer import unscales_itself
 from lightning_mixedprec.errors import as_setup_error
 from lightning_mixedprec.planning.names import parameter_names, some
@@ -38,6 +39,7 @@ class GradientMonitor(Callback):
     def __init__(
         self, min_scale: float | None = 1.0, max_consecutive_skips: int | None = 50, spike_factor: float | None = 10.0
     ) -> None:
+        explain_old_namespace()
         with as_setup_error():
             self.min_scale = 0.0 if is_unset(min_scale) else parse_float(min_scale, "min_scale")
             self.max_consecutive_skips = (
@@ -157,6 +159,5 @@ class GradientMonitor(Callback):
         self._counts.load_state_dict(state_dict["counts"])
         self._norms = {int(index): deque(norms, maxlen=_WINDOW) for index, norms in state_dict["norms"].items()}
         skips, steps = state_dict["skip_rate"]
-        self._skip_rate.reset()
-        if steps:
-            self._skip_rate.update(skips / steps, weight=steps)
+        self._skip_rate.mean_value.fill_(skips)
+        self._skip_rate.weight.fill_(steps)

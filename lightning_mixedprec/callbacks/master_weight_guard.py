@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
+from lightning_mixedprec._private.old_namespace import explain_old_namespace
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.optim.safety import find_exposures
 from lightning_mixedprec.planning.names import canonical, lineage, nearest, parameter_aliases, parameter_names
@@ -30,6 +31,7 @@ class MasterWeightGuard(Callback):
     guards_master_weights = True
 
     def __init__(self, action: str | None = "error", allow: Sequence[str] | str | None = None) -> None:
+        explain_old_namespace()
         with as_setup_error():
             self.action = parse_choice("error" if is_unset(action) else action, "action", ("error", "warn"))
             self.allow = tuple(parse_list(allow))

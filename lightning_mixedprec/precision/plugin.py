@@ -18,14 +18,17 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_mixedprec._private.modules import map_tensors
+from lightning_mixedprec._private.old_namespace import explain_old_namespace
 from lightning_mixedprec._private.trainer import run_hooks_before_step
 from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.names import canonical, parameter_names
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import best_precision, parse_precision
 from lightning_mixedprec.planning.rules import make_plan
 from lightning_mixedprec.planning.values import is_unset, parse_choice, parse_count, parse_float
 from lightning_mixedprec.precision.autocast import computing_in
+from lightning_mixedprec.precision.fp8 import Fp8
 from lightning_mixedprec.precision.gradients import Peers
 from lightning_mixedprec.precision.overrides import remove_overrides
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
@@ -51,6 +54,9 @@ class MixedPrecisionPlugin(Precision):
         growth_interval: See `growth_factor`.
         matmul_precision: For `torch.set_float32_matmul_precision` during the run. By default TF32 is on under a
             16-bit precision, and the setting is left alone otherwise.
+        fp8_backend: Under "transformer-engine": "torchao", "transformer-engine", or by default whichever can run.
+        fp8_recipe: How FP8 values are scaled: a name ("tensorwise" by default), or the back end's own object.
+        fp8_exclude: Modules to keep out of FP8, beyond those that the plan leaves out.
     """
 
     def __init__(
@@ -61,7 +67,11 @@ class MixedPrecisionPlugin(Precision):
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,
         matmul_precision: str | None = None,
+        fp8_backend: str | None = None,
+        fp8_recipe: Any = None,
+        fp8_exclude: Any = None,
     ) -> None:
+        explain_old_namespace()
         with as_setup_error():
             self._requested = parse_precision("auto" if is_unset(precision) else precision, allow_auto=True)
             self.dynamic_scale = DynamicScale(
@@ -79,6 +89,11 @@ class MixedPrecisionPlugin(Precision):
                 if is_unset(matmul_precision)
                 else parse_choice(matmul_precision, "matmul_precision", ("highest", "high", "medium"))
             )
+            fp8 = Fp8Settings.parse(fp8_backend, fp8_recipe, fp8_exclude)
+            self.fp8_settings = fp8 if self._requested == "transformer-engine" else None
+            if self.fp8_settings is None and fp8 != Fp8Settings():
+                raise ValueError(f'The fp8_ arguments need precision="transformer-engine", not {self._requested!r}.')
+        self.fp8 = Fp8()
         self.precision = self._requested  # type: ignore[assignment]
         self.counts = StepCounts()
         self.plan: Plan | None = None
@@ -197,7 +212,7 @@ class MixedPrecisionPlugin(Precision):
     def train_step_context(self) -> Iterator[None]:
         assert self._updater is not None
         self._updater.begin_batch()
-        with self.forward_context():
+        with self.forward_context(), self.fp8.context():
             yield
         self._updater.end_batch()
 
@@ -244,15 +259,18 @@ class MixedPrecisionPlugin(Precision):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {**self._scale.state_dict(), **asdict(self.counts)}
+        fp8 = self.fp8.state_dict()
+        return {**self._scale.state_dict(), **asdict(self.counts), **({"fp8": fp8} if fp8 else {})}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._scale.load_state_dict(state_dict)
         self.counts.load_state_dict(state_dict)
+        self.fp8.load_state_dict(state_dict.get("fp8", {}))
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.fp8.drop_pickles(checkpoint.get("state_dict", {}))
         if scale := self._scale.state_dict():
             checkpoint[_STOCK_STATE_KEY] = scale  # so that stock Lightning resumes with it
 

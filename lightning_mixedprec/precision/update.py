@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_mixedprec._private.dtensor import mixing_with_plain_tensors
+from lightning_mixedprec._private.dtensor import WholeScalars, mixing_with_plain_tensors
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.optim.stepping import step_with_factor
 from lightning_mixedprec.precision.accumulation import Accumulation
@@ -163,7 +163,8 @@ class Updater:
             self._accumulation.rescale(self._parameters(), 1.0)
             only_clipping = not any("." in reader for reader in self.readers.before_step)
             self._fresh_norm = norm if only_clipping else None
-            hooks()
+            with WholeScalars() if self.peers else nullcontext():
+                hooks()
             self._fresh_norm = None
             # A hook may have made them non-finite. If it clipped last, that has read them already.
             after = self._norm_before_clipping.get(optimizer) if not self.readers.manual else None

@@ -13,6 +13,11 @@ SHARD_IN_LOSS = f"The loss was computed from a sharded weight. {_READ_SHARD}"
 _SHARDED = (
     (r"mixed torch\.Tensor and DTensor", f"A sharded weight was used beside ordinary tensors. {_READ_SHARD}"),
     (
+        r"Sharding propagation failed|does not have a sharding strategy",
+        "An optimizer or a hook applied an operation that torch does not support on shards (DTensors).\n"
+        "Use weight.full_tensor() on every rank to read a whole weight, an elementwise optimizer, or devices=1.",
+    ),
+    (
         r"storage of size 0|data is not allocated yet",
         "The backward pass reached a block's weights by a path that does not go through that block's output, after "
         "they were freed.\nUse FSDP2Strategy(reshard_after_forward=False), or leave the module out of blocks=.",
@@ -26,10 +31,14 @@ _DTYPES = (
 
 
 def advice_for(error: BaseException, sharded: bool) -> str | None:
-    if type(error) not in (RuntimeError, ValueError, NotImplementedError) or "FSDP2Strategy(" in str(error):
+    if type(error) not in (RuntimeError, ValueError, NotImplementedError) or _is_ours(error):
         return None
     known = (*_SHARDED, _DTYPES) if sharded else (_DTYPES,)
     return next((advice for pattern, advice in known if re.search(pattern, str(error))), None)
+
+
+def _is_ours(error: BaseException) -> bool:
+    return "FSDP2Strategy(" in str(error) or "The error was: " in str(error)
 
 
 def is_lost_contact(error: BaseException) -> bool:

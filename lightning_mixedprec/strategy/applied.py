@@ -8,14 +8,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_mixedprec._private.modules import carry_over
 from lightning_mixedprec._private.trainer import steps_are_compiled
+from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.layout import whole
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.names import parameter_names
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.settings import Settings
+from lightning_mixedprec.precision.fp8 import Fp8
 from lightning_mixedprec.precision.overrides import remove_overrides
 from lightning_mixedprec.precision.regions import install_regions
 from lightning_mixedprec.precision.storage import store_buffers
@@ -55,15 +58,19 @@ class Recipe:
     meshes: Meshes | None
     device: torch.device
     prefetch: int = 0
+    fp8: Fp8Settings | None = None
     own: OwnLayout = NO_LAYOUT
 
 
 class Applied:
-    def __init__(self, root: nn.Module, plan: Plan, recipe: Recipe, side_group: dist.ProcessGroup | None) -> None:
-        self.root, self.plan, self.recipe = root, plan, recipe
+    def __init__(
+        self, root: nn.Module, plan: Plan, recipe: Recipe, side_group: dist.ProcessGroup | None, fp8: Fp8
+    ) -> None:
+        self.root, self.plan, self.recipe, self.fp8 = root, plan, recipe, fp8
         self.session: Session | None = None
         self.direct_calls: DirectCalls | None = None
         self.buffers: BufferSync | None = None
+        self.optimizers: list[Optimizer] = []  # of the latest fit
         self._undo: list[Callable[[], Any]] = []
         device, meshes = recipe.device, recipe.meshes
 
@@ -71,11 +78,12 @@ class Applied:
             check_same_model(plan, side_group)
         checkpointed = checkpoint_targets(root, plan, recipe.activation_checkpointing)
         remove_overrides(root)
+        fp8.install(root, plan)
         install_expert_averaging(root, recipe.own, meshes)
         install_regions(root, plan, device.type)
         if recipe.compile_blocks is not None:
             apply_compile(root, plan, recipe.compile_blocks)
-        apply_activation_checkpointing(checkpointed)
+        apply_activation_checkpointing(checkpointed, fp8.checkpoint)
 
         placed = Placed(blank=blank_names(root, side_group))
         store_buffers(root, plan)

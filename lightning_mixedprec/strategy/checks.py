@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.plugins import (
     DoublePrecision,
     HalfPrecision,
@@ -11,15 +13,22 @@ from lightning.pytorch.plugins import (
     TransformerEnginePrecision,
 )
 from lightning.pytorch.utilities import rank_zero_warn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from lightning_mixedprec._private.trainer import layer_sync_of
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.optim.safety import find_exposures
 from lightning_mixedprec.planning.names import parameter_names
 from lightning_mixedprec.precision.exposures import describe_exposures
+from lightning_mixedprec.precision.gradients import parameters_of
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 
 _STOCK_PLUGINS = (Precision, MixedPrecision, HalfPrecision, DoublePrecision, TransformerEnginePrecision)
+_NEED_WHOLE_WEIGHTS = {
+    StochasticWeightAveraging: "it averages into a whole copy. Use lightning.pytorch.callbacks.WeightAveraging",
+    ModelPruning: "it replaces parameters during the run. Prune before fit, or use devices=1",
+}
 
 
 def as_our_plugin(plugin: Precision) -> MixedPrecisionPlugin:
@@ -30,6 +39,13 @@ def as_our_plugin(plugin: Precision) -> MixedPrecisionPlugin:
             f"FSDP2Strategy cannot use {type(plugin).__name__}, because it scales, clips and skips through its own "
             "plugin. Pass Trainer(precision=...), or plugins=MixedPrecisionPlugin(...) or a subclass of it."
         )
+    if isinstance(plugin, TransformerEnginePrecision):
+        if plugin.weights_dtype == torch.float16 or plugin.replace_layers is False:
+            raise SetupError(
+                'FSDP2Strategy runs FP8 beside bf16, in the layers that its plan picks. Use precision="transformer-'
+                'engine", or MixedPrecisionPlugin("transformer-engine", fp8_exclude=...) to leave layers out.'
+            )
+        return MixedPrecisionPlugin("transformer-engine", fp8_recipe=plugin.recipe)
     scaler = getattr(plugin, "scaler", None)
     if scaler is None or not scaler.is_enabled():
         return MixedPrecisionPlugin(plugin.precision)
@@ -47,7 +63,28 @@ def convert_sync_batchnorm(strategy: Any) -> None:
         layer_sync.apply(strategy.lightning_module)
 
 
-def check_optimizers(trainer: Trainer, sharded: bool) -> None:
+def check_callbacks(trainer: Trainer, sharded: bool) -> None:
+    for callback in trainer.callbacks if sharded else ():  # type: ignore[attr-defined]
+        for kind, reason in _NEED_WHOLE_WEIGHTS.items():
+            if isinstance(callback, kind):
+                raise SetupError(f"{kind.__name__} cannot work on a sharded model: {reason}.")
+
+
+def check_fits_shards(optimizer: Optimizer) -> None:
+    shards = [parameter for parameter in parameters_of(optimizer) if isinstance(parameter, DTensor)]
+    if shards and isinstance(optimizer, torch.optim.Adafactor):
+        raise SetupError(
+            "torch's Adafactor cannot update shards: it averages across their rows in place. To save memory use "
+            'MasterAdamW(exp_avg_dtype="bfloat16", exp_avg_sq_dtype="bfloat16"); to keep Adafactor, use devices=1.'
+        )
+    if isinstance(optimizer, torch.optim.Muon) and any(len(shard) < shard.device_mesh.shape[-1] for shard in shards):
+        raise SetupError(
+            "torch's Muon cannot update a sharded weight that has fewer rows than there are ranks. Give such weights, "
+            "usually the output head, to AdamW."
+        )
+
+
+def check_optimizers(trainer: Trainer) -> None:
     if any(getattr(callback, "guards_master_weights", False) for callback in trainer.callbacks):  # type: ignore[attr-defined]
         return
     names = parameter_names(trainer.lightning_module)

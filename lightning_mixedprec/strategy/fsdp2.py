@@ -26,13 +26,19 @@ from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.settings import Settings
 from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choice, parse_count, parse_switch
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
-from lightning_mixedprec.precision.storage import harvest_seeds
 from lightning_mixedprec.strategy.advice import advice_for
 from lightning_mixedprec.strategy.applied import Applied, Recipe
-from lightning_mixedprec.strategy.checks import as_our_plugin, check_callbacks, check_optimizers, convert_sync_batchnorm
+from lightning_mixedprec.strategy.checks import (
+    as_our_plugin,
+    check_callbacks,
+    check_fits_shards,
+    check_optimizers,
+    convert_sync_batchnorm,
+)
 from lightning_mixedprec.strategy.preparing import prepare
 from lightning_mixedprec.strategy.ranks import RanksStrategy
 from lightning_mixedprec.strategy.references import redirect_optimizer
+from lightning_mixedprec.strategy.scalars import log_whole_values
 from lightning_mixedprec.strategy.session import Session
 from lightning_mixedprec.strategy.thawing import ThawCheck
 
@@ -186,10 +192,10 @@ class FSDP2Strategy(RanksStrategy):
 
     @override
     def connect(self, model: LightningModule) -> None:
-        if self._applied is not None and self._applied.root is model:
-            harvest_seeds(self._applied.seeds, self._applied.names, self.optimizers)
         super().connect(model)
         check_callbacks(model.trainer, self.mesh_shape.sharded)
+        if self.mesh_shape.sharded:
+            self._until_teardown.callback(log_whole_values(model))
         self._applied, self._prepared_for_run = Applied.of(model), False
 
     @override
@@ -254,7 +260,7 @@ class FSDP2Strategy(RanksStrategy):
             session.begin_run()
             session.patience = self.timeout or session.patience
             self._until_teardown.callback(
-                private.hook_evaluation_loops(trainer, session.serve_others, session.end_evaluation)
+                private.hook_evaluation_loops(trainer, self._sync_buffers, session.serve_others, session.end_evaluation)
             )
             self._until_teardown.callback(session.end_evaluation, wait=False)
         if trainer.state.fn == "fit":
@@ -271,6 +277,8 @@ class FSDP2Strategy(RanksStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             redirect_optimizer(optimizer, self._applied.replaced)
+            check_fits_shards(optimizer)
+        self._applied.optimizers = self.optimizers
 
     @override
     def on_train_start(self) -> None:
@@ -339,7 +347,7 @@ class FSDP2Strategy(RanksStrategy):
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        with self._naming_lost_contact("the all-reduce before the update"):
+        with self._explaining(), self._naming_lost_contact("the all-reduce before the update"):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override

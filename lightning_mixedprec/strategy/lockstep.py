@@ -8,6 +8,7 @@ Note [Polls]
     signature in the step's all-reduce takes over.
 """
 
+import math
 from collections import defaultdict
 from datetime import timedelta
 from enum import IntEnum
@@ -37,6 +38,7 @@ class Word(IntEnum):
     FINISHED = -4
     MORE_BATCHES = -5
     LAST_BATCH = -6
+    MEETING = -7
 
 
 class Lockstep:
@@ -58,17 +60,22 @@ class Lockstep:
         if len(set(words := self.poll(word))) > 1:
             raise RuntimeError(f"The ranks ran different parts of the model: {self._report(words)}. {DIVERGED_ADVICE}")
 
-    def insist_outside_steps(self, word: int, patience: timedelta) -> None:
+    def insist_outside_steps(self, patience: timedelta, activity: str, word: int) -> None:
         try:
             cause = None if len(set(words := self.poll(word, patience))) == 1 else self._report(words)
         except RuntimeError:
             cause = f"the others did not join within {patience.total_seconds():g} s"
         if cause:
             raise RuntimeError(
-                f"Rank {dist.get_rank()} called the sharded model outside a step, but {cause}. A forward pass gathers "
-                "weights from every rank.\nCall it on all ranks and use the result on one, or do it in "
+                f"Rank {dist.get_rank()} {activity}, but {cause}. That gathers "
+                "weights from every rank.\nCall it on all ranks and use the result on one, or run the model in "
                 "validation_step, where ranks may differ. If the others are only slow, set FSDP2Strategy(timeout=...)."
             )
+
+    def counts_may_differ(self, batches: float) -> bool:
+        # Below every other word, so that a rank which is polling for something else sees no collective in it.
+        words = set(self.poll(min(Word) - 1 - (0 if math.isinf(batches) else int(batches))))
+        return len(words) > 1 or math.isinf(batches)
 
     def insist_on_batch(self, is_last: bool) -> None:
         words = self.poll(Word.LAST_BATCH if is_last else Word.MORE_BATCHES)
@@ -104,10 +111,10 @@ class Lockstep:
         return "; ".join(f"rank {some(who)} {self._describe(word)}" for word, who in ranks.items())
 
     def _describe(self, word: int) -> str:
-        states = {
+        states: dict[int, str] = {
             Word.ENDED_BACKWARD: "had ended its backward pass",
             Word.ENDED_STEP: "had ended training_step",
             Word.MORE_BATCHES: "had more batches",
             Word.LAST_BATCH: "was at its last batch",
         }
-        return f"was {self._model.describe(word)}" if word >= 0 else states.get(Word(word), "was elsewhere")
+        return f"was {self._model.describe(word)}" if word >= 0 else states.get(word, "was elsewhere")

@@ -416,7 +416,9 @@ def test_an_edit_inside_a_step_is_kept_where_nothing_is_rounded_and_refused_else
     assert_same_training(results, plain_loop(MaxNorm, data), weights(MaxNorm()))
 
 
-@pytest.mark.parametrize("read", [lambda module: module.parameters(), lambda module: [module.model.layers[0].up.weight]])
+@pytest.mark.parametrize(
+    "read", [lambda module: module.parameters(), lambda module: [module.model.layers[0].up.weight]]
+)
 def test_a_loss_that_reads_block_weights_names_the_setting_that_makes_it_work(ranks, read):
     class Penalised(Task):
         def loss(self, x, y, index):

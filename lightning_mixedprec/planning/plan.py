@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from lightning_mixedprec.planning.budget import Budget, budget_for
 from lightning_mixedprec.planning.dtypes import dtype_name
 from lightning_mixedprec.planning.settings import MeshShape, Policy
 
@@ -40,6 +41,7 @@ class Plan:
     rows: tuple[Row, ...]
     blocks: tuple[str, ...]
     regions: tuple[tuple[str, torch.dtype], ...]  # modules that compute in a dtype of their own, parents first
+    fp8: tuple[str, ...] = ()  # linear layers whose matmuls are in FP8
 
     @cached_property
     def _by_alias(self) -> dict[str, Row]:
@@ -85,6 +87,22 @@ class Plan:
         if row.group is None:
             return math.prod(row.shape)
         return math.ceil(row.shape[0] / self.mesh.shard) * math.prod(row.shape[1:])
+
+    def budget(
+        self,
+        optimizer: Any = "AdamW",
+        *,
+        accumulate_grad_batches: int = 1,
+        reshard_after_forward: bool | int = True,
+        reduce_every: str = "microbatch",
+        **optimizer_options: Any,
+    ) -> Budget:
+        """The bytes per rank, the traffic per step, and whether the pattern is safe under `optimizer`.
+
+        `optimizer` is a name, an import path, a class or an instance, and `optimizer_options` are its arguments.
+        """
+        settings = accumulate_grad_batches, reshard_after_forward, reduce_every
+        return budget_for(self, optimizer, optimizer_options, *settings)
 
     def summary(self) -> str:
         stored: Counter[str] = Counter()

@@ -1,0 +1,159 @@
+"""What a plan costs: bytes on each rank, traffic in each step, and whether the optimizer makes it safe."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name
+from lightning_mixedprec.planning.names import some
+from lightning_mixedprec.planning.optimizer_state import OptimizerState
+from lightning_mixedprec.planning.values import parse_choice, parse_count, parse_switch
+
+if TYPE_CHECKING:
+    from lightning_mixedprec.planning.plan import Plan, Row
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes that one rank receives in one optimizer step. It sends as many."""
+
+    gather: int
+    reduce_scatter: int
+    all_reduce: int
+
+    @property
+    def total(self) -> int:
+        return self.gather + self.reduce_scatter + self.all_reduce
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes on the rank that holds most. Activations and the buffers of collectives are not counted."""
+
+    optimizer: str
+    weights: int  # with buffers
+    master: int
+    gradients: int
+    accumulator: int  # the fp32 sum of micro-batches, where the gradients cannot be it
+    moments: int
+    working_copy: int  # at its largest; it is not resident
+    traffic: Traffic
+    pattern: str  # "A", "B" or "risky"
+    exposed: tuple[str, ...]  # the weights whose small updates would round away
+    problem: str | None
+
+    @property
+    def resident(self) -> int:
+        return self.weights + self.master + self.gradients + self.accumulator + self.moments
+
+    @property
+    def safe(self) -> bool:
+        return self.problem is None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The budget as plain JSON values."""
+        traffic = {**asdict(self.traffic), "total": self.traffic.total}
+        derived = {"traffic": traffic, "exposed": list(self.exposed), "resident": self.resident, "safe": self.safe}
+        return {**asdict(self), **derived}
+
+
+def budget_for(
+    plan: "Plan",
+    optimizer: Any,
+    options: Mapping[str, Any],
+    accumulate_grad_batches: object,
+    reshard_after_forward: object,
+    reduce_every: object,
+) -> Budget:
+    state = OptimizerState(optimizer, options)
+    batches = parse_count(accumulate_grad_batches, "accumulate_grad_batches")
+    once = parse_choice(reduce_every, "reduce_every", ("microbatch", "step")) == "step" and plan.mesh.sharded
+    kept_over = _kept_over(plan, reshard_after_forward)
+    master = moments = 0.0
+    gradients = accumulator = 0
+    exposed = []
+    trainable = [row for row in plan.rows if row.trainable]
+    for row in trainable:
+        elements, kept = plan.elements_per_rank(row), state.of(row.storage, len(row.shape) > 1)
+        master += elements * kept.master
+        moments += elements * kept.moments
+        if len(row.shape) > 1 and elements:
+            moments += elements / row.shape[-1] * kept.moments_by_row + row.shape[-1] * kept.moments_by_column
+        gradients += elements * row.storage.itemsize
+        if batches > 1 and once and row.group is not None:
+            accumulator += math.prod(row.shape) * row.reduce.itemsize
+        elif batches > 1 and row.storage in HALF_DTYPES:
+            accumulator += elements * torch.float32.itemsize
+        if row.storage in HALF_DTYPES and not (
+            state.unscales_in_fp32 if row.storage == torch.float16 else kept.guarded
+        ):
+            exposed.append(row)
+    in_16_bits = any(row.storage in HALF_DTYPES for row in trainable)
+    return Budget(
+        optimizer=state.name,
+        weights=sum(plan.elements_per_rank(row) * row.storage.itemsize for row in plan.rows),
+        master=round(master),
+        gradients=gradients,
+        accumulator=accumulator,
+        moments=round(moments),
+        working_copy=_working_copy(plan, kept_over),
+        traffic=_traffic(plan, kept_over, batches, 1 if once else batches),
+        pattern="risky" if exposed else "A" if in_16_bits else "B",
+        exposed=tuple(row.name for row in exposed),
+        problem=_problem(state.name, exposed) if exposed else None,
+    )
+
+
+def _kept_over(plan: "Plan", reshard_after_forward: object) -> int:
+    """Over how many ranks a block is spread between forward and backward."""
+    switch = parse_switch(reshard_after_forward, default=True)
+    if switch is not None:
+        return plan.mesh.shard if switch else 1
+    ranks = parse_count(reshard_after_forward, "reshard_after_forward", 2)
+    if plan.mesh.shard > 1 and plan.mesh.shard % ranks:
+        raise ValueError(f"reshard_after_forward={ranks} does not divide the {plan.mesh.shard} ranks of the shards.")
+    return min(ranks, plan.mesh.shard)
+
+
+def _gathered(plan: "Plan", rows: list["Row"]) -> int:
+    return sum(plan.elements_per_rank(row) * plan.mesh.shard * row.compute.itemsize for row in rows)
+
+
+def _working_copy(plan: "Plan", kept_over: int) -> int:
+    if not plan.mesh.sharded:  # autocast's copies, which the backward pass keeps
+        cast = [row for row in plan.parameters if row.compute != row.storage]
+        return sum(math.prod(row.shape) * row.compute.itemsize for row in cast)
+    blocks = {path: _gathered(plan, rows) for path, rows in plan.groups.items()}
+    root, total = blocks.pop("", 0), sum(blocks.values())
+    running = max(map(sum, pairwise([0, *blocks.values()])), default=0)  # one block, and the next that is prefetched
+    waiting = 0 if kept_over == plan.mesh.shard else (total - running) // kept_over
+    return root + running + waiting
+
+
+def _traffic(plan: "Plan", kept_over: int, batches: int, reductions: int) -> Traffic:
+    shard, replicas = plan.mesh.shard, plan.mesh.replicate
+    gather = reduced = 0.0
+    for path, rows in plan.groups.items():
+        again = 1 - 1 / kept_over if path else 0  # the root stays gathered for its backward pass
+        gather += _gathered(plan, rows) * (1 - 1 / shard + again)
+        reduced += sum(plan.elements_per_rank(row) * row.reduce.itemsize for row in rows if row.trainable)
+    whole = sum(math.prod(row.shape) * row.reduce.itemsize for row in plan.rows if row.trainable and row.group is None)
+    all_reduce = 2 * (1 - 1 / replicas) * reduced * reductions + 2 * (1 - 1 / (shard * replicas)) * whole
+    return Traffic(round(gather * batches), round(reduced * (shard - 1) * reductions), round(all_reduce))
+
+
+def _problem(optimizer: str, exposed: list["Row"]) -> str:
+    dtype = exposed[0].storage
+    lack = "no fp32 master, or without unscaling in fp32" if dtype == torch.float16 else "no fp32 master"
+    wide = f'precision="{"16" if dtype == torch.float16 else "bf16"}-mixed"'
+    fix = f"Use {wide}" if exposed[0].rule == "precision" else f"Leave {exposed[0].rule} out, under {wide},"
+    masters = "master_weights=True" if optimizer == "MasterAdamW" else "MasterAdamW"
+    return (
+        f"{optimizer} would update {len(exposed)} {dtype_name(dtype)} parameters with {lack} "
+        f"({some((row.name for row in exposed), 2)}).\nSmall updates will round away.\n"
+        f"{fix} for fp32 storage, or {masters} to keep 16-bit storage."
+    )

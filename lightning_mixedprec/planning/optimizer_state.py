@@ -1,0 +1,148 @@
+"""What an optimizer keeps for each weight, found without building it over the model."""
+
+import inspect
+import math
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, parse_dtype
+from lightning_mixedprec.planning.names import nearest
+from lightning_mixedprec.planning.values import is_unset, parse_bool
+
+# Parts of the names under which optimizers keep an exact copy of a weight, or the error of its last rounding.
+MASTER_WORDS = ("master", "fp32", "main_param", "kahan", "compensation")
+
+_OURS, _ENGINE = "MasterAdamW", "FusedAdam"
+_FORMAT_OPTIONS = ("master_weights", "store_param_remainders", "exp_avg_dtype", "exp_avg_sq_dtype")
+_OTHER_OPTIONS = (
+    *("lr", "betas", "eps", "weight_decay", "amsgrad", "adam_w_mode", "bias_correction", "maximize", "fused"),
+    *("foreach", "capturable", "differentiable", "master_weight_dtype", "use_decoupled_grad", "set_grad_none"),
+)
+# Large enough for 8-bit optimizers to quantize, and with unequal sides so that factored state can be told apart.
+_PROBE_SHAPE = (64, 128)
+
+
+@dataclass(frozen=True)
+class State:
+    """Bytes for each element of a weight; factored moments count by row and by column instead."""
+
+    master: float
+    moments: float
+    guarded: bool  # whether an update below the weight's last bit survives
+    moments_by_row: float = 0
+    moments_by_column: float = 0
+
+
+class OptimizerState:
+    """`optimizer` is a name, an import path, a class, an instance, or LightningCLI's `class_path` mapping."""
+
+    def __init__(self, optimizer: Any, options: Mapping[str, Any]) -> None:
+        if isinstance(optimizer, Mapping):
+            optimizer, options = optimizer.get("class_path"), {**(optimizer.get("init_args") or {}), **options}
+        elif isinstance(optimizer, Optimizer):
+            accepted = inspect.signature(type(optimizer)).parameters
+            held = {**vars(optimizer), **optimizer.defaults}
+            optimizer, options = type(optimizer), {**{k: v for k, v in held.items() if k in accepted}, **options}
+        self._options = {name: value for name, value in options.items() if not is_unset(value)}
+        self._known = _known_format(optimizer)
+        self._build = None if self._known else _resolve(optimizer)
+        self.name: str = self._known or getattr(getattr(self._build, "func", self._build), "__name__", "optimizer")
+        self._found: dict[tuple[torch.dtype, bool], State] = {}
+        if self._known and (unknown := sorted(set(self._options) - {*_FORMAT_OPTIONS, *_OTHER_OPTIONS})):
+            raise ValueError(f"{self.name} has no option {unknown[0]!r}. {nearest(unknown[0], _FORMAT_OPTIONS)}")
+
+    @property
+    def unscales_in_fp32(self) -> bool:
+        return self._known == _OURS and self._switch("master_weights")
+
+    def of(self, dtype: torch.dtype, matrix: bool) -> State:
+        if (dtype, matrix) not in self._found:
+            self._found[dtype, matrix] = self._from_settings(dtype) if self._known else self._probe(dtype, matrix)
+        return self._found[dtype, matrix]
+
+    def _switch(self, name: str) -> bool:
+        return parse_bool(self._options.get(name, self._known == _OURS), name)
+
+    def _from_settings(self, dtype: torch.dtype) -> State:
+        """These two share a format, and Transformer Engine's cannot run where there is no GPU."""
+        moments = sum(parse_dtype(self._options.get(name, "fp32"), name).itemsize for name in _FORMAT_OPTIONS[2:])
+        if not self._switch("master_weights"):
+            return State(0, moments, self._known == _OURS and dtype == torch.bfloat16)
+        if dtype not in HALF_DTYPES:
+            return State(4 if self._known == _ENGINE else 0, moments, True)
+        if parse_dtype(self._options.get("master_weight_dtype", "fp32"), "master_weight_dtype") in HALF_DTYPES:
+            return State(2, moments, False)
+        return State(2 if dtype == torch.bfloat16 and self._switch("store_param_remainders") else 4, moments, True)
+
+    def _probe(self, dtype: torch.dtype, matrix: bool) -> State:
+        """Take one step on a small weight, and look at what the optimizer made."""
+        assert self._build is not None
+        (rows, columns), elements = _PROBE_SHAPE, math.prod(_PROBE_SHAPE)
+        weight = nn.Parameter(torch.ones(_PROBE_SHAPE if matrix else (elements,), dtype=dtype, device="cpu"))
+        weight.grad = torch.ones_like(weight)
+        try:
+            with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
+                optimizer = self._build([weight], **self._options)
+                optimizer.step(lambda: 0.0)
+        except Exception as error:
+            raise ValueError(
+                f"{self.name} could not take a trial step on a small {dtype_name(dtype)} weight, so the size of its "
+                f"state is unknown: {error}\nCheck its options, or plan with an optimizer that keeps the same state."
+            ) from error
+        master = moments = by_row = by_column = 0.0
+        for name, value in optimizer.state[weight].items():
+            if not isinstance(value, Tensor) or value.numel() == 1:
+                continue
+            if any(word in str(name).lower() for word in MASTER_WORDS):
+                master += _bytes(value) / elements
+            elif matrix and value.numel() == rows:
+                by_row += value.itemsize
+            elif matrix and value.numel() == columns:
+                by_column += value.itemsize
+            else:
+                moments += _bytes(value) / elements
+        stochastic = dtype == torch.bfloat16 and getattr(optimizer, "bf16_stochastic_round", False)
+        return State(master, moments, bool(master or stochastic), by_row, by_column)
+
+
+def _bytes(tensor: Tensor) -> int:
+    if hasattr(tensor, "__tensor_flatten__"):  # quantized state
+        return sum(_bytes(getattr(tensor, inner)) for inner in tensor.__tensor_flatten__()[0])
+    return tensor.nbytes
+
+
+def _known_format(optimizer: Any) -> str | None:
+    if isinstance(optimizer, type):
+        paths = [f"{base.__module__}.{base.__name__}" for base in optimizer.__mro__]
+    else:
+        paths = [optimizer.strip().replace(":", ".")] if isinstance(optimizer, str) else []
+    for path in paths:
+        module, _, name = path.lower().rpartition(".")
+        for known, package in ((_OURS, "lightning_mixedprec"), (_ENGINE, "transformer_engine")):
+            if name == known.lower() and module.partition(".")[0] in ("", package):
+                return known
+    return None
+
+
+def _resolve(optimizer: Any) -> Any:
+    if callable(optimizer):
+        return optimizer
+    text = str(optimizer).strip()
+    classes = {
+        name: kind for name, kind in vars(torch.optim).items() if isinstance(kind, type) and kind is not Optimizer
+    }
+    if found := [kind for name, kind in classes.items() if text.lower().removeprefix("torch.optim.") == name.lower()]:
+        return found[0]
+    try:
+        return pkgutil.resolve_name(text)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise ValueError(
+            f"optimizer={optimizer!r} is neither an optimizer's name nor an import path ({error}). "
+            f"{nearest(text, [*classes, _OURS, _ENGINE])}"
+        ) from error

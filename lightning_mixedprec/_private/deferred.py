@@ -98,10 +98,10 @@ def is_deferred(tensor: object) -> bool:
 
 def is_blank(tensor: Tensor) -> bool:
     """Whether `tensor` has no values yet. If an alias has read them, it becomes an ordinary tensor here."""
-    if type(tensor) is nn.Parameter and tensor.layout == torch.strided and 0 in tensor.stride():
-        # Torch does not tell a subclass of `other.data = deferred`.
-        if cell := vars(tensor.untyped_storage()).get(_CELL):
-            tensor.data = cell.load()
+    # Torch does not tell a subclass of `other.data = deferred`.
+    expanded = type(tensor) is nn.Parameter and tensor.layout == torch.strided and 0 in tensor.stride()
+    if expanded and (cell := vars(tensor.untyped_storage()).get(_CELL)):
+        tensor.data = cell.load()
     return is_deferred(tensor) or _load(tensor).is_meta
 
 

@@ -21,6 +21,10 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def times_written(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def non_persistent(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

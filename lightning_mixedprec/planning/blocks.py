@@ -1,14 +1,14 @@
 """Finding the blocks of a model: the modules that are gathered, run and freed one at a time."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from torch import nn
 
 from lightning_mixedprec.planning.kinds import declared, is_norm
 from lightning_mixedprec.planning.matching import Matcher
-from lightning_mixedprec.planning.names import join, lineage
+from lightning_mixedprec.planning.names import lineage
 
 # Ranks may each pick a different one of these, which only works while they share a group.
 _ALTERNATIVES = re.compile(r"head|expert|branch|task|adapter|classifier|lora_", re.IGNORECASE)
@@ -65,9 +65,13 @@ def _automatic(modules: Mapping[str, nn.Module]) -> set[str]:
         if any(classes & no_split.get(up, set()) for up in lineage(path)[:-1]) and not _is_embedding(module):
             found.add(path)
     above_declared = {up for path in found for up in lineage(path)[:-1]}
+    # `named_children` would list a layer that is used twice only once.
+    children: defaultdict[str, list[str]] = defaultdict(list)
+    for path in filter(None, modules):
+        children[path.rpartition(".")[0]].append(path)
     for path, module in modules.items():
         if isinstance(module, (nn.ModuleList, nn.Sequential)) and not _ALTERNATIVES.search(path):
-            members = [join(path, name) for name, _ in module.named_children()]
+            members = children[path]
             counts = Counter(_class_name(modules[member]) for member in members)
             found.update(
                 member

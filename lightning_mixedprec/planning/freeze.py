@@ -79,7 +79,7 @@ def decide(root: nn.Module, configs: Iterable[FreezeConfig]) -> dict[str, bool]:
     decided: dict[Tensor, bool] = {}
     for config in configs:
         for field, trainable in (("freeze_modules", False), ("unfreeze_modules", True)):
-            paths = _selected(getattr(config, field), field, modules)
+            paths = _selected(getattr(config, field), field, modules, by_name)
             for name, parameter in by_name.items() if paths else ():
                 if parameter not in locked and not paths.isdisjoint(lineage(name)[:-1]):
                     decided[parameter] = trainable
@@ -125,13 +125,19 @@ def _untrainable(modules: Mapping[str, nn.Module], aliases: Mapping[Tensor, tupl
     return reasons
 
 
-def _selected(selectors: Iterable[ModuleSelector], field: str, modules: Mapping[str, nn.Module]) -> set[str]:
+def _selected(
+    selectors: Iterable[ModuleSelector], field: str, modules: Mapping[str, nn.Module], parameter_names: Iterable[str]
+) -> set[str]:
     paths: set[str] = set()
     for selector in selectors:
         found = {path for path in modules if selector.matches(path)}
         if not found:
             text = selector.glob or selector.path or ""
-            raise ValueError(f"{field}: {text!r} matches no module. {nearest(text, modules)}")
+            is_parameter = any(selector.matches(name) for name in parameter_names)
+            hint = (
+                f" For a parameter's exact name use {field.replace('modules', 'parameters')}." if is_parameter else ""
+            )
+            raise ValueError(f"{field}: {text!r} matches no module. {nearest(text, modules)}{hint}")
         paths |= found
     return paths
 

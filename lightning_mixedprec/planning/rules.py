@@ -20,7 +20,7 @@ from lightning_mixedprec.planning.names import (
 )
 from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.planning.precisions import parse_precision
-from lightning_mixedprec.planning.settings import MeshShape, Settings
+from lightning_mixedprec.planning.settings import MeshShape, Part, Settings
 from lightning_mixedprec.planning.values import parse_count
 
 T = TypeVar("T")
@@ -70,6 +70,17 @@ def _nearest(table: Mapping[str, T], names: Iterable[str]) -> T | None:
     return next((table[path] for name in names for path in reversed(lineage(name)) if path in table), None)
 
 
+def _parts_by_path(parts: Iterable[Part], modules: Mapping[str, nn.Module]) -> dict[str, Part]:
+    """A part inside another takes from it the dtype that it does not give."""
+    named = {path: part for part in parts for path in part.modules.select(modules)}
+    found: dict[str, Part] = {}
+    for path in sorted(named):
+        part = named[path]
+        outer = _nearest(found, [path]) or part
+        found[path] = Part(part.modules, part.storage or outer.storage, part.compute or outer.compute)
+    return found
+
+
 class _Rules:
     def __init__(
         self, root: nn.Module, precision: str, settings: Settings, mesh: MeshShape, decisions: Mapping[str, bool]
@@ -81,7 +92,7 @@ class _Rules:
         self.parameters, self.buffers = parameter_aliases(root), buffer_aliases(root)
         self.transient = transient_buffers(root)
         self.peft = dict.fromkeys(kinds.peft_models(self.modules), True)
-        self.parts = {path: part for part in settings.parts for path in part.modules.select(self.modules)}
+        self.parts = _parts_by_path(settings.parts, self.modules)
         names = [name for table in (self.parameters, self.buffers) for names in table.values() for name in names]
         compute = settings.autocast(precision, mesh) or self.default.compute
         in_fp16 = {path for path, part in self.parts.items() if part.compute == torch.float16}

@@ -96,7 +96,7 @@ class Applied:
             apply_prefetch(root, plan, recipe.prefetch)
         self.replaced, self.seeds = placed.replaced, placed.seeds
         redirect_attributes(root.modules(), self.replaced)
-        fill_blanks(root, plan, device, placed.blank, self.seeds, side_group)
+        fill_blanks(root, plan, device, placed.blank, self.seeds, side_group, self.replaced)
 
         if meshes is None:
             self.direct_calls = install_autocast_gates(root, plan, device.type)

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from lightning_mixedprec._private.deferred import take_origin
 from lightning_mixedprec._private.distributed import broadcast_tensors
+from lightning_mixedprec._private.modules import times_written
 from lightning_mixedprec.planning.dtypes import holds_exactly
 from lightning_mixedprec.planning.layout import laid_out_as, like, local, whole
 from lightning_mixedprec.planning.names import buffer_aliases, parameter_aliases, some
@@ -27,7 +29,8 @@ def fill_blanks(
     device: torch.device,
     blank: set[str],
     seeds: dict[str, Tensor],
-    group: dist.ProcessGroup | None = None,
+    group: dist.ProcessGroup | None,
+    replaced: Mapping[Tensor, Tensor],
 ) -> None:
     """`blank` names the parameters that are allocated but have no values. Buffers may still be on the meta device."""
     filler = _Filler(root, plan, device, seeds, group)
@@ -47,6 +50,7 @@ def fill_blanks(
     unset = (blank - in_files) | views[0][1]
     if unset:
         filler.initialise([row for row in plan.rows if row.name in unset])
+        filler.report_lost_writes(replaced)
 
 
 class _Filler:
@@ -119,6 +123,16 @@ class _Filler:
                 f"Nothing gives values to {some(unset)}, built on the meta device, so training would start from "
                 "garbage.\nSet them in a reset_parameters() method of their module, or build that module outside "
                 'torch.device("meta"). For adapters other than plain LoRA, build the base with from_pretrained.'
+            )
+
+    def report_lost_writes(self, replaced: Mapping[Tensor, Tensor]) -> None:
+        """The meta device drops a write but counts it, so a constructor's own initialisation leaves a trace."""
+        before = {new: times_written(old) for old, new in replaced.items()}
+        lost = [name for name, count in self.initialisers.writes.items() if before.get(self.tensors[name], 0) > count]
+        if lost:
+            rank_zero_warn(
+                f"{some(lost)}: written to on the meta device, which keeps no values, in ways that no initialiser "
+                "repeats. They start from their modules' defaults. Move that code into a reset_parameters() method."
             )
 
     def _run(self, rows: Sequence[Row], known: Mapping[str, Tensor]) -> list[str]:

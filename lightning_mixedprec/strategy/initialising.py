@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_mixedprec._private.modules import map_tensors, set_parameter
+from lightning_mixedprec._private.modules import map_tensors, set_parameter, times_written
 from lightning_mixedprec.planning.kinds import is_adapter
 from lightning_mixedprec.planning.names import join, lineage, modules_by_path
 from lightning_mixedprec.planning.plan import Plan, Row
@@ -49,6 +49,7 @@ def passes(rows: Sequence[Row]) -> list[list[Row]]:
 class Initialisers:
     def __init__(self, root: nn.Module, plan: Plan, device: torch.device) -> None:
         self.modules, self.plan, self.device = modules_by_path(root), plan, device
+        self.writes: dict[str, int] = {}  # how many times the initialisers wrote to each tensor in place
         self._order = list(dict.fromkeys(_children_first(root)))
         self._paths = {module: path for path, module in reversed(self.modules.items())}
 
@@ -64,6 +65,7 @@ class Initialisers:
                 for call in calls:
                     call()
             values = {row.name: getattr(*self._slot(row.name)).detach() for row in rows}
+        self.writes.update({name: times_written(tensor) - 1 for name, tensor in scratch.items()})
         return {row.name: values[row.name] for row in rows if self._is_set(row, values[row.name])}
 
     def _own(self, module: nn.Module) -> Iterator[Callable[[], Any]]:

@@ -88,7 +88,7 @@ class FineTune(L.LightningModule):
             self.model = self.build()
 
     def loss(self, x, y, index):
-        return self.model(x, labels=y).loss
+        return self.model(x, labels=y.contiguous()).loss
 
     def training_step(self, batch, index):
         return self.loss(*batch, index)

@@ -14,7 +14,20 @@ from torch import nn
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, MetricCollection
 
 from lightning_mixedprec import GradientMonitor, MasterAdamW, MasterWeightGuard
-from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop, sgd, weights, whole
+from tests.training import (
+    Net,
+    Task,
+    assert_close,
+    assert_same_training,
+    batches,
+    fit,
+    loader,
+    make_trainer,
+    plain_loop,
+    sgd,
+    weights,
+    whole,
+)
 
 DATA, HELD_OUT = batches(4), batches(2, seed=2)
 
@@ -27,8 +40,8 @@ def run_with(make_module, make_options, **options):
     return weights(module), metrics, trainer.global_step
 
 
-def assert_same_as_ddp(ranks, make_module, make_options=dict, ddp="ddp"):
-    expected, metrics, steps = ranks(2, run_with, make_module, make_options, strategy=ddp)[0]
+def assert_same_as_ddp(ranks, make_module, make_options=dict):
+    expected, metrics, steps = ranks(2, run_with, make_module, make_options, strategy="ddp")[0]
     results = ranks(2, run_with, make_module, make_options)
     assert_close([result[0] for result in results], expected)
     assert results[0][1:] == (pytest.approx(metrics, rel=1e-4), steps)
@@ -111,17 +124,21 @@ def test_lightnings_grad_norm_utility_in_a_hook(ranks):
     assert metrics["grad_2.0_norm_total"] > 0
 
 
-@pytest.mark.parametrize("name", ["Muon", "Adagrad", "RMSprop", "NAdam", "Adadelta", "ASGD"])
+@pytest.mark.parametrize("name", ["Adagrad", "RMSprop", "NAdam", "Adadelta", "ASGD"])
 def test_torch_optimizers(ranks, name):
     def make():
-        def optimizer(parameters):
-            # Muon works in bf16, so the order of its sums shows unless its steps are small.
-            chosen = [p for p in parameters if (p.ndim == 2 and len(p) > 1) or name != "Muon"]
-            return getattr(torch.optim, name)(chosen, lr=1e-4 if name == "Muon" else 1e-3)
+        return Task(optimizer=partial(getattr(torch.optim, name), lr=1e-3))
 
-        return Task(optimizer=optimizer)
+    assert_same_as_ddp(ranks, make, lambda: {"max_epochs": 1})
 
-    assert_same_as_ddp(ranks, make, lambda: {"max_epochs": 1}, "ddp_find_unused_parameters_true")
+
+def test_muon_matches_to_the_rounding_of_its_bf16_iteration(ranks):
+    def make():
+        return Task(
+            optimizer=lambda parameters: torch.optim.Muon([p for p in parameters if p.ndim == 2 and len(p) > 1])
+        )
+
+    assert_same_training(ranks(2, fit, make, DATA), plain_loop(make, DATA), weights(make()))
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])

@@ -1,0 +1,27 @@
+# fp16 compute with loss scaling. The plugin sets the details, and keeps it fp16 on a CPU too.
+seed_everything: 0
+model:
+  class_path: examples.small_transformer.ByteModel
+data:
+  class_path: examples.small_transformer.PythonReference
+optimizer:
+  class_path: torch.optim.AdamW
+  init_args:
+    lr: 3e-3
+    fused: true
+trainer:
+  plugins:
+    - class_path: lightning_mixedprec.MixedPrecisionPlugin
+      init_args:
+        precision: 16-mixed
+        init_scale: 4096
+  strategy:
+    class_path: lightning_mixedprec.FSDP2Strategy
+  callbacks:
+    - class_path: lightning_mixedprec.MasterWeightGuard
+    - class_path: lightning_mixedprec.GradientMonitor
+  gradient_clip_val: 1.0
+  max_steps: 60
+  val_check_interval: 30
+  log_every_n_steps: 10
+  default_root_dir: runs/fp16

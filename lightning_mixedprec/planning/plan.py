@@ -95,13 +95,14 @@ class Plan:
         accumulate_grad_batches: int = 1,
         reshard_after_forward: bool | int = True,
         reduce_every: str = "microbatch",
+        prefetch: int = 0,
         **optimizer_options: Any,
     ) -> Budget:
         """The bytes per rank, the traffic per step, and whether the pattern is safe under `optimizer`.
 
         `optimizer` is a name, an import path, a class or an instance, and `optimizer_options` are its arguments.
         """
-        settings = accumulate_grad_batches, reshard_after_forward, reduce_every
+        settings = accumulate_grad_batches, reshard_after_forward, reduce_every, prefetch
         return budget_for(self, optimizer, optimizer_options, *settings)
 
     def summary(self) -> str:
@@ -115,6 +116,7 @@ class Plan:
             f"Precision plan ({self.precision}, {where}): "
             f"{', '.join(f'{count:,} {dtype}' for dtype, count in stored.items()) or 'no'} parameters, "
             f"{trainable:,} trainable; {format_bytes(resident)} of weights per rank."
+            + (f" {len(self.fp8)} linear layers multiply in FP8." if self.fp8 else "")
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from lightning_mixedprec.planning.plan import Plan
 
 
 def apply_prefetch(root: nn.Module, plan: Plan, depth: int) -> None:
-    """With no depth FSDP2 looks one block ahead in the backward pass, and relies on the host running ahead in forward."""
+    """With no depth FSDP2 looks one block ahead in backward, and relies on the host running ahead in forward."""
     modules = modules_by_path(root)
     blocks = [block for block in dict.fromkeys(modules[path] for path in plan.blocks) if isinstance(block, FSDPModule)]
     for index, block in enumerate(blocks if depth else ()):

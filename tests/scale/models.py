@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tests.training import WIDTH, Net, Task
+from tests.training import WIDTH, Block, Net, Task
 
 
 class Dealt(L.LightningDataModule):
@@ -22,6 +22,18 @@ class Dealt(L.LightningDataModule):
         dataset = TensorDataset(*(torch.cat(column) for column in zip(*self.data, strict=True)))
         sampler = DistributedSampler(dataset, **self.trainer.distributed_sampler_kwargs, shuffle=False)
         return DataLoader(dataset, batch_size=len(self.data[0][0]) // sampler.num_replicas, sampler=sampler)
+
+
+class Wide(Net):
+    """Its blocks have sizes that FP8 takes, and its head would too."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Linear(WIDTH, 32), nn.Linear(32, 16)
+        self.layers = nn.ModuleList(Block(32) for _ in range(2))
+
+    def forward(self, x):
+        return super().forward(x)[:, :1]
 
 
 def split_blocks(model, mesh):

@@ -1,0 +1,25 @@
+"""torchao's float8 matmul, without the module swap that its public entry point makes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.float8.float8_linear import matmul_with_hp_or_float8_args
+
+
+def make_matmul(recipe: Any, emulate: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function of an input and an (out, in) weight. It keeps no state, so all layers share it."""
+    config = Float8LinearConfig.from_recipe_name(recipe) if isinstance(recipe, str) else recipe
+    if config.enable_fsdp_float8_all_gather:
+        raise ValueError(
+            "FSDP2Strategy gathers weights in bf16. Leave enable_fsdp_float8_all_gather out of fp8_recipe."
+        )
+    config = replace(config, emulate=config.emulate or emulate)
+    settings = convert_to_float8_training(nn.Linear(16, 16, device="meta"), config=config).linear_mm_config
+
+    def matmul(inputs: Tensor, weight: Tensor) -> Tensor:
+        return matmul_with_hp_or_float8_args.apply(inputs, weight.t(), settings, config)
+
+    return matmul

@@ -1,0 +1,200 @@
+"""FP8 matmuls in the plan's layers.
+
+No module is swapped: a layer keeps its class, its name and its fp32 weight, and only its `forward` changes. So the
+plan, the guard, checkpoints and export see the same model as under bf16.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from lightning_mixedprec._private import fp8_engine
+from lightning_mixedprec.planning.fp8 import ENGINE, Fp8Settings, is_engine_layer, is_transposed_linear
+from lightning_mixedprec.planning.names import join, modules_by_path
+from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.precision.overrides import override_forward
+
+Forward = Callable[..., Any]
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+class Fp8:
+    """What a back end does beyond its matmul. This class itself is a run without FP8."""
+
+    multiple = 16  # of a matmul's three sizes
+
+    def install(self, root: nn.Module, plan: Plan) -> None:
+        modules = modules_by_path(root)
+        for module, path in {modules[path]: path for path in reversed(plan.fp8)}.items():
+            if not is_engine_layer(module):
+                linear = self._linear_for(module, path, plan)
+                override_forward(module, _in_fp8, module, linear, self.multiple, is_transposed_linear(module))
+
+    def _linear_for(self, module: nn.Module, path: str, plan: Plan) -> Linear:
+        raise NotImplementedError
+
+    def context(self) -> AbstractContextManager[None]:
+        """Surrounds a step method."""
+        return nullcontext()
+
+    def checkpoint(self, function: Forward, *args: Any) -> Any:
+        """Activation checkpointing whose second run scales as the first did."""
+        return checkpoint(function, *args, use_reentrant=False)
+
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, dict[str, Tensor]]) -> None:
+        pass
+
+    def drop_pickles(self, weights: dict[str, Any]) -> None:
+        """Take from a model's state dict what `state_dict` holds in a safer form."""
+
+
+def _in_fp8(forward: Forward, module: Any, linear: Linear, multiple: int, transposed: bool, /, input: Tensor) -> Tensor:
+    if not (torch.is_autocast_enabled(input.device.type) and input.numel()):  # as under `full_precision`
+        return forward(input)
+    weight, bias = module.weight.bfloat16(), None if module.bias is None else module.bias.bfloat16()
+    weight, rows = weight.t() if transposed else weight, input.bfloat16()
+    if isinstance(rows, DTensor):
+        return linear(rows, weight, bias)
+    rows = rows.reshape(-1, rows.shape[-1])
+    # The weight's gradient sums over the rows, so they too must come in whole tiles.
+    missing = -rows.shape[0] % multiple
+    output = linear(F.pad(rows, (0, 0, 0, missing)), weight, bias)[:-missing] if missing else linear(rows, weight, bias)
+    return output.reshape(*input.shape[:-1], output.shape[-1])
+
+
+class _Torchao(Fp8):
+    def __init__(self, recipe: Any, device: torch.device) -> None:
+        try:
+            make_matmul = import_module("lightning_mixedprec._private.fp8_torchao").make_matmul
+        except ImportError as error:
+            raise ValueError(
+                f"FP8 needs torchao or Transformer Engine, and torchao does not load ({error}). Install it with "
+                'pip install "lightning-mixedprec[fp8]".'
+            ) from error
+        emulate = device.type != "cuda"
+        if not (emulate or getattr(recipe, "emulate", False)) and torch.cuda.get_device_capability(device) < (8, 9):
+            raise ValueError(
+                f"{torch.cuda.get_device_name(device)} has no FP8 matmul, which needs compute capability 8.9. "
+                'Use precision="bf16-mixed".'
+            )
+        if emulate:
+            rank_zero_info(f"FP8 is emulated on the {device.type.upper()}: it rounds as a GPU would, and is slower.")
+        self._matmul = make_matmul(recipe, emulate)
+
+    def install(self, root: nn.Module, plan: Plan) -> None:
+        if own := next((path for path, module in modules_by_path(root).items() if is_engine_layer(module)), None):
+            raise ValueError(f'{own} is a Transformer Engine layer, so FP8 needs fp8_backend="transformer-engine".')
+        super().install(root, plan)
+
+    def _linear_for(self, module: nn.Module, path: str, plan: Plan) -> Linear:
+        return self._linear
+
+    def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        output = self._matmul(inputs, weight)
+        return output if bias is None else output + bias
+
+
+class _Engine(Fp8):
+    _RECIPES = {
+        "tensorwise": "Float8CurrentScaling",
+        "delayed": "DelayedScaling",
+        "mxfp8": "MXFP8BlockScaling",
+        "blockwise": "Float8BlockScaling",
+    }
+
+    def __init__(self, recipe: Any) -> None:
+        self._engine: Any = import_module("transformer_engine.pytorch")
+        recipes = import_module("transformer_engine.common.recipe")
+        self._recipe = getattr(recipes, self._RECIPES[recipe])() if isinstance(recipe, str) else recipe
+        self.multiple = 32 if self._recipe.mxfp8() else 128 if self._recipe.float8_block_scaling() else 16
+        self._layers: dict[str, nn.Module] = {}
+        self._inside = False
+
+    def install(self, root: nn.Module, plan: Plan) -> None:
+        super().install(root, plan)
+        chosen = set(plan.fp8)
+        for module, path in {m: path for path, m in reversed(modules_by_path(root).items())}.items():
+            if is_engine_layer(module):
+                self._layers[path] = module
+                override_forward(module, self._own_layer, path in chosen)
+
+    def _own_layer(self, forward: Forward, in_fp8: bool, /, *args: Any, **kwargs: Any) -> Any:
+        with self.context() if in_fp8 else self._engine.autocast(enabled=False, recipe=self._recipe):
+            return forward(*args, **kwargs)
+
+    def _linear_for(self, module: Any, path: str, plan: Plan) -> Linear:
+        sizes = module.weight.shape if is_transposed_linear(module) else module.weight.shape[::-1]
+        # It holds the scaling state, and borrows the weights for each call.
+        layer = self._layers[path] = self._engine.Linear(*sizes, bias=module.bias is not None, device="meta")
+        if plan.mesh.sharded:
+            fp8_engine.mark_sharded(layer)
+
+        def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            if isinstance(weight, DTensor):
+                raise ValueError(f'{path} is tensor-parallel, which in FP8 needs fp8_backend="torchao".')
+            with self.context():
+                return fp8_engine.call_with(layer, inputs, weight.contiguous(), bias)
+
+        return linear
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        # Delayed scaling moves every layer's scale when the outermost context ends, so a step has only one.
+        if self._inside:
+            yield
+            return
+        self._inside = True
+        try:
+            with self._engine.autocast(enabled=True, recipe=self._recipe):
+                yield
+        finally:
+            self._inside = False
+
+    def checkpoint(self, function: Forward, *args: Any) -> Any:
+        with self.context():
+            return self._engine.checkpoint(function, *args, use_reentrant=False)
+
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        return {path: state for path, layer in self._layers.items() if (state := fp8_engine.scaling_state(layer))}
+
+    def load_state_dict(self, state: Mapping[str, dict[str, Tensor]]) -> None:
+        for path in self._layers.keys() & state.keys() if self._recipe.delayed() else ():
+            fp8_engine.load_scaling_state(self._layers[path], state[path], self._recipe)
+
+    def drop_pickles(self, weights: dict[str, Any]) -> None:
+        # Transformer Engine refuses to load its own pickled state unless the user declares the file trusted.
+        for key in weights.keys() & {join(path, "_extra_state") for path in self._layers}:
+            weights[key] = torch.empty(0, dtype=torch.uint8)
+
+
+def open_backend(settings: Fp8Settings, device: torch.device) -> Fp8:
+    """Transformer Engine where it can run, and torchao elsewhere, unless the settings choose."""
+    if settings.backend in (None, ENGINE):
+        obstacle = _engine_obstacle()
+        if obstacle is None and (settings.backend or device.type == "cuda"):
+            return _Engine(settings.recipe)
+        if settings.backend:
+            raise ValueError(
+                f"Transformer Engine cannot run FP8 here: {obstacle}. Use "
+                'MixedPrecisionPlugin("transformer-engine", fp8_backend="torchao"), which needs no special build.'
+            )
+    return _Torchao(settings.recipe, device)
+
+
+def _engine_obstacle() -> str | None:
+    try:
+        available, reason = import_module("transformer_engine.pytorch").is_fp8_available(return_reason=True)
+    except (ImportError, OSError, RuntimeError, AssertionError) as error:  # the last three: its binaries are missing
+        return str(error).strip().partition("\n")[0].rstrip(".")
+    return None if available else reason.rstrip(".")

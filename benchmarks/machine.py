@@ -1,0 +1,96 @@
+"""Starting ranks, and describing and measuring the machine that they run on."""
+
+import ctypes
+import gc
+import logging
+import os
+import platform
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import lightning
+import torch
+import torch.distributed as dist
+
+
+def join_ranks(script, ranks, device_type):
+    """Start `script` again under torchrun unless a launcher has done so, and return this rank's device."""
+    if "LOCAL_RANK" not in os.environ:
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
+        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks))}
+        sys.exit(subprocess.call([sys.executable, *launcher, script, *sys.argv[1:]], env={**threads, **os.environ}))
+    be_quiet()
+    if device_type == "cpu":
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("nccl", device_id=device)
+    return device
+
+
+def be_quiet():
+    warnings.simplefilter("ignore")
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return {
+        "cpu": f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores",
+        "gpus": f"{len(gpus)} x {gpus[0]}, CUDA {torch.version.cuda}" if gpus else "none",
+        "torch": torch.__version__,
+        "lightning": lightning.__version__,
+        "load": round(os.getloadavg()[0], 2),
+    }
+
+
+def describe(machine):
+    return "; ".join(f"{name}: {value}" for name, value in machine.items())
+
+
+class Memory:
+    """This process's bytes on a device: torch's count on a GPU, the resident set on a CPU under Linux."""
+
+    def __init__(self, device):
+        self._on_gpu = device.type == "cuda"
+        if not self._on_gpu:
+            self._libc = ctypes.CDLL(None)
+            # From here on freed tensors go back to the system at once, which is exact but slow: time things first.
+            self._libc.mallopt(-3, 2**16)
+
+    @staticmethod
+    def works_on(device):
+        return device.type == "cuda" or platform.libc_ver()[0] == "glibc"
+
+    def restart(self):
+        """Forget the peak, and return the bytes in use."""
+        gc.collect()
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            self._libc.malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+        return self.peak()
+
+    def peak(self):
+        if self._on_gpu:
+            return torch.cuda.max_memory_allocated()
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def table(rows):
+    """Markdown, from mappings with the same keys."""
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,187 @@
+"""A guarded training step beside the loops that it replaces: time, memory, collectives, and whether losses agree.
+
+    python benchmarks/step.py --ranks 2
+
+All contenders stay alive and take turns, in an order that rotates. A ratio is the median over the rounds of the ratio
+within a round. It also runs under torchrun, on any number of nodes.
+"""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from contenders import CONTENDERS, DTYPES, OURS, PEERS, VARIANTS, Job, Unavailable
+from counting import Collectives
+from llama import SHAPES
+from machine import Memory, describe, hardware, join_ranks, table
+from turns import Loop, spread
+
+WARM_UP = 3  # ours checks that the ranks run the same blocks in its first two steps
+HAND, LIGHTNING = "hand-written", "ModelParallelStrategy"
+LOSS_TOLERANCE = 0.01
+
+
+def parse():
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if on_gpu else "cpu")
+    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--model", choices=SHAPES, default="350m" if on_gpu else "40m")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--batch", type=int, default=4 if on_gpu else 1, help="sequences for each rank")
+    parser.add_argument("--tokens", type=int, default=1024 if on_gpu else 2, help="in a sequence")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=5 if on_gpu else 1, help="in a turn")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=[*PEERS, *OURS], metavar="CONTENDER")
+    parser.add_argument("--variants", action="store_true", help="compare our precisions and options instead")
+    parser.add_argument("--measure", nargs="+", choices=("time", "memory"), default=["time", "memory"])
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    return parser.parse_args()
+
+
+def over_ranks(values, device, operation):
+    dist.all_reduce(combined := torch.tensor(values, dtype=torch.float64, device=device), operation)
+    return combined.cpu()
+
+
+def time_steps(job, names, rounds, steps):
+    loops, results = {}, {}
+    for name in names:
+        loop = Loop(CONTENDERS[name], job)
+        try:
+            loop.advance(WARM_UP - 1)
+            loop.advance(1, counted := Collectives())
+        except Exception as error:
+            # A peer that fails is a finding. One of ours is a bug.
+            if name not in PEERS and not isinstance(error, Unavailable):
+                raise
+            results[name] = {"absent": str(error) if isinstance(error, Unavailable) else repr(error)}
+            continue
+        loops[name], results[name] = loop, {"calls": counted.calls, "received": sum(counted.received.values())}
+    times, order = {name: [] for name in loops}, list(loops)
+    for index in range(rounds):
+        for name in order[index % len(order) :] + order[: index % len(order)]:
+            times[name].append(loops[name].advance(steps))
+    # The mean over ranks: one that ends its backward pass early waits in its update for the one that is late.
+    times = {name: over_ranks(values, job.device, dist.ReduceOp.AVG) for name, values in times.items()}
+    losses = {name: [loss.item() for loss in loop.losses] for name, loop in loops.items()}
+    for name, loop in loops.items():
+        loop.finish()
+        step, update = times[name].T
+        apart = max(abs(mine / theirs - 1) for mine, theirs in zip(losses[name], losses[order[0]], strict=True))
+        results[name] |= {
+            "step": spread(step.tolist()),
+            "update": spread(update.tolist()),
+            "step_ratio": spread((step / times[order[0]][:, 0]).tolist()),
+            "update_ratio": spread((update / times[order[0]][:, 1]).tolist()),
+            "loss_difference": over_ranks(apart, job.device, dist.ReduceOp.MAX).item(),
+        }
+        if LIGHTNING in times:
+            results[name]["lightning_ratio"] = spread((step / times[LIGHTNING][:, 0]).tolist())
+    return results
+
+
+def peak_bytes(job, name, memory):
+    """The most that any rank holds during a step, over what it held before the model was built."""
+    for shape in (SHAPES["tiny"], job.shape):  # the first run pays for imports and caches
+        batches = [tokens % shape.vocabulary for tokens in job.batches[: WARM_UP + 1]]
+        before, loop = memory.restart(), Loop(CONTENDERS[name], replace(job, shape=shape, batches=batches))
+        loop.advance(WARM_UP)
+        memory.restart()
+        loop.advance(1)
+        peak = memory.peak() - before
+        loop.finish()
+    return over_ranks(peak, job.device, dist.ReduceOp.MAX).item()
+
+
+def shown(figure, scale=1, digits=2):
+    if figure is None:
+        return ""
+    return "{} ({}-{})".format(*(f"{figure[key] * scale:.{digits}f}" for key in ("median", "low", "high")))
+
+
+def report(results):
+    present = {name: result for name, result in results.items() if "absent" not in result}
+    base = next(iter(present))
+    rows = [
+        {
+            "": name,
+            "step, ms": shown(result.get("step"), 1000, 0),
+            f"to {base}": shown(result.get("step_ratio")),
+            f"to {LIGHTNING}": shown(result.get("lightning_ratio")),
+            "update, ms": shown(result.get("update"), 1000, 1),
+            f"update to {base}": shown(result.get("update_ratio")),
+            "peak, MB": f"{result['peak'] / 1e6:.1f}" if "peak" in result else "",
+            "collectives": ", ".join(f"{count} {kind}" for kind, count in sorted(result.get("calls", {}).items())),
+            "MB received": f"{result['received'] / 1e6:.1f}" if "received" in result else "",
+            "losses differ by": f"{result['loss_difference']:.2%}" if "loss_difference" in result else "",
+        }
+        for name, result in present.items()
+    ]
+    filled = [column for column in rows[0] if any(row[column] for row in rows)]
+    absent = [f"\n{name} did not run: {result['absent']}." for name, result in results.items() if "absent" in result]
+    return "\n".join([table([{column: row[column] for column in filled} for row in rows]), *absent])
+
+
+def targets(dtype, results):
+    """Each target that these results bear on: what, the measured ratio, and the most that it may be."""
+    for name in (name for name in OURS if HAND in results and name in results):
+        result, masters = results[name], "MasterAdamW" in name
+        if "step" in result:
+            limits = {"fp16": (0.7, 0.6), "bf16": (0.9, 0.75)}[dtype]
+            yield f"{name}: update to {HAND}", result["update_ratio"]["median"], limits[masters]
+            yield f"{name}: step to {HAND}", result["step_ratio"]["median"], 1.02
+        if "lightning_ratio" in result:
+            yield f"{name}: step to {LIGHTNING}", result["lightning_ratio"]["median"], 1.0
+        if "peak" in result and name == "ours B":
+            yield f"{name}: peak memory to {HAND}", result["peak"] / results[HAND]["peak"], 1.0
+    if "step" in results.get("ours fp32", {}) and "ours B" in results:
+        yield (
+            "bf16 to fp32 without TF32",
+            results["ours B"]["step"]["median"] / results["ours fp32"]["step"]["median"],
+            0.5,
+        )
+
+
+def main():
+    options = parse()
+    device, machine = join_ranks(__file__, options.ranks, options.device), hardware()
+    names = ["ours B", *VARIANTS] if options.variants else sorted(options.only, key=list(CONTENDERS).index)
+    shape, generator = SHAPES[options.model], torch.Generator().manual_seed(dist.get_rank())
+    size = (WARM_UP + max(options.rounds * options.steps, 1), options.batch, options.tokens + 1)
+    batches = list(torch.randint(shape.vocabulary, size, generator=generator).to(device))
+    jobs = {dtype: Job(shape, dtype, device, batches) for dtype in (["bf16"] if options.variants else options.dtypes)}
+    results = {dtype: {name: {} for name in names} for dtype in jobs}
+    for dtype, job in jobs.items() if "time" in options.measure else ():
+        results[dtype] = time_steps(job, names, options.rounds, options.steps)
+    memory = Memory(device) if "memory" in options.measure and Memory.works_on(device) else None
+    for dtype, job in jobs.items() if memory else ():
+        for name in (name for name in names if "absent" not in results[dtype][name]):
+            try:
+                results[dtype][name]["peak"] = peak_bytes(job, name, memory)
+            except Unavailable as error:
+                results[dtype][name] = {"absent": str(error)}
+
+    apart = [
+        n for found in results.values() for n, r in found.items() if not r.get("loss_difference", 0) < LOSS_TOLERANCE
+    ]
+    if dist.get_rank() == 0:
+        setting = f"{options.model}, {dist.get_world_size()} ranks, {options.batch} x {options.tokens} tokens each"
+        print(f"{setting}, {options.rounds} rounds. Medians, with quartiles.\n{describe(machine)}")
+        for dtype, found in results.items():
+            print(f"\n### {dtype}\n\n{report(found)}\n")
+            for what, ratio, limit in targets(dtype, found):
+                print(f"- {what}: {ratio:.3f}, target {limit:.2f}, {'met' if ratio <= limit else 'MISSED'}")
+        if options.json:
+            options.json.write_text(json.dumps({"setting": setting, "hardware": machine, **results}, indent=1))
+    dist.destroy_process_group()
+    if apart:
+        sys.exit(f"The losses of {', '.join(apart)} differ from the first contender's by over {LOSS_TOLERANCE:.0%}.")
+
+
+if __name__ == "__main__":
+    main()

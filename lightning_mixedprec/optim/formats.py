@@ -18,7 +18,6 @@ from torch import Tensor
 MASTER = "master_param"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
-_DEFAULT_NAN = 0x7FC00000
 _HALF_STEP = 0x8000
 
 
@@ -37,8 +36,10 @@ def join(weight: Tensor, stored: Tensor) -> Tensor:
     """The master, from a 16-bit weight and its remainder or full master. See Note [Outside edits]."""
     widened = weight.float()
     if stored.dtype == torch.int16:
-        remainder = torch.where((weight == 0) & (stored < 0), 0, stored)
-        return (widened.view(torch.int32) + remainder).view(torch.float32)
+        bits, remainder = widened.view(torch.int32), stored.int()
+        master = bits + remainder
+        borrowed_from_sign = (master ^ bits) >> 31
+        return master.sub_(remainder & borrowed_from_sign).view(torch.float32)
     if weight.dtype == torch.float16:
         return torch.where(stored.half() == weight, stored, widened)
     distance = stored.view(torch.int32) - widened.view(torch.int32)
@@ -46,4 +47,4 @@ def join(weight: Tensor, stored: Tensor) -> Tensor:
 
 
 def _bits(value: Tensor) -> Tensor:
-    return torch.where(value.isnan(), _DEFAULT_NAN, value.view(torch.int32))
+    return value.nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)

@@ -150,6 +150,19 @@ def test_groups_schedulers_mixed_dtypes_and_strange_layouts_follow_torch():
     torch.testing.assert_close(*runs, rtol=1e-5, atol=1e-6)
 
 
+def test_a_tensor_subclass_is_updated_through_its_own_operations():
+    class Tagged(torch.Tensor):
+        pass
+
+    start, grad = torch.randn(2, 6, 5).bfloat16()
+    weight, optimizer = build(start.float(), fused=False, **BF16_MOMENTS)
+    tagged = nn.Parameter(start.clone().as_subclass(Tagged))
+    step_with(weight, optimizer, grad)
+    with pytest.warns(UserWarning, match="tensor subclass"):
+        step_with(tagged, theirs := MasterAdamW([tagged], **BF16_MOMENTS), grad)
+    assert_same_bits(snapshot(theirs), snapshot(optimizer))
+
+
 def test_state_follows_a_weight_that_becomes_channels_last_in_mid_run():
     start, grads = torch.randn(4, 3, 2, 2), torch.randn(2, 4, 3, 2, 2)
     results = []

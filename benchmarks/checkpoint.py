@@ -20,6 +20,7 @@ import lightning as L
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_mixedprec import FSDP2Strategy
 
@@ -103,7 +104,7 @@ def main():
         strategy=FSDP2Strategy(), devices=arguments.devices, max_steps=1, callbacks=[measure], logger=False,
         enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
     )  # fmt: skip
-    trainer.fit(Stack(arguments.layers, arguments.width), [torch.randn(2, arguments.width)])
+    trainer.fit(Stack(arguments.layers, arguments.width), DataLoader(torch.randn(4, arguments.width)))
     if trainer.is_global_zero:
         median = {name: statistics.median(values) for name, values in measure.seconds.items()}
         median["first asynchronous"] = measure.seconds["asynchronous"][0]

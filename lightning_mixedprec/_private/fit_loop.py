@@ -54,6 +54,11 @@ def around_epoch_start(trainer: Any, wrapper: Callable[[Callable[[], None], Any]
     return lambda: vars(loop).pop("on_run_start", None)
 
 
+def will_make_iterator(trainer: Any) -> bool:
+    """Whether a later epoch that is starting makes its own iterator, and does not use the one from set-up."""
+    return not trainer.fit_loop.is_resuming and not trainer.fit_loop.epoch_loop.restarting
+
+
 def restart_after(fetcher: Any, loaders: list[DataLoader], unloaded: int) -> None:
     """Make a new iterator that passes over its first `unloaded` batches without loading them."""
     with contextlib.ExitStack() as stack:

@@ -12,6 +12,7 @@ changes, the old checkpoint waits at `<stem>.displaced<suffix>`, where loading a
 """
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -124,7 +125,7 @@ def commit_folder(work: Place, target: Place, files: list[str], index: bytes) ->
             os.replace((work / name).path, (target / name).path)
         sync_folder(target)
         os.replace((work / INDEX).path, (target / INDEX).path)
-        sync_folder(target)
+        _confirm(target, target)
     # The save stands from here on. What cannot be deleted now goes with the next save.
     with contextlib.suppress(OSError):
         for name in target.names():
@@ -148,7 +149,7 @@ def swap_in(new: Place, target: Place) -> None:
         if in_the_way:
             _rename(displaced(target), target)
         raise
-    sync_folder(target.parent)
+    _confirm(target.parent, target)
     if in_the_way:
         with contextlib.suppress(OSError):
             remove(displaced(target))
@@ -190,11 +191,21 @@ def sync_folder(folder: Place) -> None:
         return
     descriptor = os.open(folder.path, os.O_RDONLY)
     try:
-        # Some network and FUSE file systems cannot sync a folder.
-        with contextlib.suppress(OSError):
-            os.fsync(descriptor)
+        os.fsync(descriptor)
+    except OSError as error:
+        # Any other error says only that this network or FUSE file system cannot sync a folder.
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
     finally:
         os.close(descriptor)
+
+
+def _confirm(folder: Place, target: Place) -> None:
+    """Sync the rename that committed `target`. If that fails, the old files must stay."""
+    try:
+        sync_folder(folder)
+    except OSError as error:
+        raise CheckpointError(f"{target} was written, but the disk did not confirm it: {error}") from error
 
 
 def _rename(source: Place, target: Place) -> None:

@@ -1,25 +1,13 @@
 """Host memory for tensors on their way to or from a file."""
 
-import contextlib
-import math
-import mmap
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
-
 
 def host_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`torch.empty` on the CPU. Filling fresh memory is mostly page faults, so a large tensor asks for huge pages."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    pages = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE, 0, size // _HUGE_PAGE * _HUGE_PAGE)
-    return torch.frombuffer(pages, dtype=dtype, count=math.prod(shape)).view(tuple(shape)).detach()
+    return torch.empty(tuple(shape), dtype=dtype, device="cpu")
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

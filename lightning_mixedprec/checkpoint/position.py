@@ -95,6 +95,8 @@ class Position:
             randomness.restore(self._resuming["rng"], device, fit_loop.train_loaders(trainer))
             randomness.draw_seeds(self._resuming["skipped_seeds"])
         self._new_loaders, self._epoch = [], None
+        if self._undo is not None:  # a tuner trains before the run does
+            self._undo()
         self._undo = fit_loop.around_epoch_start(trainer, lambda *args: self._start_epoch(trainer, *args))
 
     def stop(self) -> None:
@@ -118,14 +120,16 @@ class Position:
                 f"The checkpoint was saved {done} batches into an epoch, and this training loader cannot be brought"
                 " back to that batch, so it starts from its first. Give it state_dict and load_state_dict methods."
             )
-        if trainer.current_epoch > 0:
+        if done:
+            self._at_iter = None
+        elif trainer.current_epoch > 0 and (saved or fit_loop.will_make_iterator(trainer)):
             every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-            if saved and done == 0 and every and trainer.current_epoch % every == 0 and not reloaded:
+            if saved and every and trainer.current_epoch % every == 0 and not reloaded:
                 randomness.draw_seeds(randomness.seeds_drawn_by(loaders))
             self._at_iter = randomness.capture(device, loaders)
-            if saved and done == 0 and any(hasattr(loader, "load_state_dict") for loader in loaders):
+            if saved and any(hasattr(loader, "load_state_dict") for loader in loaders):
                 randomness.draw_seeds(randomness.seeds_drawn_by(loaders))
-            elif saved and done == 0:
+            elif saved:
                 iter(fetcher)
         start()
         self._epoch = {

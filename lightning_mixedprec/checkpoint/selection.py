@@ -77,7 +77,9 @@ def select(
         )
     if dtype is None:
         stored = [weights[name].dtype for name in inside.values() if rows.get(name, {}).get("kind") != "buffer"]
-        dtype = getattr(torch, model["published_dtype"]) if model["published_dtype"] else max(stored, key=stored.count)
+        dtype = (
+            getattr(torch, model["published_dtype"]) if model["published_dtype"] else max(set(stored), key=stored.count)
+        )
     protected = [*model["fp32_always"], *(model["fp32_in_fp16"] if dtype == torch.float16 else ())]
     tied = {
         alias

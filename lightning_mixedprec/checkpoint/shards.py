@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec._private.dcp import shard_offsets
@@ -20,9 +22,18 @@ def is_owner(tensor: Tensor, rank: int) -> bool:
     if not isinstance(tensor, DTensor):
         return rank == 0
     position = tensor.device_mesh.get_coordinate()
-    return position is not None and all(
-        index == 0 for index, placement in zip(position, tensor.placements, strict=True) if placement.is_replicate()
+    # Beside tensor parallelism, a weight's mesh may be one of several that hold the same values.
+    return (
+        position is not None
+        and _has_rank_zero(tensor.device_mesh)
+        and all(
+            index == 0 for index, placement in zip(position, tensor.placements, strict=True) if placement.is_replicate()
+        )
     )
+
+
+def _has_rank_zero(mesh: DeviceMesh) -> bool:
+    return mesh.size() == dist.get_world_size() or bool((mesh.mesh == 0).any())
 
 
 def built_like(reference: Tensor, read: Callable[[Sequence[int], Sequence[int]], Tensor]) -> Tensor:

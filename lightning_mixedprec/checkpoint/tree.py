@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.checkpoint.failures import CheckpointError
+from lightning_mixedprec.planning.layout import like, local
 
 Path = tuple[str | int, ...]
 
@@ -35,6 +36,8 @@ def split(
                 return value
         if value.is_meta and not allow_meta:
             raise CheckpointError(f"{'.'.join(map(str, path))} is on the meta device, so it has no values to save.")
+        if isinstance(value, DTensor) and type(local(value)) not in (Tensor, nn.Parameter):
+            value = like(value, _unwrapped(local(value), path))
         match path:
             case ("optimizer_states", int(number), "state", str(index), *rest) if index.isdigit():
                 if number < len(names) and int(index) < len(names[number]):
@@ -46,6 +49,19 @@ def split(
         return {_HOLE: key}
 
     return rebuild(checkpoint, (), take), tensors
+
+
+def _unwrapped(shard: Any, path: Path) -> Tensor:
+    """The values of a shard whose class only wraps them, as FP8 training weights do."""
+    names = shard.__tensor_flatten__()[0] if hasattr(shard, "__tensor_flatten__") else []
+    inner = [getattr(shard, name) for name in names]
+    plain = [tensor for tensor in inner if (tensor.shape, tensor.dtype) == (shard.shape, shard.dtype)]
+    if len(plain) != 1 or type(plain[0]) is not Tensor:
+        raise CheckpointError(
+            f"{'.'.join(map(str, path))} is sharded as a {type(shard).__name__}, and quantized shards cannot be saved"
+            " exactly. Use an optimizer with plain state, such as MasterAdamW with bf16 moments."
+        )
+    return plain[0]
 
 
 def join(skeleton: dict[str, Any], tensor: Callable[[str], Any]) -> dict[str, Any]:

@@ -24,6 +24,17 @@ def canonical_state(module: nn.Module) -> dict[str, Any]:
     return _with_versions(renamed, {canonical(path): entry for path, entry in _versions(state).items()})
 
 
+def check_planned(module: nn.Module, plan: Plan) -> None:
+    """A sharded checkpoint is read into the model's layout, so its hook runs after sharding."""
+    shapes = {names[0]: tuple(parameter.shape) for parameter, names in parameter_aliases(module).items()}
+    if late := [name for name, shape in shapes.items() if name not in plan or plan[name].shape != shape]:
+        raise CheckpointError(
+            f"{some(late)} appeared or changed shape after the model was sharded, probably in on_load_checkpoint."
+            " Build the whole model in __init__ or configure_model, or resume from a single file, which"
+            " consolidate(path, file) makes."
+        )
+
+
 def load_weights(
     module: nn.Module,
     saved: Mapping[str, Any],

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from lightning_mixedprec.checkpoint import CheckpointError
-from lightning_mixedprec.cli import export, inspect
+from lightning_mixedprec.cli import compare, export, inspect, plan
 
 # Each has `add_parser(subparsers)`, which sets `run` to a function of the parsed arguments.
-_COMMANDS = (inspect, export)
+_COMMANDS = (plan, inspect, export, compare)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,18 +13,20 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_mixedprec.checkpoint import CheckpointError, frozen, full, loading, window
+from lightning_mixedprec.checkpoint import frozen, full, loading, window
 from lightning_mixedprec.checkpoint.optimizers import detached_state, load_optimizers
 from lightning_mixedprec.checkpoint.position import Position
 from lightning_mixedprec.checkpoint.record import make_record
 from lightning_mixedprec.checkpoint.saving import FORMATS, Saver
 from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.checkpoint.tree import RECORD
-from lightning_mixedprec.checkpoint.weights import canonical_state, load_weights
+from lightning_mixedprec.checkpoint.weights import canonical_state, check_planned, load_weights
 from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.values import parse_bool, parse_choice
 
 
@@ -36,6 +38,12 @@ class CheckpointingStrategy(ParallelStrategy):
 
         @property
         def cpu_group(self) -> dist.ProcessGroup | None: ...
+
+        @property
+        def shard_mesh(self) -> DeviceMesh | None: ...
+
+        @property
+        def plan(self) -> Plan | None: ...
 
         def prepare_model(self) -> None: ...
 
@@ -125,17 +133,21 @@ class CheckpointingStrategy(ParallelStrategy):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module = self._prepared()
+        if self.shard_mesh is not None and self.plan is not None:
+            check_planned(module, self.plan)
         self._note_baseline()
         lines = load_weights(
             module,
             checkpoint["state_dict"],
             checkpoint.get(RECORD, {}),
-            plan=getattr(self, "plan", None),
+            plan=self.plan,
             master_seeds=self.master_seeds,
             team=self._team(),
             strict=strict,
             training=self._trainer.state.fn == TrainerFn.FITTING,
         )
+        if "current_model_state" in checkpoint and checkpoint.get("optimizer_states"):
+            self.master_seeds.clear()  # those were WeightAveraging's averages, not the masters
         for line in lines:
             rank_zero_info(line)
 
@@ -173,7 +185,7 @@ class CheckpointingStrategy(ParallelStrategy):
         self._position.stop()
         try:
             self._saver.close()
-        except CheckpointError as error:
+        except RuntimeError as error:
             # Training has waited for its saves unless it failed, and that failure must stay the one that is raised.
             rank_zero_warn(str(error))
         super().teardown()
@@ -217,7 +229,7 @@ class CheckpointingStrategy(ParallelStrategy):
             self._baseline = frozen.baseline(self._checkpointed, self._team())
 
     def _with_record(self, checkpoint: dict[str, Any], team: Team) -> dict[str, Any]:
-        module, plan = self._checkpointed, getattr(self, "plan", None)
+        module, plan = self._checkpointed, self.plan
         resumable = "optimizer_states" in checkpoint
         record = make_record(module, plan, self.optimizers if resumable else [], team.size)
         checkpoint = {**checkpoint, RECORD: record}

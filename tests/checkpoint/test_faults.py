@@ -124,7 +124,7 @@ def test_a_disk_that_fills_at_any_stage_is_an_error_on_every_rank_and_loses_noth
         return outcomes
 
     first, second = ranks(2, story)
-    assert first == second and set(first) == {(True, "old"), (None, "new")}
+    assert first == second and set(first) == {(True, "old"), (True, "new"), (None, "new")}
 
 
 @contextlib.contextmanager

@@ -4,7 +4,9 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_mixedprec import MasterAdamW
@@ -184,6 +186,26 @@ def test_replicas_write_each_shard_once_and_resume_without_them(ranks, tmp_path)
     saved = ranks(2, run, strategy={"replicate_size": 2}, save=tmp_path / "a")[0]
     assert min(file.stat().st_size for file in (tmp_path / "a").glob("*.distcp")) == 0
     assert differences(ranks(2, restored, tmp_path / "a")[0], saved) == []
+
+
+class Split(Net):
+    def __init__(self, parallel, seed=0):
+        super().__init__(noisy=False, seed=seed)
+        self.parallel = parallel
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(5, 10), nn.Linear(10, 5)) for _ in range(2)))
+
+    def configure_model(self):
+        for block in self.blocks if self.parallel else ():
+            styles = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+            parallelize_module(block, self.device_mesh["tensor_parallel"], styles)
+
+
+def test_tensor_parallel_shards_resume_on_one_rank_and_back(ranks, tmp_path):
+    options = {"strategy": {"tensor_parallel_size": 2}, "limit_train_batches": 1}
+    saved = ranks(4, lambda: run(Split(True), save=tmp_path / "four", **options))[0]
+    assert differences(restored(tmp_path / "four", Split(False, seed=1)), saved) == []
+    saved = run(Split(False), save=tmp_path / "one")
+    assert differences(ranks(4, lambda: restored(tmp_path / "one", Split(True, seed=1), **options))[0], saved) == []
 
 
 def wrapped(how):

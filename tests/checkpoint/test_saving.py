@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -197,6 +198,29 @@ def test_a_save_that_would_hold_half_a_tensor_is_refused_on_every_rank(ranks, tm
     assert all("on every rank" in error for error in ranks(2, story, OneRankDrops))
     assert all("inside an object" in error for error in ranks(2, story, Hides))
     assert os.listdir(tmp_path) == []
+
+
+def test_a_hook_may_reshape_the_model_from_a_single_file_and_is_told_so_from_a_folder(ranks, tmp_path):
+    class Growing(Net):
+        def on_load_checkpoint(self, checkpoint):
+            self.unused = torch.nn.Linear(5, len(checkpoint["state_dict"]["unused.bias"]))
+
+    def story():
+        module = Net()
+        module.unused = torch.nn.Linear(5, 4)
+        saved = run(module, save=tmp_path / "a")
+        whole = consolidate(tmp_path / "a", tmp_path / f"whole-{rank()}")
+        return differences(restored(whole, Growing()), saved), refusal(restored, tmp_path / "a", Growing())
+
+    for changed, error in ranks(2, story):
+        assert changed == [] and "consolidate(path, file)" in error
+
+
+def test_the_learning_rate_finder_puts_the_weights_back(tmp_path):
+    module, trainer = Net(), make_trainer(default_root_dir=tmp_path)
+    module.lr = 0.01
+    Tuner(trainer).lr_find(module, loader(), num_training=3, update_attr=False)
+    assert differences(module.state_dict(), Net().state_dict()) == [] and os.listdir(tmp_path) == []
 
 
 def test_a_trainable_only_checkpoint_leaves_out_just_what_a_new_run_rebuilds(ranks, tmp_path):

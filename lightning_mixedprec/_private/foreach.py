@@ -17,7 +17,12 @@ def _alike(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
 
 def multiply(tensors: Iterable[Tensor], factor: float) -> None:
     for bucket in _alike(tensors):
-        torch._foreach_mul_(bucket, factor)
+        if bucket[0].is_cpu:
+            # Here foreach is only a loop, and one that first rounds the factor to the tensors' 16 bits.
+            for tensor in bucket:
+                tensor.mul_(factor)
+        else:
+            torch._foreach_mul_(bucket, factor)
 
 
 def copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -23,14 +23,12 @@ class Accumulation:
     def adding(self, parameters: Sequence[Tensor], scale: float, *, maybe_edited: bool) -> Iterator[None]:
         """Surrounds a backward pass of a loss that was multiplied by `scale`."""
         self.rescale(parameters, scale)
-        set_aside = self._set_aside(parameters, maybe_edited)
+        self._move_into_sums(parameters, maybe_edited)
         yield
         with torch.no_grad():
-            for parameter, gradient in set_aside.items():
+            for parameter, total in self._sums.items():
                 if parameter.grad is not None:
-                    self._sums[parameter] += local(parameter.grad)
-                    local(gradient).copy_(self._sums[parameter])
-                parameter.grad = gradient
+                    local(parameter.grad).copy_(total.add_(local(parameter.grad)))
 
     def rescale(self, parameters: Sequence[Tensor], scale: float) -> None:
         """Make the gradients carry `scale`. Between powers of two this is exact."""
@@ -53,7 +51,7 @@ class Accumulation:
             self._sums.pop(parameter, None)
 
     @torch.no_grad()
-    def _set_aside(self, parameters: Sequence[Tensor], maybe_edited: bool) -> dict[Tensor, Tensor]:
+    def _move_into_sums(self, parameters: Sequence[Tensor], maybe_edited: bool) -> None:
         gradients = {
             p: p.grad for p in parameters if p.grad is not None and p.dtype in HALF_DTYPES and not p.grad.is_sparse
         }
@@ -64,5 +62,5 @@ class Accumulation:
                 total = shown.float()
             elif maybe_edited:
                 total = torch.where(total.to(shown.dtype) == shown, total, shown)
-            self._sums[parameter], parameter.grad = total, None
-        return gradients
+            self._sums[parameter] = total
+            shown.zero_()

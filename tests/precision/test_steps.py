@@ -319,6 +319,23 @@ def test_micro_batches_sum_in_fp32_under_bf16_storage(ranks, size, manual):
     assert ranks(size, run)[0] == [1.125, 1.125]
 
 
+def test_under_bf16_accumulation_only_a_parameter_that_no_micro_batch_used_has_no_state(ranks):
+    class Sometimes(Task):
+        def __init__(self):
+            super().__init__(optimizer=MasterAdamW)
+            self.early, self.never = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def loss(self, x, y, index):
+            return super().loss(x if index else self.early(x), y, index)
+
+    def run():
+        module, trainer = Sometimes(), make_trainer("bf16-true", accumulate_grad_batches=3)
+        trainer.fit(module, loader(batches(3)))
+        return ["step" in trainer.optimizers[0].state[layer.weight] for layer in (module.early, module.never)]
+
+    assert ranks(2, run) == [[True, False]] * 2
+
+
 def test_an_epoch_mean_of_a_bf16_constant_is_that_constant():
     class Logging(Task):
         def training_step(self, batch, index):
@@ -365,7 +382,9 @@ def test_the_plugin_works_alone_and_raises_a_bf16_model(ranks, size, strategy):
         return make().float()
 
     data = poisoned(batches(4), 1, row=1)
-    results = ranks(size, fit, make, data, precision="16-mixed", plugin=SMALL_SCALE, strategy=strategy, gradient_clip_val=0.5)
+    results = ranks(
+        size, fit, make, data, precision="16-mixed", plugin=SMALL_SCALE, strategy=strategy, gradient_clip_val=0.5
+    )
     assert {value.dtype for value in results[0].values()} == {torch.float32}
     assert_same_training(results, plain_loop(oracle, data, clip=0.5), weights(oracle()), 0.02)
 
@@ -397,7 +416,14 @@ def test_auto_picks_16_bits_only_where_the_hardware_has_them():
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"precision": "8-mixed"}, {"init_scale": 0}, {"growth_factor": 1}, {"backoff_factor": "2"}, {"growth_interval": 0}, {"matmul_precision": "low"}],
+    [
+        {"precision": "8-mixed"},
+        {"init_scale": 0},
+        {"growth_factor": 1},
+        {"backoff_factor": "2"},
+        {"growth_interval": 0},
+        {"matmul_precision": "low"},
+    ],
     ids=str,
 )
 def test_a_bad_argument_is_named(arguments):

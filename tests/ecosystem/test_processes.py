@@ -68,13 +68,13 @@ def test_a_notebook_forks_its_ranks_and_gets_the_fp32_weights_back(tmp_path):
 def test_importing_loads_no_extra_and_no_slow_part_of_torch():
     program = """
         import sys
-        sys.modules.update(dict.fromkeys(["transformers", "peft", "safetensors", "torchao", "triton", "jsonargparse"]))
         import lightning
         before = set(sys.modules)
         import lightning_mixedprec
         print(*{name.partition(".")[0] for name in set(sys.modules) - before})
         for name in lightning_mixedprec.__all__:
             getattr(lightning_mixedprec, name)
+        print(*{"transformers", "peft", "safetensors", "torchao", "jsonargparse"} & set(sys.modules) - before)
     """
     assert python("-c", textwrap.dedent(program)).split() == ["lightning_mixedprec"]
 

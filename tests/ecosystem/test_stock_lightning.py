@@ -133,12 +133,15 @@ def test_torch_optimizers(ranks, name):
 
 
 def test_muon_matches_to_the_rounding_of_its_bf16_iteration(ranks):
-    def make():
-        return Task(
-            optimizer=lambda parameters: torch.optim.Muon([p for p in parameters if p.ndim == 2 and len(p) > 1])
-        )
+    class Wide(Task):
+        def loss(self, x, y, index):
+            return (self.model(x) - x.flip(1)).square().mean()
 
-    assert_same_training(ranks(2, fit, make, DATA), plain_loop(make, DATA), weights(make()))
+    def make():
+        return Wide(lambda: nn.Linear(8, 8, bias=False), torch.optim.Muon)
+
+    data = batches(3, size=64)
+    assert_same_training(ranks(2, fit, make, data), plain_loop(make, data), weights(make()))
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])

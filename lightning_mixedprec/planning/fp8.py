@@ -100,4 +100,4 @@ def _heads(modules: Mapping[str, nn.Module], layers: Mapping[str, nn.Module], pl
     heads.update(
         path for path in layers if path.endswith("lm_head") or embedded.intersection(layers[path].parameters())
     )
-    return heads.union(outside[-1:]) if not heads else heads
+    return heads or set(outside[-1:])

@@ -29,6 +29,7 @@ class Row:
     rule: str
     protected: bool = False
     lowered: bool = False  # frozen for good, and stored in fewer bits than it arrived in
+    split: int = 1  # over how many ranks tensor parallelism has divided it, before sharding
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Plan:
         """How many elements of the tensor the first rank holds. No rank holds more."""
         if row.group is None:
             return math.prod(row.shape)
-        return math.ceil(row.shape[0] / self.mesh.shard) * math.prod(row.shape[1:])
+        return math.ceil(math.ceil(row.shape[0] / self.mesh.shard) * math.prod(row.shape[1:]) / row.split)
 
     def budget(
         self,

@@ -3,8 +3,8 @@
 Note [The skip decision]
     Every rank adds the squares of its shards into one all-reduce over all ranks. An inf or NaN anywhere makes the sum
     non-finite everywhere, so the norm is also the skip decision, and all ranks take the same one. The same vector
-    carries a used bit for each parameter, a signature of the collectives that the rank ran, and the gradients of the
-    few parameters that are not sharded.
+    carries a used bit for each parameter, a signature of the collectives that the rank ran, whether it got a SIGTERM,
+    and the gradients of the few parameters that are not sharded.
 """
 
 import math
@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec._private.foreach import multiply, sum_of_squares
+from lightning_mixedprec._private.sigterm import StopFlag
 from lightning_mixedprec.planning.layout import local
 
 _SIGNATURE_BITS = 32
@@ -29,6 +30,7 @@ class Peers(Protocol):
     """What the plugin needs from a strategy that shards."""
 
     device: torch.device
+    stop: StopFlag
 
     def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
         """Surrounds a backward pass, after which the shards hold their gradients."""
@@ -69,7 +71,7 @@ def read_norm(parameters: Sequence[Tensor], peers: Peers | None) -> float:
     whole = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
     shards = (p.grad for p in parameters if p.grad is not None and isinstance(p, DTensor))
     unused, signature = peers.take_unused(parameters), peers.take_signature()
-    flags = [signature >> bit & 1 for bit in range(_SIGNATURE_BITS)]
+    flags = [peers.stop.raised, *(signature >> bit & 1 for bit in range(_SIGNATURE_BITS))]
     flags += [parameter.grad is not None and parameter not in unused for parameter in parameters]
     dtype = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in parameters) else torch.float32
     pieces = [
@@ -82,8 +84,10 @@ def read_norm(parameters: Sequence[Tensor], peers: Peers | None) -> float:
     header, means = vector[: 1 + len(flags)], vector[1 + len(flags) :]
     if whole:
         header[0] += means.square().sum()
-    squares, *counts = header.tolist()
+    squares, stopping, *counts = header.tolist()
 
+    if stopping:
+        peers.stop.on_agreement()
     if any(0 < votes < world for votes in counts[:_SIGNATURE_BITS]):
         raise peers.mismatch()
     for parameter, mean in zip(whole, means.split([len(piece) for piece in pieces[2:]]), strict=False):

@@ -1,6 +1,6 @@
 """Running code around a module's `forward` without a wrapper module, so that names and classes stay as they are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -12,6 +12,9 @@ class _Override(partial[Any]):
 
     had_own: bool
 
+    def as_method(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, **kwargs)
+
 
 def override_forward(module: nn.Module, around: Callable[..., Any], *settings: Any) -> None:
     """Make `module.forward(...)` call `around(forward, *settings, ...)`."""
@@ -21,9 +24,21 @@ def override_forward(module: nn.Module, around: Callable[..., Any], *settings: A
     vars(module)["forward"] = override
 
 
+def make_methods(modules: Iterable[nn.Module]) -> None:
+    """torch.compile tells replaced `forward`s apart by identity, but methods only by their code."""
+    for module in modules:
+        if isinstance(override := _own_forward(module), _Override):
+            vars(module)["forward"] = override.as_method
+
+
+def _own_forward(module: nn.Module) -> Any:
+    forward = vars(module).get("forward")
+    return getattr(forward, "__self__", forward)
+
+
 def remove_overrides(root: nn.Module) -> None:
     for module in root.modules():
-        while isinstance(override := vars(module).get("forward"), _Override):
+        while isinstance(override := _own_forward(module), _Override):
             vars(module)["forward"] = override.args[0]
             if not override.had_own:
                 del vars(module)["forward"]

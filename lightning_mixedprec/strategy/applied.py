@@ -24,7 +24,7 @@ from lightning_mixedprec.precision.regions import install_regions
 from lightning_mixedprec.precision.storage import store_buffers
 from lightning_mixedprec.strategy.activation_checkpointing import apply_activation_checkpointing, checkpoint_targets
 from lightning_mixedprec.strategy.buffers import BufferSync, move_buffers
-from lightning_mixedprec.strategy.compile import apply_compile
+from lightning_mixedprec.strategy.compile import apply_compile, share_compiled_code
 from lightning_mixedprec.strategy.experts import install_expert_averaging
 from lightning_mixedprec.strategy.filling import fill_blanks
 from lightning_mixedprec.strategy.gates import DirectCalls, install_autocast_gates, install_session_gates
@@ -107,6 +107,8 @@ class Applied:
             recipe.own.finish(root)
             self._undo = [handle.remove for handle in install_session_gates(root, plan, self.session)]
             self._undo += install_exits(root, self.session)
+        if recipe.compile_blocks is not None:
+            share_compiled_code(root, plan)
         self.names = parameter_names(root)
         vars(root)[_ATTRIBUTE] = self
 

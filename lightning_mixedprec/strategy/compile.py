@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_mixedprec.planning.names import modules_by_path
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.precision.overrides import override_forward
+from lightning_mixedprec.precision.overrides import make_methods, override_forward
 
 
 def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any]) -> None:
@@ -19,6 +19,12 @@ def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any]) -> No
     compiled = torch.compile(_call, **options)
     for block in dict.fromkeys(modules[path] for path in plan.blocks):
         override_forward(block, compiled)
+
+
+def share_compiled_code(root: nn.Module, plan: Plan) -> None:
+    """Call this once all overrides are in place. Without it each block is compiled anew."""
+    modules = modules_by_path(root)
+    make_methods(inner for path in plan.blocks for inner in modules[path].modules() if inner is not modules[path])
 
 
 def _call(forward: Any, /, *args: Any, **kwargs: Any) -> Any:

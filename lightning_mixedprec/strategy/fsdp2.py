@@ -266,6 +266,8 @@ class FSDP2Strategy(RanksStrategy):
         if trainer.state.fn == "fit":
             if self.reduce_every == "step" and not self._checkpointed.automatic_optimization:
                 raise SetupError('reduce_every="step" needs automatic optimization. Leave it out.')
+            if session and self.is_distributed:
+                self._until_teardown.callback(session.stop.take_over(trainer))
             self.setup_optimizers(trainer)
             self._thaws = ThawCheck(trainer)
         self.setup_precision_plugin()

@@ -99,7 +99,18 @@ class OwnLayout:
         outermost = {path for path in paths if paths.isdisjoint(lineage(path)[:-1])}
         return paths - (outermost & outer) if len(paths) > 1 else set()
 
-    def check(self, plan: Plan) -> None:
+    def completed(self, plan: Plan) -> Plan:
+        """`plan`, told of the tensor-parallel weights."""
+        self._check(plan)
+        counts = {
+            name: mesh.shape[-1]
+            for name, (mesh, placements) in self.splits.items()
+            if spans(mesh, "tensor") and not placements[-1].is_replicate()
+        }
+        rows = (replace(row, split=counts[row.name]) if row.name in counts else row for row in plan.rows)
+        return replace(plan, rows=tuple(rows))
+
+    def _check(self, plan: Plan) -> None:
         """Refuse a plan that goes against the module's own calls."""
         for group in self.groups:
             policy = group.call.policy

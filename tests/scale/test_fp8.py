@@ -29,10 +29,11 @@ from tests.training import (
 
 float8 = pytest.importorskip("torchao.float8")
 FP8 = "transformer-engine"
+WIDE = partial(Task, Wide)
 LAYERS = tuple(f"model.layers.{index}.{name}" for index in range(2) for name in ("up", "down"))
 
 
-def train(data, precision=FP8, plugin=None, *, save=None, load=None, make=partial(Task, Wide), **options):
+def train(data, precision=FP8, plugin=None, *, save=None, load=None, make=WIDE, **options):
     module, callbacks = make(), [MasterWeightGuard(), GradientMonitor()]
     trainer = make_trainer(precision, plugin=plugin or {}, callbacks=callbacks, gradient_clip_val=1.0, **options)
     trainer.fit(module, Dealt(data), ckpt_path=load)

@@ -54,6 +54,8 @@ def train(name, data, *, optimizer=None, strategy=None, save=None, load=None, ca
     )
     trainer.fit(module, Dealt(data), ckpt_path=load)
     assert trainer.train_dataloader.sampler.num_replicas == data_ranks
+    held = sum(parameter.to_local().nbytes for parameter in module.parameters())
+    assert trainer.global_rank or held == trainer.strategy.plan.budget().weights
     if save:
         trainer.save_checkpoint(save)
     return weights(module), logged.column("grad_norm"), trainer.precision_plugin.counts.skipped_steps

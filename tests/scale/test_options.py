@@ -53,7 +53,8 @@ def test_the_count_sees_a_read_and_a_collective_that_a_module_adds(ranks):
     class Chatty(Task):
         def training_step(self, batch, index):
             loss = super().training_step(batch, index)
-            self.trainer.strategy.reduce(loss.detach().clone()).item()
+            torch.distributed.all_reduce(total := loss.detach().clone())
+            total.item()
             return loss
 
     assert ranks(2, lambda: counted(Chatty()))[0] == ({"gather": 5, "reduce_scatter": 3, "all_reduce": 2}, 2)

@@ -1,0 +1,123 @@
+"""Real launchers over loopback: several nodes, and jobs in which one rank fails."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import lightning as L
+import psutil
+import pytest
+import torch
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from tests.ranks import free_port
+from tests.scale.launched import STEPS
+from tests.training import Task, assert_close, batches, loader, make_trainer, plain_loop
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = ["-m", "tests.scale.launched"]
+# Far below the 30 minutes that a collective would wait.
+PROMPTLY = 60
+
+
+def torchrun(port, node=0, nodes=1):
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return ["-m", "torch.distributed.run", *address, f"--nnodes={nodes}", f"--node-rank={node}", "--nproc-per-node=2"]
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Runs commands side by side, each with its own environment. Returns their exit codes and all that they printed."""
+    started = []
+
+    def run(*commands):
+        log = tmp_path / "log"
+        with log.open("a") as stream:
+            for arguments, variables in commands:
+                environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
+                options = {"cwd": ROOT, "env": environment, "stdout": stream, "stderr": stream}
+                started.append(subprocess.Popen([sys.executable, *map(str, arguments)], **options))
+        return [process.wait(240) for process in started], log.read_text()
+
+    yield run
+    for process in (process for process in started if process.poll() is None):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            child.kill()
+        process.kill()
+
+
+def assert_two_nodes_trained(folder):
+    ended = [torch.load(folder / f"{rank}.pt") for rank in range(4)]
+    assert_close([rank["weights"] for rank in ended], plain_loop(Task, batches(STEPS), clip=0.5))
+    assert [(rank["node"], rank["shard_ranks"]) for rank in ended] == [(0, [0, 1])] * 2 + [(1, [2, 3])] * 2
+
+
+def test_two_torchrun_launchers_shard_within_a_node_and_replicate_across(launch, tmp_path):
+    port = free_port()
+    codes, log = launch(*(([*torchrun(port, node, 2), *SCRIPT, tmp_path, "--nodes=2"], {}) for node in range(2)))
+    assert codes == [0, 0], log
+    assert_two_nodes_trained(tmp_path)
+
+
+def slurm(rank, port, tasks_per_node=2):
+    """What `srun` tells a task."""
+    place = {"PROCID": rank, "LOCALID": rank % 2, "NODEID": rank // 2, "NTASKS": 2 * tasks_per_node, "NNODES": 2}
+    job = {"NTASKS_PER_NODE": tasks_per_node, "JOB_NAME": "train", "JOB_ID": 7, "NODELIST": "127.0.0.1"}
+    return {f"SLURM_{name}": str(value) for name, value in (place | job).items()} | {"MASTER_PORT": str(port)}
+
+
+def test_four_slurm_tasks_on_two_nodes(launch, tmp_path):
+    port = free_port()
+    codes, log = launch(*(([*SCRIPT, tmp_path, "--nodes=2"], slurm(rank, port)) for rank in range(4)))
+    assert codes == [0] * 4, log
+    assert_two_nodes_trained(tmp_path)
+
+
+def test_fewer_slurm_tasks_than_devices_is_refused():
+    os.environ.update(slurm(0, 1, tasks_per_node=1))
+    with pytest.raises(ValueError, match="ntasks-per-node"):
+        make_trainer(devices=2, num_nodes=2)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fault", "message"),
+    [
+        ("lightning", "raise", "Rank 1 failed with KeyError: 'this batch has no labels'"),
+        ("lightning", "SIGKILL", "Another rank has died|terminated with code -9"),
+        ("torchrun", "raise", "KeyError: 'this batch has no labels'"),
+        ("torchrun", "SIGKILL", "SIGKILL"),
+    ],
+)
+def test_a_failing_rank_ends_the_job_with_its_error(launch, tmp_path, launcher, fault, message):
+    port = free_port()
+    prefix = torchrun(port) if launcher == "torchrun" else []
+    [code], log = launch(([*prefix, *SCRIPT, tmp_path, f"--fault={fault}"], {"MASTER_PORT": str(port)}))
+    assert code != 0 and any(part in log for part in message.split("|")), log
+    for path in tmp_path.glob("*.pid"):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(path.read_text()))
+            while process.status() != psutil.STATUS_ZOMBIE and time.time() < path.stat().st_mtime + PROMPTLY:
+                time.sleep(0.1)
+    assert time.time() - (tmp_path / "fault").stat().st_mtime < PROMPTLY - 5
+
+
+def test_a_sigterm_to_one_rank_stops_all_after_the_same_step(ranks):
+    class Preempt(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 4 and trainer.global_rank == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def run():
+        trainer = make_trainer(callbacks=[Preempt()], accumulate_grad_batches=2)
+        with pytest.raises(SIGTERMException):
+            trainer.fit(Task(), loader(batches(12)))
+        return trainer.global_step
+
+    try:
+        assert ranks(2, run) == [3, 3]
+    finally:
+        ranks.pools[2].close()  # Lightning leaves its signal handlers behind

@@ -1,6 +1,6 @@
 """The ways to run a training step that `step.py` compares. Each trains the same model on the same batches.
 
-A contender tells its `probe` when its backward pass, its update and its whole step have ended.
+A contender tells its `probe` when its set-up, its backward pass, its update and its whole step have ended.
 """
 
 import importlib.util
@@ -60,6 +60,7 @@ def hand_written(job, probe):
     shard_by_hand(model, init_device_mesh(job.device.type, (dist.get_world_size(),)), job.dtype)
     optimizer = fused_adamw(model.parameters())
     scaler = torch.amp.GradScaler(job.device.type, INIT_SCALE, enabled=job.dtype == "fp16")
+    probe.setup_ended()
     for tokens in job.batches:
         loss = model(tokens)
         scaler.scale(loss).backward()
@@ -95,6 +96,7 @@ def accelerate(job, probe):
     )
     model = job.model()
     model, optimizer = accelerator.prepare(model, fused_adamw(model.parameters()))
+    probe.setup_ended()
     for tokens in job.batches:
         loss = model(tokens)
         accelerator.backward(loss)
@@ -113,6 +115,7 @@ class _Report(L.Callback):
         self.probe = probe
 
     def on_train_start(self, trainer, module):
+        self.probe.setup_ended()
         strategy = trainer.strategy
         strategy.backward = partial(_then, strategy.backward, self.probe.backward_ended)
         strategy.optimizer_step = partial(_then, strategy.optimizer_step, self.probe.update_ended)

@@ -24,6 +24,7 @@ class Loop:
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)
             self._wait()
+            self._begun = time.perf_counter()
             contender(job, self)
         except BaseException as error:
             self._error = error
@@ -43,6 +44,9 @@ class Loop:
 
     def _between(self, first, second):
         return first.elapsed_time(second) / 1000 if self.device.type == "cuda" else second - first
+
+    def setup_ended(self):
+        self.setup_seconds = time.perf_counter() - self._begun
 
     def backward_ended(self):
         self._marks.append(self._now())

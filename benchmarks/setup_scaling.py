@@ -1,0 +1,53 @@
+"""How set-up and the overhead of a step grow with the number of parameter tensors, beside a hand-written loop.
+
+    python benchmarks/setup_scaling.py
+
+The tensors are tiny, so all of a step is overhead. Growth is linear if the time for each tensor stays level.
+"""
+
+import argparse
+import statistics
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from contenders import CONTENDERS, Job
+from llama import SHAPES
+from machine import describe, hardware, join_ranks, table
+from turns import Loop
+
+NAMES, WARM_UP, TENSORS_IN_LAYER = ("hand-written", "ours B"), 2, 9
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--tensors", type=int, nargs="+", default=[300, 1000, 3000])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    device, machine = join_ranks(__file__, options.ranks, options.device), hardware()
+    batches = list(torch.randint(64, (WARM_UP + options.rounds, 1, 3), device=device))
+    rows = []
+    for tensors in [30, *options.tensors]:  # the first pays for imports
+        job = Job(replace(SHAPES["tiny"], layers=tensors // TENSORS_IN_LAYER), "bf16", device, batches)
+        loops = {name: Loop(CONTENDERS[name], job) for name in NAMES}
+        for loop in loops.values():
+            loop.advance(WARM_UP)
+        rounds = [{name: loop.advance(1) for name, loop in loops.items()} for _ in range(options.rounds)]
+        count = job.shape.layers * TENSORS_IN_LAYER + 3
+        for name, loop in loops.items():
+            loop.finish()
+            step, update = map(statistics.median, zip(*(times[name] for times in rounds), strict=True))
+            each = {"set-up": loop.setup_seconds, "step": step, "update": update}
+            rows.append(
+                {"": name, "tensors": count, **{f"{k}, µs a tensor": round(v / count * 1e6) for k, v in each.items()}}
+            )
+    if dist.get_rank() == 0:
+        shown = sorted(rows[len(NAMES) :], key=lambda row: row[""])
+        print(f"{dist.get_world_size()} ranks. {describe(machine)}\n\n{table(shown)}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -62,7 +62,9 @@ class Pool:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["lightning_mixedprec.strategy.fsdp2", "tests.ranks"])
+        # A new rank would otherwise spend seconds on the imports that its first optimizer and checkpoint make.
+        lazy = ["torch._dynamo", "torch.distributed.checkpoint"]
+        context.set_forkserver_preload(["lightning_mixedprec.strategy.fsdp2", "tests.ranks", *lazy])
         port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

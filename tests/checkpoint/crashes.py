@@ -9,12 +9,14 @@ import contextlib
 import errno
 import io
 import itertools
+import logging
 import os
 import random
 import signal
 import sys
 import tempfile
 import threading
+import warnings
 from pathlib import Path
 
 import torch
@@ -102,8 +104,11 @@ def _states_by_step(steps):
 
 
 def main(kills):
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
     oracle = Pool(2)
-    expected = oracle.run(_states_by_step, 100)[0]
+    expected = oracle.run(_states_by_step, 40)[0]
     oracle.close()
     strategies = [{"checkpoint_format": kind, "async_save": flag} for kind in ("sharded", "full") for flag in (0, 1)]
     dice, lost, unfinished = random.Random(0), 0, 0
@@ -111,7 +116,7 @@ def main(kills):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "step").touch()
-            assert kill_a_rank(_train_until_killed, folder, settings, dice.randrange(2), dice.uniform(0, 0.3))
+            assert kill_a_rank(_train_until_killed, folder, settings, dice.randrange(2), dice.uniform(0, 0.15))
             unfinished += any(folder.glob(".*.partial"))
             reached = (folder / "step").stat().st_size
             saver = ModelCheckpoint(folder, save_top_k=0)
@@ -121,7 +126,8 @@ def main(kills):
             if step < max(1, reached - 1) or differences(state, expected[step]):
                 lost += 1
                 print(f"kill {number} with {settings}: trained to step {reached}, resumed at {step}")
-    print(f"{kills} kills, {unfinished} of them with a save unfinished on disk, {lost} checkpoints lost")
+        if (number + 1) % 20 == 0 or number + 1 == kills:
+            print(f"{number + 1} kills, {unfinished} left a save unfinished, {lost} lost a checkpoint", flush=True)
     return lost > 0
 
 

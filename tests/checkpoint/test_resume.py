@@ -62,7 +62,6 @@ def test_an_open_accumulation_window_keeps_its_fp32_sums_of_bf16_gradients(ranks
     def story():
         def options():
             module = Net(optimizer=lambda m: MasterAdamW(m.parameters(), lr=0.01))
-            del module.unused
             return {"module": module, "precision": "bf16-true", "accumulate_grad_batches": 4, "strategy": strategy}
 
         unbroken = run(callbacks=[saving(tmp_path / "a", "on_train_batch_end", 3)], **options())

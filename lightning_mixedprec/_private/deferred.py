@@ -115,6 +115,13 @@ def take_origin(tensor: Tensor) -> Any:
     return cell.source if cell else origin
 
 
+def abandon(tensor: Tensor) -> None:
+    """A deferred parameter that has been replaced must neither keep its file mapped nor pass for the weight."""
+    if isinstance(tensor, Deferred):
+        _assign(tensor, tensor.new_empty(0))
+        take_origin(tensor)
+
+
 def _only_casts(tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
     """Naming a device loads, because every strategy but ours moves the model before C++ code reads it."""
     plain = all(

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from lightning_mixedprec.planning import kinds
 from lightning_mixedprec.planning.blocks import find_blocks, group_of_each
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES
+from lightning_mixedprec.planning.fp8 import with_fp8
 from lightning_mixedprec.planning.freeze import FreezeConfig, decide, is_quantized
+from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.names import (
     buffer_aliases,
     lineage,
@@ -34,6 +36,7 @@ def make_plan(
     ranks: int = 1,
     replicate_size: int = 1,
     freeze: FreezeConfig | Mapping[str, Any] | None = None,
+    fp8_exclude: object = None,
     **settings: Any,
 ) -> Plan:
     """The plan that `FSDP2Strategy(**settings)` would apply to `model` on `ranks` ranks.
@@ -45,7 +48,13 @@ def make_plan(
         raise ValueError(f"replicate_size={replicas} does not divide the {ranks} ranks.")
     decisions = decide(model, [FreezeConfig.parse(freeze)])
     mesh = MeshShape(ranks // replicas, replicas)
-    return plan_for(model, parse_precision(precision), Settings.parse(**settings), mesh, decisions)
+    plan = plan_for(model, parse_precision(precision), Settings.parse(**settings), mesh, decisions)
+    exclude = Matcher.parse(fp8_exclude, "fp8_exclude")
+    if plan.precision == "transformer-engine":
+        return with_fp8(plan, model, exclude)
+    if exclude.entries:
+        raise ValueError('fp8_exclude needs precision="transformer-engine". Leave it out.')
+    return plan
 
 
 def plan_for(

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from lightning_mixedprec._private.deferred import take_origin
+from lightning_mixedprec._private.deferred import abandon, take_origin
 from lightning_mixedprec._private.distributed import broadcast_tensors
 from lightning_mixedprec._private.modules import times_written
 from lightning_mixedprec.planning.dtypes import holds_exactly
@@ -35,6 +35,8 @@ def fill_blanks(
     """`blank` names the parameters that are allocated but have no values. Buffers may still be on the meta device."""
     filler = _Filler(root, plan, device, seeds, group)
     origins = {name: origin for name, tensor in filler.tensors.items() if (origin := take_origin(tensor))}
+    for old in replaced:
+        abandon(old)
     hollow = [row for row in plan.rows if filler.tensors[row.name].is_meta]
     views = filler.gather((set(origins), {row.name for row in hollow}))
     in_files, everywhere = views[0][0], set.intersection(*(names for names, _ in views))
@@ -164,7 +166,8 @@ class _Filler:
 
     def _write(self, row: Row, part: Tensor) -> None:
         tensor = self.tensors[row.name]
-        local(tensor).copy_(to_storage(part, row))
+        # Only fp16 can overflow. The others are cast as they are copied, with no temporary.
+        local(tensor).copy_(to_storage(part, row) if row.storage == torch.float16 else part)
         if needs_seed(row, part.dtype):
             seed = like(tensor, part.to(tensor.device, torch.float32, copy=True))
             self.seeds[row.name] = seed if tensor.requires_grad else seed.cpu()

@@ -63,7 +63,9 @@ class Converted(Source):
         self.shape, self.dtype = like.shape, reduce(torch.promote_types, dtypes)
 
     def read(self, rows: slice | None = None) -> Tensor:
-        if rows is not None and rows.start < rows.stop and self.function in (torch.stack, torch.cat) and self.args:
+        if rows is not None and not range(self.shape[0])[rows]:
+            return torch.empty(0, *self.shape[1:], dtype=self.dtype)
+        if rows is not None and self.function in (torch.stack, torch.cat) and self.args:
             parts, *rest = self.args
             dim = (rest[0] if rest else self.kwargs.get("dim", 0)) % len(self.shape)
             if dim:

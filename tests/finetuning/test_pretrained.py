@@ -77,6 +77,20 @@ def test_the_ranks_together_read_each_weight_once(ranks, published, name):
     assert sum(counts) == build(name).num_parameters() and max(counts) < 0.7 * sum(counts)
 
 
+def test_a_rank_may_have_no_rows_of_a_merged_weight(ranks, published):
+    folder = published("mixtral", num_local_experts=1, num_experts_per_tok=1)
+    expected = tensors(hf.MixtralForCausalLM.from_pretrained(folder))
+    assert_identical(ranks(2, filled, lambda: from_pretrained(folder)), expected)
+
+
+def test_a_head_of_another_size_is_new_and_the_rest_is_loaded(ranks, published):
+    folder = published("vit")
+    result, other = ranks(2, filled, lambda: from_pretrained(folder, num_labels=7, ignore_mismatched_sizes=True))
+    assert_identical([other], result)
+    assert result["classifier.weight"].shape == (7, 16)
+    assert_identical([{key: result[f"vit.{key}"] for key in tensors(build("vit").vit)}], tensors(build("vit").vit))
+
+
 def test_replicas_hold_the_same_shards(ranks, published):
     folder = published("mixtral")
     results = ranks(2, filled, lambda: from_pretrained(folder), strategy={"replicate_size": 2})

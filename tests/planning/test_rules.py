@@ -172,6 +172,13 @@ def test_the_nearest_part_decides_and_protection_wins_over_it():
     assert dtypes(plan["head.weight"])[:2] == (fp32, bf16)
 
 
+def test_the_plan_lists_fp8_layers_only_under_that_precision():
+    net = nn.Sequential(Block(32), Block(32))
+    assert set(make_plan(net, "transformer-engine", fp8_exclude="1").fp8) == {"0.up", "0.down"}
+    with pytest.raises(ValueError, match="fp8_exclude needs"):
+        make_plan(net, "bf16-mixed", fp8_exclude="1")
+
+
 def test_a_plan_is_a_value_that_does_not_depend_on_the_device():
     plan = make_plan(Net(), "bf16-mixed", ranks=2, keep_fp32=Block)
     assert plan == make_plan(Net().to("meta"), "bf16-mixed", ranks=2, keep_fp32=Block)

@@ -14,7 +14,7 @@ from functools import partial
 import lightning as L
 import torch
 import torch.distributed as dist
-import torch.testing._internal.distributed.fake_pg  # noqa: F401  (registers the backend)
+import torch.testing._internal.distributed.fake_pg  # registers the backend
 from counting import Collectives, group_size, tensors_in
 from llama import SHAPES, Llama, Pretraining, quiet_trainer
 from machine import be_quiet, table

@@ -2,11 +2,13 @@
 
 import signal
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp_if_available
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch import Trainer
@@ -63,6 +65,17 @@ def set_launcher(strategy: Any, start_method: str) -> None:
         strategy._launcher = _ReturningLauncher(strategy, start_method=start_method)  # type: ignore[arg-type]
     elif not environment.creates_processes_externally:
         strategy._launcher = _SubprocessScriptLauncher(environment, strategy.num_processes, strategy.num_nodes)
+
+
+def abort_groups() -> None:
+    """Give up NCCL's pending collectives, which would keep this process from exiting."""
+    with suppress(RuntimeError):
+        distributed_c10d._abort_process_group()
+
+
+def report_device(root: torch.nn.Module, device: torch.device) -> None:
+    """Set Lightning's `self.device`, which otherwise follows only a call of `module.to`."""
+    _update_properties(root, device=device)
 
 
 def kill_launched_processes(strategy: Any) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_mixedprec._private.distributed import broadcast_tensors
+from lightning_mixedprec._private.distributed import broadcast_tensors, report_device
 from lightning_mixedprec._private.modules import non_persistent
 from lightning_mixedprec.planning.names import buffer_aliases
 
@@ -17,6 +17,7 @@ def move_buffers(root: nn.Module, device: torch.device) -> None:
     for module in root.modules():
         if isinstance(module, Metric) and next(module.parameters(), None) is None:
             module.to(device)
+    report_device(root, device)
 
 
 class BufferSync:

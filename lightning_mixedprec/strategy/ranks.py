@@ -213,3 +213,4 @@ class RanksStrategy(CheckpointingStrategy):
         # NCCL cannot be hung up on, so processes that Lightning started would wait for their time-out.
         if not relay.report(exception) and dist.get_backend() != "gloo":
             private.kill_launched_processes(self)
+            private.abort_groups()

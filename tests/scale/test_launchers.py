@@ -14,6 +14,7 @@ import pytest
 import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_mixedprec import consolidate
 from tests.ranks import free_port
 from tests.scale.launched import STEPS
 from tests.training import Task, assert_close, batches, loader, make_trainer, plain_loop
@@ -34,13 +35,13 @@ def launch(tmp_path):
     """Runs commands side by side, each with its own environment. Returns their exit codes and all that they printed."""
     started = []
 
-    def run(*commands):
+    def run(*commands, program=sys.executable):
         log = tmp_path / "log"
         with log.open("a") as stream:
             for arguments, variables in commands:
                 environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
                 options = {"cwd": ROOT, "env": environment, "stdout": stream, "stderr": stream}
-                started.append(subprocess.Popen([sys.executable, *map(str, arguments)], **options))
+                started.append(subprocess.Popen([program, *map(str, arguments)], **options))
         return [process.wait(240) for process in started], log.read_text()
 
     yield run
@@ -50,35 +51,40 @@ def launch(tmp_path):
         process.kill()
 
 
-def assert_two_nodes_trained(folder):
-    ended = [torch.load(folder / f"{rank}.pt") for rank in range(4)]
-    assert_close([rank["weights"] for rank in ended], plain_loop(Task, batches(STEPS), clip=0.5))
-    assert [(rank["node"], rank["shard_ranks"]) for rank in ended] == [(0, [0, 1])] * 2 + [(1, [2, 3])] * 2
-
-
 def test_two_torchrun_launchers_shard_within_a_node_and_replicate_across(launch, tmp_path):
     port = free_port()
     codes, log = launch(*(([*torchrun(port, node, 2), *SCRIPT, tmp_path, "--nodes=2"], {}) for node in range(2)))
     assert codes == [0, 0], log
-    assert_two_nodes_trained(tmp_path)
+    ended = [torch.load(tmp_path / f"{rank}.pt") for rank in range(4)]
+    assert_close([rank["weights"] for rank in ended], plain_loop(Task, batches(STEPS), clip=0.5))
+    assert [(rank["node"], rank["shard_ranks"]) for rank in ended] == [(0, [0, 1])] * 2 + [(1, [2, 3])] * 2
 
 
-def slurm(rank, port, tasks_per_node=2):
-    """What `srun` tells a task."""
-    place = {"PROCID": rank, "LOCALID": rank % 2, "NODEID": rank // 2, "NTASKS": 2 * tasks_per_node, "NNODES": 2}
-    job = {"NTASKS_PER_NODE": tasks_per_node, "JOB_NAME": "train", "JOB_ID": 7, "NODELIST": "127.0.0.1"}
+def slurm(node, port):
+    """What `srun` tells the one task on each of two nodes."""
+    place = {"PROCID": node, "LOCALID": 0, "NODEID": node, "NTASKS": 2, "NNODES": 2}
+    job = {"NTASKS_PER_NODE": 1, "JOB_NAME": "train", "JOB_ID": 7, "NODELIST": "127.0.0.1"}
     return {f"SLURM_{name}": str(value) for name, value in (place | job).items()} | {"MASTER_PORT": str(port)}
 
 
-def test_four_slurm_tasks_on_two_nodes(launch, tmp_path):
-    port = free_port()
-    codes, log = launch(*(([*SCRIPT, tmp_path, "--nodes=2"], slurm(rank, port)) for rank in range(4)))
-    assert codes == [0] * 4, log
-    assert_two_nodes_trained(tmp_path)
+def test_the_slurm_example_runs_as_one_task_on_each_of_two_nodes(launch, tmp_path):
+    pytest.importorskip("jsonargparse")
+    # In place of SLURM, this srun is the task: the test starts the script once for each.
+    (srun := tmp_path / "srun").write_text(f'#!/bin/sh\nshift 2\nexec "{sys.executable}" "$@"\n')
+    srun.chmod(0o755)
+    command = ["examples/slurm.sh", "--trainer.max_steps=3", "--trainer.accelerator=cpu"]
+    command += [f"--trainer.default_root_dir={tmp_path}", "--trainer.val_check_interval=3"]
+    port, path = free_port(), {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    codes, log = launch(*((command, slurm(node, port) | path) for node in range(2)), program="bash")
+    assert codes == [0, 0], log
+    [folder] = tmp_path.rglob("*.ckpt")
+    consolidate(folder, tmp_path / "whole.pt")
+    mesh = torch.load(tmp_path / "whole.pt")["lightning_mixedprec"]["plan"]["mesh"]
+    assert (mesh["replicate"], mesh["shard"]) == (2, 1)
 
 
 def test_fewer_slurm_tasks_than_devices_is_refused():
-    os.environ.update(slurm(0, 1, tasks_per_node=1))
+    os.environ.update(slurm(0, 1))
     with pytest.raises(ValueError, match="ntasks-per-node"):
         make_trainer(devices=2, num_nodes=2)
 

@@ -8,6 +8,8 @@ from torch import nn
 
 from lightning_mixedprec.planning.names import join, lineage
 
+METRIC_RULE = "part of a metric"
+
 _NORM = re.compile(r"Norm(\dd|\d+|alization)?$", re.IGNORECASE)
 _ROTARY = re.compile(r"Rotary|Ro[Pp][Ee]")
 _ROUTER = re.compile(r"(Router|Gating|Mo[Ee]Gate)$")
@@ -26,6 +28,10 @@ def _is_leaf(module: nn.Module) -> bool:
 
 def is_norm(module: nn.Module) -> bool:
     return any(_NORM.search(kind.__name__) for kind in type(module).__mro__) and _is_leaf(module)
+
+
+def is_metric(module: nn.Module) -> bool:
+    return any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__)
 
 
 def is_rotary(module: nn.Module) -> bool:

@@ -134,7 +134,10 @@ class _Rules:
         part = _nearest(self.parts, names)
         compute = (part and part.compute) or self.default.compute
         protected = lowered = False
-        if is_quantized(tensor) or tensor.is_complex() or tensor.dtype == torch.float64 != self.wide:
+        if not trainable and any(kinds.is_metric(self.modules[path]) for path in lineage(names[0])[:-1]):
+            # A metric's own network, such as FID's, runs on whichever rank and in whichever hook updates it.
+            storage, compute, rule, group = tensor.dtype, tensor.dtype, kinds.METRIC_RULE, None
+        elif is_quantized(tensor) or tensor.is_complex() or tensor.dtype == torch.float64 != self.wide:
             storage, compute, rule = tensor.dtype, tensor.dtype, "kept as it arrived"
         elif reason := _nearest(self.protected, names):
             storage, compute, rule, protected = self.wide, self.wide, f"protected: {reason}", True

@@ -49,7 +49,7 @@ class Updater:
         self._accumulation, self._schedules, self._buffers = Accumulation(), ScheduleHold(), BufferBackup(module)
         self._norm_before_clipping: dict[Optimizer, float] = {}
         self._fresh_norm: float | None = None
-        self._window_open = self._ever_scaled = False
+        self._window_open = self._ever_scaled = self._updating = False
         for optimizer in optimizers:
             check_fp16_storage(optimizer, self.readers.after_backward + self.readers.before_step)
             if isinstance(optimizer, torch.optim.LBFGS) and (peers or isinstance(scale, DynamicScale)):
@@ -57,6 +57,19 @@ class Updater:
                     "LBFGS searches along whole, unscaled gradients, so it works neither on shards nor with fp16 loss "
                     'scaling. Use one device, with precision="32-true" or "bf16-mixed".'
                 )
+        scaled = optimizers if isinstance(scale, DynamicScale) else []
+        self._guards = [
+            optimizer.register_step_pre_hook(self._refuse_own_step)
+            for optimizer in scaled
+            if isinstance(optimizer, Optimizer)
+        ]
+
+    def _refuse_own_step(self, optimizer: Optimizer, *unused: Any) -> None:
+        if not self._updating:
+            raise SetupError(
+                f"{type(optimizer).__name__}.step was called past Lightning, so nothing would unscale the fp16 "
+                "gradients or skip an overflow. Step the wrapper that self.optimizers() or optimizer_step gives you."
+            )
 
     def begin_batch(self) -> None:
         self.records = []
@@ -70,6 +83,8 @@ class Updater:
             self._norm_before_clipping.clear()
 
     def close(self) -> None:
+        for guard in self._guards:
+            guard.remove()
         self._schedules.release()
 
     def pending(self) -> tuple[float, dict[Tensor, Tensor]]:
@@ -141,7 +156,9 @@ class Updater:
                 self._schedules.hold(self.module, optimizer)
                 self._buffers.restore_non_finite()
             else:
+                self._updating = True
                 loss = step_with_factor(optimizer, factor, _Evaluations(loss, evaluate_again), **kwargs)
+                self._updating = False
         self._window_open = False
         self.counts.add(skipped)
         self.records.append(StepRecord(optimizer, norm, scale, skipped, self.scale.update(skipped), flags))

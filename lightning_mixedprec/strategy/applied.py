@@ -23,7 +23,7 @@ from lightning_mixedprec.precision.overrides import remove_overrides
 from lightning_mixedprec.precision.regions import install_regions
 from lightning_mixedprec.precision.storage import store_buffers
 from lightning_mixedprec.strategy.activation_checkpointing import apply_activation_checkpointing, checkpoint_targets
-from lightning_mixedprec.strategy.buffers import BufferSync, move_buffers
+from lightning_mixedprec.strategy.buffers import BufferSync, move_buffers, move_other_state
 from lightning_mixedprec.strategy.compile import apply_compile, share_compiled_code
 from lightning_mixedprec.strategy.experts import install_expert_averaging
 from lightning_mixedprec.strategy.filling import fill_blanks
@@ -97,6 +97,7 @@ class Applied:
         self.replaced, self.seeds = placed.replaced, placed.seeds
         redirect_attributes(root.modules(), self.replaced)
         fill_blanks(root, plan, device, placed.blank, self.seeds, side_group, self.replaced)
+        move_other_state(root, device)
 
         if meshes is None:
             self.direct_calls = install_autocast_gates(root, plan, device.type)

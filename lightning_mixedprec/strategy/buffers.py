@@ -2,22 +2,28 @@
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torchmetrics import Metric
 
-from lightning_mixedprec._private.distributed import broadcast_tensors, report_device
+from lightning_mixedprec._private.distributed import broadcast_tensors
 from lightning_mixedprec._private.modules import non_persistent
 from lightning_mixedprec.planning.names import buffer_aliases
 
 
 def move_buffers(root: nn.Module, device: torch.device) -> None:
-    """Move everything but the parameters, which may be offloaded or too large to move whole."""
+    """Not the parameters, which may be offloaded or too large to move whole."""
     for buffer in buffer_aliases(root):
         if not buffer.is_meta:
             buffer.data = buffer.data.to(device)
-    for module in root.modules():
-        if isinstance(module, Metric) and next(module.parameters(), None) is None:
-            module.to(device)
-    report_device(root, device)
+
+
+def move_other_state(root: nn.Module, device: torch.device) -> None:
+    """Metrics, among others, move tensors of their own in `to`. A module with shards must not get that call."""
+    if any(isinstance(parameter, DTensor) for parameter in root.parameters()):
+        for child in root.children():
+            move_other_state(child, device)
+    else:
+        root.to(device)
 
 
 class BufferSync:

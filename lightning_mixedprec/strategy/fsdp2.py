@@ -35,6 +35,7 @@ from lightning_mixedprec.strategy.checks import (
     check_optimizers,
     convert_sync_batchnorm,
 )
+from lightning_mixedprec.strategy.leaving import with_whole_hyperparameters
 from lightning_mixedprec.strategy.preparing import prepare
 from lightning_mixedprec.strategy.ranks import RanksStrategy
 from lightning_mixedprec.strategy.references import redirect_optimizer
@@ -311,11 +312,11 @@ class FSDP2Strategy(RanksStrategy):
                 raise RuntimeError(f"{advice}\nThe error was: {error}") from error
             raise
 
-    @contextmanager
-    def _stepping(self, training: bool) -> Iterator[None]:
+    def _run_step(self, step: Callable[..., Any], args: Any, kwargs: Any, training: bool = False) -> Any:
         assert self._applied is not None
         with self._explaining(), self._applied.step(training):
-            yield
+            output = step(*args, **kwargs)
+            return self._session.model.without_working_copies(output) if self._session else output
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
@@ -323,23 +324,19 @@ class FSDP2Strategy(RanksStrategy):
         if private.starts_accumulation_window(self._trainer) and not self.precision_plugin.reads_old_gradients:
             # Lightning clears them after the forward pass, when they have added to its peak.
             self._checkpointed.optimizer_zero_grad(self._trainer.current_epoch, 0, self.optimizers[0])
-        with self._stepping(training=True):
-            return super().training_step(*args, **kwargs)
+        return self._run_step(super().training_step, args, kwargs, training=True)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        with self._stepping(training=False):
-            return super().validation_step(*args, **kwargs)
+        return self._run_step(super().validation_step, args, kwargs)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        with self._stepping(training=False):
-            return super().test_step(*args, **kwargs)
+        return self._run_step(super().test_step, args, kwargs)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stepping(training=False):
-            return super().predict_step(*args, **kwargs)
+        return self._run_step(super().predict_step, args, kwargs)
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -390,6 +387,10 @@ class FSDP2Strategy(RanksStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._sync_buffers()
         return super().lightning_module_state_dict()
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        super().save_checkpoint(with_whole_hyperparameters(checkpoint, self._checkpointed), filepath, storage_options)
 
     @override
     def on_train_end(self) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch.distributed as dist
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -22,14 +23,34 @@ def install_exits(root: nn.Module, session: Session) -> list[Callable[[], Any]]:
     for module in root.modules():
         handles.append(module.register_load_state_dict_pre_hook(_accept_whole_tensors))
         methods: dict[str, Callable[..., Any]] = {}
-        if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+        if _holds_shards(module):
             methods["__deepcopy__"] = methods["__reduce_ex__"] = refuse_copy
+        if isinstance(module, nn.RNNBase):
+            # On CUDA it would move the working copies out of the memory that the next gather fills.
+            methods["flatten_parameters"] = _leave_in_place
         if hasattr(type(module), "save_pretrained"):
             methods["save_pretrained"] = partial(_save_pretrained, module, session)
         vars(module).update(methods)
         undo += [partial(vars(module).pop, name) for name in methods]
     vars(session)["__deepcopy__"] = vars(session)["__reduce_ex__"] = refuse_copy
     return [*undo, *(handle.remove for handle in handles)]
+
+
+def _leave_in_place() -> None:
+    pass
+
+
+def with_whole_hyperparameters(checkpoint: dict[str, Any], module: LightningModule) -> dict[str, Any]:
+    """`save_hyperparameters` keeps modules that were arguments. Save its copies from before they were sharded."""
+    saved = checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY)
+    if not isinstance(saved, dict) or not (names := [name for name, value in saved.items() if _holds_shards(value)]):
+        return checkpoint
+    initial = module.hparams_initial
+    return {**checkpoint, module.CHECKPOINT_HYPER_PARAMS_KEY: {**saved, **{name: initial[name] for name in names}}}
+
+
+def _holds_shards(value: object) -> bool:
+    return isinstance(value, nn.Module) and any(isinstance(parameter, DTensor) for parameter in value.parameters())
 
 
 def refuse_copy(*unused: Any) -> NoReturn:

@@ -103,6 +103,15 @@ def test_an_unscaled_backward_in_fp16_is_refused():
         fit(lambda: Direct(None), batches(1), precision="16-mixed")
 
 
+def test_a_step_past_the_plugin_in_fp16_is_refused():
+    class Raw(Task):
+        def optimizer_step(self, epoch, index, optimizer, closure):
+            optimizer.optimizer.step(closure)
+
+    with pytest.raises(ValueError, match="SGD.step was called past Lightning"):
+        fit(Raw, batches(1), precision="16-mixed")
+
+
 class Scheduled(Task):
     def configure_optimizers(self):
         optimizer = adamw(self.parameters())

@@ -15,7 +15,7 @@ from torchmetrics import MeanMetric
 
 from lightning_mixedprec import FSDP2Strategy, MasterAdamW
 from tests.ranks import rank
-from tests.training import Task, assert_close, batches, fit, loader, make_trainer, plain_loop, weights, whole
+from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop, weights, whole
 
 SIZES = pytest.mark.parametrize("size", [1, 2])
 
@@ -190,6 +190,51 @@ def test_one_ranks_error_reaches_the_other_promptly(ranks):
     errors = ranks.errors(2, fit, Failing, batches(5))
     assert "Rank 1 failed with KeyError: 'a missing column'" in errors[0]
     assert time.monotonic() - started < 55  # the pool's collectives time out at 60
+
+
+def test_a_step_may_return_a_view_of_a_weight(ranks):
+    class Prototypes(Task):
+        def predict_step(self, batch, index):
+            return {"row": self.model.stem.weight[index]}
+
+    rows = ranks(2, lambda: [output["row"] for output in make_trainer().predict(Prototypes(), loader(batches(2)))])
+    assert_close(rows, list(Task().model.stem.weight.detach()[:2]), 0)
+
+
+def test_a_metrics_own_network_stays_whole_and_runs_on_one_rank(ranks):
+    class Features(MeanMetric):
+        def __init__(self):
+            super().__init__(sync_on_compute=False)
+            self.network = Net().requires_grad_(False)
+
+        def update(self, x):
+            super().update(self.network(x))
+
+    def run():
+        module = Task()
+        module.metric = Features()
+        expected = module.metric.network(torch.ones(1, 8)).item()
+        make_trainer("bf16-mixed").fit(module, loader(batches(1)))
+        return rank() or module.metric(torch.ones(1, 8)).item() == expected
+
+    assert ranks(2, run)[0]
+
+
+class Wrapping(Task):
+    def __init__(self, backbone):
+        super().__init__(lambda: backbone)
+        self.save_hyperparameters()
+
+
+def test_a_module_among_the_hyperparameters_saves_and_loads(ranks, tmp_path):
+    def run():
+        module, trainer = Wrapping(Task().model), make_trainer(strategy={"checkpoint_format": "full"})
+        trainer.fit(module, loader(batches(2)))
+        trainer.save_checkpoint(tmp_path / "saved.ckpt")
+
+    ranks(2, run)
+    restored = Wrapping.load_from_checkpoint(tmp_path / "saved.ckpt", weights_only=False)
+    assert_close([weights(restored)], plain_loop(Task, batches(2)))
 
 
 def test_whole_tensors_load_into_a_sharded_model(ranks):

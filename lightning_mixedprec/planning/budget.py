@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -68,6 +67,7 @@ def budget_for(
     accumulate_grad_batches: object,
     reshard_after_forward: object,
     reduce_every: object,
+    prefetch: object,
 ) -> Budget:
     state = OptimizerState(optimizer, options)
     batches = parse_count(accumulate_grad_batches, "accumulate_grad_batches")
@@ -100,7 +100,7 @@ def budget_for(
         gradients=gradients,
         accumulator=accumulator,
         moments=round(moments),
-        working_copy=_working_copy(plan, kept_over),
+        working_copy=_working_copy(plan, kept_over, max(parse_count(prefetch, "prefetch", 0), 1)),
         traffic=_traffic(plan, kept_over, batches, 1 if once else batches),
         pattern="risky" if exposed else "A" if in_16_bits else "B",
         exposed=tuple(row.name for row in exposed),
@@ -123,13 +123,14 @@ def _gathered(plan: "Plan", rows: list["Row"]) -> int:
     return sum(plan.elements_per_rank(row) * plan.mesh.shard * row.compute.itemsize for row in rows)
 
 
-def _working_copy(plan: "Plan", kept_over: int) -> int:
+def _working_copy(plan: "Plan", kept_over: int, ahead: int) -> int:
     if not plan.mesh.sharded:  # autocast's copies, which the backward pass keeps
         cast = [row for row in plan.parameters if row.compute != row.storage]
         return sum(math.prod(row.shape) * row.compute.itemsize for row in cast)
     blocks = {path: _gathered(plan, rows) for path, rows in plan.groups.items()}
     root, total = blocks.pop("", 0), sum(blocks.values())
-    running = max(map(sum, pairwise([0, *blocks.values()])), default=0)  # one block, and the next that is prefetched
+    sizes = list(blocks.values())
+    running = max((sum(sizes[at : at + 1 + ahead]) for at in range(len(sizes))), default=0)  # with those prefetched
     waiting = 0 if kept_over == plan.mesh.shard else (total - running) // kept_over
     return root + running + waiting
 

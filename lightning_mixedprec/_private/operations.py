@@ -1,0 +1,111 @@
+"""Seeing each tensor operation and each autograd node, which torch allows only through private APIs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "fsdp")
+
+
+class Operation:
+    """One call of a kernel, below autograd and autocast: dtypes are those that really run."""
+
+    def __init__(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.kernel, self.args, self.kwargs = kernel, args, kwargs
+        self.name, self.is_view, self.is_collective, self._written = _describe(kernel)
+
+    @property
+    def operands(self) -> list[Any]:
+        """The arguments, with lists spread out and without the `out` tensors."""
+        given = [*self.args, *(value for key, value in self.kwargs.items() if key not in self._written.values())]
+        return spread(given)
+
+    @property
+    def written(self) -> list[Tensor]:
+        given = [self.args[at] if at < len(self.args) else self.kwargs.get(key) for at, key in self._written.items()]
+        return [tensor for tensor in spread(given) if isinstance(tensor, Tensor)]
+
+    def run(self) -> Any:
+        return self.kernel(*self.args, **self.kwargs)
+
+
+def spread(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in spread(item)] if isinstance(value, (list, tuple)) else [value]
+
+
+@cache
+def _describe(kernel: Any) -> tuple[str, bool, bool, dict[int, str]]:
+    name = kernel.__name__.partition(".")[0]
+    if not isinstance(kernel, torch._ops.OpOverload):
+        return name, False, False, {}
+    written = {at: a.name for at, a in enumerate(kernel._schema.arguments) if a.alias_info and a.alias_info.is_write}
+    return name, kernel.is_view or name == "_unsafe_view", kernel.namespace in _COLLECTIVES, written
+
+
+class Interception(TorchDispatchMode):
+    """Within this context `handle` runs each operation."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Operation], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(Operation(func, args, kwargs or {}))
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For measurements: no mode, autocast or autograd sees them."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def readable(value: Any) -> Tensor | None:
+    """The dense tensor that holds this rank's values of `value`, if it has any. FSDP2 frees storage under tensors."""
+    if isinstance(value, DTensor):
+        value = value._local_tensor
+    if not isinstance(value, Tensor) or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    if value.layout != torch.strided or value.is_nested or value.is_meta or not torch._C._has_storage(value):
+        return None
+    return value if value.numel() and value.untyped_storage().nbytes() else None
+
+
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+def bare_function(node: Node) -> tuple[type, list[torch.dtype]] | None:
+    """For a custom autograd function with no `custom_fwd`: its class, and the dtypes of its differentiable inputs."""
+    if not isinstance(node, BackwardCFunction) or hasattr(node, "_fwd_used_autocast"):
+        return None
+    dtypes = [earlier._input_metadata[at].dtype for earlier, at in node.next_functions if earlier is not None]
+    return node._forward_cls, dtypes  # type: ignore[attr-defined]
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_weight_copy(tensor: Tensor) -> bool:
+    """Whether `tensor` is a parameter, autocast's copy of one, or a view of either."""
+    base = tensor if tensor._base is None else tensor._base
+    node = base.grad_fn
+    if node is not None and node.name().startswith("ToCopyBackward"):
+        base = getattr(node.next_functions[0][0], "variable", base)
+    return isinstance(base, nn.Parameter)

@@ -1,0 +1,1 @@
+"""What `plan` and `compare` are pointed at: a config file, a class or a transformers model."""

@@ -1,0 +1,120 @@
+"""The `plan` command, against `make_plan` and against sums worked out by hand."""
+
+import json
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+from lightning_mixedprec import make_plan
+from lightning_mixedprec.cli import main
+from tests.cli.programs import Regression
+
+CONFIG = Path(__file__).with_name("run.yaml")
+TEXT = CONFIG.read_text()
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert main(["plan", *map(str, arguments)]) == status
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in arguments else printed.out or printed.err
+
+    return run
+
+
+def saved(tmp_path, content):
+    path = tmp_path / "run.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def test_a_config_file_gives_what_make_plan_gives(plan):
+    module, freeze = Regression(32, activation=nn.PReLU()), {"freeze_parameters": "model.0.bias"}
+    expected = make_plan(module, "bf16-true", ranks=2, keep_fp32="model.2", freeze=freeze)
+    budget = expected.budget("MasterAdamW", store_param_remainders=False, accumulate_grad_batches=2)
+    printed = plan(CONFIG, "--json")
+    assert (printed["plan"], printed["budget"]) == (expected.to_dict(), budget.to_dict())
+
+
+SPELLINGS = {
+    "saved on Windows": b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode(),
+    "by PowerShell": TEXT.encode("utf-16"),
+    "in Latin-1": f"# réglages\n{TEXT}".encode("latin-1"),
+    "capitals": TEXT.replace("trainer:", "Trainer:").replace("bf16-true", "BF16-True").replace("width", "Width"),
+    "None for null": TEXT.replace("null", "None").replace("false", "False"),
+    "quoted": TEXT.replace("devices: 2", 'devices: "2"').replace("3e-4", "'3e-4'").replace("false", "'no'"),
+    "listed devices": TEXT.replace("devices: 2", "devices: [4, 5]"),
+    "dotted keys": TEXT.replace("  num_nodes: 1\n", "") + "trainer.num_nodes: 1\n",
+    "under fit": "---\nfit:\n" + "".join(f"  {line}\n" for line in TEXT.splitlines()),
+    "interpolated": TEXT.replace("devices: 2", "devices: ${trainer.accumulate_grad_batches}"),
+    "a plugin": TEXT.replace(
+        "precision: bf16-true", "plugins: {class_path: MixedPrecisionPlugin, init_args: {precision: bf16-true}}"
+    ),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_file_is_read_as_people_write_it(plan, tmp_path, spelling):
+    assert plan(saved(tmp_path, SPELLINGS[spelling]), "--json") == plan(CONFIG, "--json")
+
+
+def test_an_unsafe_pattern_exits_with_1_and_options_win_over_the_file(plan, tmp_path):
+    printed = plan(CONFIG, "--optimizer", "adamw", status=1)
+    assert "NOT SAFE: AdamW would update 2 bf16 parameters" in printed and "MasterAdamW" in printed
+    assert "Safe (pattern B)" in plan(CONFIG, "--optimizer", "adamw", "--precision", "bf16-mixed")
+    assert plan(CONFIG, "--ranks", 8, "--json")["plan"]["mesh"]["shard"] == 8
+    frozen = plan(CONFIG, "--optimizer", "adamw", "--freeze-modules", "model.0,model.1", "--json")
+    assert [row["name"] for row in frozen["plan"]["rows"] if row["trainable"]] == ["model.2.weight", "model.2.bias"]
+    guard = "    - {class_path: lightning_mixedprec.MasterWeightGuard, init_args: {allow: [model.0, model.1]}}\n"
+    assert "accepted" in plan(saved(tmp_path, TEXT + guard), "--optimizer", "adamw")
+
+
+def test_a_class_is_built_without_weights_and_with_its_own_optimizer(plan):
+    budget = plan("tests.cli.programs:Late", "--precision", "bf16-true", "--ranks", 4, "--json")["budget"]
+    assert (budget["optimizer"], budget["resident"]) == ("MasterAdamW", 8e8 * 10 / 4)
+
+
+def test_a_70b_llama_is_planned_from_its_config_alone(plan, tmp_path):
+    pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    kind = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps({**kind, **sizes, **heads}))
+    count = 80 * (2 * 8192 * (8192 + 1024) + 3 * 8192 * 28672 + 2 * 8192) + 2 * 128256 * 8192 + 8192
+    budget = plan(tmp_path, "--ranks", 512, "--json")["budget"]
+    assert budget["resident"] == pytest.approx(16 * count / 512, rel=1e-3)
+
+    printed = plan("tests.cli.programs:Pretrained", "--arg", f"folder={tmp_path}", "--ranks", 512)
+    assert f"{count:,} fp32 parameters" in printed and "AdamW is assumed" in printed
+    assert len(printed.splitlines()) < 30 and "model.model.layers.*.mlp.up_proj.weight" in printed
+    assert "no field 'layers'" in plan(tmp_path, "--arg", "layers=2", status=1)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT.replace("precision:", "precison:"), "no setting 'precison'. Nearest names: precision"),
+        (TEXT.replace("keep_fp32", "keep_fp23"), "Nearest names: keep_fp32"),
+        (TEXT.replace("width: 32", "width: wide"), "do not fit Regression"),
+        (TEXT.replace("model.0.bias", "0.bias"), "Nearest names: model.0.bias"),
+        (TEXT.replace("  num_nodes: 1", "  devices: 8"), "line 21: 'devices' is given twice"),
+        (TEXT.replace("  devices", "\tdevices"), "spaces, not tabs"),
+        (TEXT.replace("programs.Regression", "programs.Missing"), "Cannot import"),
+        (TEXT.replace("storage_dtype: null", "tensor_parallel_size: 2"), "Tensor parallelism"),
+        ("model:\n  width: 8\n", "--model-class"),
+        ("- model\n", "must be a mapping"),
+    ],
+    ids=lambda value: value[:20] if "\n" not in value else "",
+)
+def test_a_bad_file_is_refused_with_the_cause(plan, tmp_path, content, message):
+    assert message in plan(saved(tmp_path, content), status=1)
+
+
+def test_a_bad_target_is_refused_with_the_fix(plan, tmp_path):
+    assert "no file" in plan(tmp_path / "missing.yaml", status=1)
+    assert "--arg NAME=VALUE" in plan("tests.cli.programs:NeedsWidth", status=1)
+    assert "not a torch module" in plan("tests.cli.programs:Data", status=1)
+    assert "--ranks" in plan(CONFIG, "--ranks", 0, status=1)

@@ -194,13 +194,13 @@ class FSDP2Strategy(RanksStrategy):
     @override
     def connect(self, model: LightningModule) -> None:
         super().connect(model)
-        check_callbacks(model.trainer, self.mesh_shape.sharded)
         if self.mesh_shape.sharded:
             self._until_teardown.callback(log_whole_values(model))
         self._applied, self._prepared_for_run = Applied.of(model), False
 
     @override
     def setup_environment(self) -> None:
+        check_callbacks(self._trainer, self.mesh_shape.sharded)
         self.precision_plugin.resolve(self.root_device)
         super().setup_environment()
         if self._trainer.state.fn == "fit" and any(isinstance(c, WeightAveraging) for c in self._trainer.callbacks):  # type: ignore[attr-defined]

@@ -7,8 +7,8 @@ raw values lie inside it, so that they are read straight into their tensor and n
 import contextlib
 import io
 import math
-import zlib
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_mixedprec.checkpoint.atomic import Sink
+from lightning_mixedprec.checkpoint.checksum import crc32
 from lightning_mixedprec.checkpoint.failures import damaged
 from lightning_mixedprec.checkpoint.memory import host_empty, raw_bytes
 from lightning_mixedprec.checkpoint.place import Place
@@ -24,6 +25,7 @@ from lightning_mixedprec.checkpoint.place import Place
 # Small enough to be summed while still in the cache.
 _READ_BYTES = 1 << 20
 _BLOCK_BYTES = 16 << 20
+_SUMMING_THREADS = 3
 _ZIP_DESCRIPTOR = b"PK\x07\x08"
 
 
@@ -69,7 +71,7 @@ class _ChunkSink(Sink):
         else:
             if self.values_at == self.length - self.nbytes and data[:4] == _ZIP_DESCRIPTOR:
                 self.values_crc = int.from_bytes(data[4:8], "little")
-            self.frame_crc = zlib.crc32(data, self.frame_crc)
+            self.frame_crc = crc32(data, self.frame_crc)
         self.stream.write(data)
         self.length += len(data)
 
@@ -85,27 +87,37 @@ def write_tensor(stream: IO[bytes], file: str, tensor: Tensor, offsets: Sequence
     if sink.values_at is None:
         return Chunk(*box, file, start, sink.length, frame_crc=sink.frame_crc)
     if sink.values_crc is None or not torch.serialization.get_crc32_options():
-        sink.values_crc = zlib.crc32(raw_bytes(tensor))
+        sink.values_crc = crc32(raw_bytes(tensor))
     return Chunk(*box, file, start, sink.length, start + sink.values_at, sink.values_crc, sink.frame_crc)
 
 
 def write_bytes(stream: IO[bytes], file: str, data: bytes) -> Chunk:
     start = stream.tell()
     stream.write(data)
-    return Chunk((), (), file, start, len(data), frame_crc=zlib.crc32(data))
+    return Chunk((), (), file, start, len(data), frame_crc=crc32(data))
 
 
 class Reader(contextlib.AbstractContextManager):
-    """Reads from the data files of one folder."""
+    """Reads from the data files of one folder.
 
-    def __init__(self, folder: Place) -> None:
+    With `check_behind`, threads sum whole chunks while later ones are read, and nothing is known to be sound until
+    the `with` block has ended.
+    """
+
+    def __init__(self, folder: Place, check_behind: bool = False) -> None:
         self.folder = folder
+        self._summers = ThreadPoolExecutor(_SUMMING_THREADS, "checksum") if check_behind else None
+        self._sums: list[tuple[Chunk, Future[int]]] = []
         self._streams: dict[str, Any] = {}
         self._checked: set[tuple[str, int]] = set()
 
     def __exit__(self, *details: object) -> None:
         while self._streams:
             self._streams.popitem()[1].close()
+        if self._summers is not None:
+            self._summers.shutdown()
+        for chunk, found in self._sums:
+            self._compare(chunk, found.result(), chunk.values_crc)
 
     def whole(self, stored: Stored) -> Tensor:
         return self.box(stored, (0,) * len(stored.shape), stored.shape)
@@ -124,7 +136,7 @@ class Reader(contextlib.AbstractContextManager):
     def archive(self, chunk: Chunk) -> io.BytesIO:
         """A chunk with no known values range, for `torch.load`."""
         data = self._read(chunk.file, chunk.start, chunk.length)
-        self._compare(chunk, zlib.crc32(data), chunk.frame_crc)
+        self._compare(chunk, crc32(data), chunk.frame_crc)
         return io.BytesIO(data)
 
     def check(self, stored: Stored) -> None:
@@ -163,15 +175,19 @@ class Reader(contextlib.AbstractContextManager):
         """Read and check all of a chunk, leaving its values in `keep`."""
         assert chunk.values_start is not None
         head = self._read(chunk.file, chunk.start, chunk.values_start - chunk.start)
-        scratch, crc = memoryview(bytearray(min(nbytes, _READ_BYTES) if keep is None else 0)), 0
-        for at in range(0, nbytes, _READ_BYTES):
-            piece = scratch[: nbytes - at] if keep is None else keep[at : at + _READ_BYTES]
-            self._read_into(chunk.file, chunk.values_start + at, piece)
-            if chunk.values_crc is not None:
-                crc = zlib.crc32(piece, crc)
+        if keep is not None and self._summers is not None and nbytes >= _READ_BYTES:
+            self._read_into(chunk.file, chunk.values_start, keep)
+            self._sums.append((chunk, self._summers.submit(crc32, keep)))
+        else:
+            scratch, crc = memoryview(bytearray(min(nbytes, _READ_BYTES) if keep is None else 0)), 0
+            for at in range(0, nbytes, _READ_BYTES):
+                piece = scratch[: nbytes - at] if keep is None else keep[at : at + _READ_BYTES]
+                self._read_into(chunk.file, chunk.values_start + at, piece)
+                if chunk.values_crc is not None:
+                    crc = crc32(piece, crc)
+            self._compare(chunk, crc, chunk.values_crc)
         tail = self._read(chunk.file, chunk.values_start + nbytes, chunk.length - len(head) - nbytes)
-        self._compare(chunk, crc, chunk.values_crc)
-        self._compare(chunk, zlib.crc32(head + tail), chunk.frame_crc)
+        self._compare(chunk, crc32(head + tail), chunk.frame_crc)
 
     def _compare(self, chunk: Chunk, found: int, expected: int | None) -> None:
         if expected is not None and found != expected:

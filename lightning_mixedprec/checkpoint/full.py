@@ -6,7 +6,6 @@ import os
 import re
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.checkpoint import atomic, tree
+from lightning_mixedprec.checkpoint.checksum import crc32
 from lightning_mixedprec.checkpoint.failures import CheckpointError, check_version, damaged
 from lightning_mixedprec.checkpoint.memory import Staging, identity
 from lightning_mixedprec.checkpoint.place import Place
@@ -48,7 +48,7 @@ class _SealingSink(atomic.Sink):
         self.stream.write(b"%08x" % self.crc)
 
     def _emit(self, data: Any) -> None:
-        self.crc = zlib.crc32(data, self.crc)
+        self.crc = crc32(data, self.crc)
         self.stream.write(data)
 
 
@@ -67,7 +67,7 @@ class Snapshot:
 
         skeleton, tensors = team.each("The checkpoint could not be prepared", split)
         sharded = [(key, tensor.shape) for key, (_, tensor) in tensors.items() if isinstance(tensor, DTensor)]
-        if len(set(team.share(zlib.crc32(repr(sharded).encode())))) > 1:
+        if len(set(team.share(crc32(repr(sharded).encode())))) > 1:
             raise CheckpointError(
                 "The ranks hold different sharded tensors, so nothing was saved."
                 " on_save_checkpoint must make the same changes to sharded tensors on every rank."
@@ -122,7 +122,7 @@ def verify(path: str, name: str) -> None:
             stream.seek(0)
             crc = 0
             for at in range(0, size - 8, _READ_BYTES):
-                crc = zlib.crc32(stream.read(min(_READ_BYTES, size - 8 - at)), crc)
+                crc = crc32(stream.read(min(_READ_BYTES, size - 8 - at)), crc)
             if crc != int(seal[2], 16):
                 raise damaged(name, "is corrupt: it does not match its checksum")
             check_version(int(seal[1]), name)

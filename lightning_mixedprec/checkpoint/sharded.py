@@ -165,7 +165,7 @@ class Folder:
                 )
             return done[same]
 
-        with Reader(self.place) as reader, torch.no_grad():
+        with Reader(self.place, check_behind=True) as reader, torch.no_grad():
             skeleton = self.skeleton(reader)
             if not with_optimizers:
                 skeleton.pop("optimizer_states", None)

@@ -205,6 +205,17 @@ def test_a_rank_that_reads_part_of_a_chunk_checks_all_of_it(ranks, tmp_path):
     assert all(str(file) in error for error in ranks(2, refusal, restored, tmp_path / "a"))
 
 
+def test_a_flipped_bit_in_a_large_tensor_is_found(tmp_path):
+    module = Net()
+    module.register_buffer("large", torch.zeros(1 << 20))
+    fit(module, save=tmp_path / "a", **SHORT)
+    (file,) = (tmp_path / "a").glob("*.distcp")
+    assert not torch.load(consolidate(tmp_path / "a", tmp_path / "b"))["state_dict"]["large"].any()
+    flip(file, file.stat().st_size // 2)
+    with pytest.raises(CheckpointError, match=file.name):
+        consolidate(tmp_path / "a", tmp_path / "b")
+
+
 def test_a_flipped_weight_in_a_stock_file_is_found(tmp_path):
     torch.save({"state_dict": {"weight": torch.full((100,), 3.0)}}, tmp_path / "a")
     flip(tmp_path / "a", (tmp_path / "a").read_bytes().index(torch.full((100,), 3.0).numpy().tobytes()))

@@ -95,7 +95,7 @@ def bare_function(node: Node) -> tuple[type, list[torch.dtype]] | None:
     if not isinstance(node, BackwardCFunction) or hasattr(node, "_fwd_used_autocast"):
         return None
     dtypes = [earlier._input_metadata[at].dtype for earlier, at in node.next_functions if earlier is not None]
-    return node._forward_cls, dtypes  # type: ignore[attr-defined]
+    return node._forward_cls, dtypes
 
 
 def version_of(tensor: Tensor) -> int:

@@ -156,6 +156,11 @@ def test_a_planted_fault_is_reported_at_its_module_and_its_twin_is_not(ranks, si
     assert found(ranks(size, audited, twin, precision, **options)[0]) == []
 
 
+def test_an_overflow_that_never_reaches_the_loss_is_reported():
+    report = audited(with_healthy(lambda x: x + 1 / ((x.detach() * 0 + 300) * 300)), "16-mixed")
+    assert found(report) == [("headroom", AT)] and report.findings[0].value == 65504
+
+
 def test_a_promotion_costs_the_bytes_of_all_that_it_widens():
     report = audited(planted(lambda self, x: (healthy(self, x) + self.table).tanh() * 2), "bf16-mixed")
     assert report.modules[AT]["promoted_bytes"] == 3 * ROWS * HIDDEN * 2

@@ -22,7 +22,7 @@ Severity = Literal["high", "medium", "low"]
 
 _SMALLEST_SHARE = 0.01  # of the FLOPs or of the activations' bytes
 _LARGE_SHARE = 0.1
-_FLUSHED_SHARE = 0.05
+_FLUSHED_SHARE = 0.1
 _LOST_SHARE_16_BITS = 0.1
 _LOST_SHARE_FP32 = 0.9  # fp32 too drops the odd update, where a gradient is all but zero
 
@@ -98,7 +98,7 @@ def _for_speed(kind: str, share: float, found: str, fix: str) -> Found:
 def _fp32_matmul(measured: Measured, run: Run, protect: str) -> Found:
     share = measured.fp32_flops / run.total.flops
     found = f"{percent(share)} of the FLOPs ran in fp32{_at(measured, 'fp32_matmul')}"
-    fix = f"Stop turning autocast off or widening the operands there. If fp32 is meant, say so: {protect}."
+    fix = f"Turn autocast back on there, or cast the operands to 16 bits. If fp32 is meant: {protect}."
     return _for_speed("fp32_matmul", share, found, fix)
 
 

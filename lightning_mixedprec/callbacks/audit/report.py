@@ -122,7 +122,7 @@ class Report:
             "loss scale. bf16 and fp32 both reach from 1e-38 to 3e38."
         )
         shares = ("flop_share", "flushed_share", "lost_update_share")
-        rows = [
+        rows: list[Sequence[Any]] = [
             (
                 element("code", shown_path(path)),
                 *("" if module[key] is None else percent(module[key]) for key in shares),

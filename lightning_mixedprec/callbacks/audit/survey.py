@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from lightning_mixedprec._private.operations import Operation, bare_function, readable, spread, unobserved
 from lightning_mixedprec.callbacks.audit import kernels
-from lightning_mixedprec.callbacks.audit.measurements import FP16_FLUSH, NEAR_FP16_LIMIT, Measured, Span
+from lightning_mixedprec.callbacks.audit.measurements import FP16_FLUSH, FP16_LARGEST, NEAR_FP16_LIMIT, Measured, Span
 from lightning_mixedprec.callbacks.watching.watch import Place, Watch, callers, source_line, tensors_in
 from lightning_mixedprec.planning import kinds
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name
@@ -138,6 +138,8 @@ class Survey(Watch):
         fills = operation.name.startswith(("masked_fill", "where")) or any(each.masked for each in before)
         after.masked = (fills or not after.weights) and output.min().item() <= -_MASK_FILL
         span, measured = _span(output.clamp(min=0) if after.masked else output), self.measured[path]
+        if output.dtype == torch.float16 and not fills and output.max().item() == math.inf:
+            span.high = FP16_LARGEST  # a division can hide an overflow from the loss
         measured.activations += span
         measured.activation_bytes += 0 if operation.written else output.nbytes
         # A large fp32 value is safe until it is cast.

@@ -135,8 +135,8 @@ class Tape(Watch):
         event = Event(name, place, source_line(), self._module_inputs[-1])
         if "empty" in name:
             result = operation.run()
-            if (tensor := readable(result)) is not None:
-                self._memory_of(tensor).allocated = event
+            if (fresh := readable(result)) is not None:
+                self._memory_of(fresh).allocated = event
             return result
         event.fills_infinity = any(isinstance(operand, float) and math.isinf(operand) for operand in operands)
         ignores_first = name in _OVERWRITING or name.endswith(_SHAPED_LIKE)

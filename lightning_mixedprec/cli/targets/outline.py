@@ -48,7 +48,7 @@ def _built(spec: ClassSpec, context: AbstractContextManager[Any]) -> nn.Module:
 
 @contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, value: nn.Parameter) -> Any:
         return None if value.is_meta else nn.Parameter(value.to("meta"), value.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):

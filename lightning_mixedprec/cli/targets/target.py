@@ -81,7 +81,7 @@ def _from_file(path: Path) -> Target:
     trainer = {
         name: value for name, value in section(config.get("trainer"), "trainer", known).items() if not is_unset(value)
     }
-    specs = {
+    specs: dict[str, Any] = {
         name: ClassSpec.parse(config[name], name)
         for name in ("model", "data", "optimizer", "lr_scheduler")
         if not is_unset(config.get(name))

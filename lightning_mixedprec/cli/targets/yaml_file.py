@@ -35,7 +35,11 @@ def read_yaml(path: Path) -> Any:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
-    return _interpolated(parse_yaml(text, str(path)), path)
+    # Text that was pasted from a page brings code fences and no-break spaces with it.
+    text = re.sub(r"(?m)^```\w*(?=\s*$)", "", text.replace("\N{NO-BREAK SPACE}", " "))
+    if (document := parse_yaml(text, str(path))) is None:
+        raise ValueError(f"{path} is empty.")
+    return _interpolated(document, path)
 
 
 def parse_yaml(text: str, source: str) -> Any:

@@ -1,20 +1,8 @@
 """Private torch APIs that the optimizer layer needs."""
 
-import torch
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
-
-
-def multiply_all(tensors: list[Tensor], factor: float) -> None:
-    """Multiply tensors of one device and dtype in place."""
-    if tensors[0].is_cpu:
-        # Here foreach is only a loop, and one that first rounds the factor to the tensors' 16 bits.
-        for tensor in tensors:
-            tensor.mul_(factor)
-    else:
-        torch._foreach_mul_(tensors, factor)
 
 
 def reads_grad_scale(optimizer: Optimizer) -> bool:

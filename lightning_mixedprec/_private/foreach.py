@@ -1,10 +1,12 @@
 """Torch's multi-tensor operations, which have no public names."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
+
+_PIECE = 2**18
 
 
 def _alike(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
@@ -37,9 +39,18 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
         dtype = torch.promote_types(bucket[0].dtype, torch.float32)
         if bucket[0].is_cpu:
             # On a CPU a dot product is both faster and more accurate than a norm.
-            flat = (tensor.reshape(-1).to(dtype) for tensor in bucket)
-            squares = torch.stack([values.dot(values) for values in flat])
+            squares = torch.stack([values.dot(values) for values in _flat_pieces(bucket, dtype)])
         else:
             squares = torch.stack(torch._foreach_norm(bucket, 2, dtype=dtype)).square()
         sums.append(squares.sum().to(device))
     return sum(sums[1:], sums[0])
+
+
+def _flat_pieces(tensors: list[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
+    """The values in `dtype`. 16-bit ones are widened a piece at a time, so that the wide copy never leaves the cache."""
+    for tensor in tensors:
+        values = tensor.reshape(-1)
+        if values.dtype == dtype:
+            yield values
+        else:
+            yield from (piece.to(dtype) for piece in values.split(_PIECE * torch.get_num_threads()))

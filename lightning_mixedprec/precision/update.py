@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec._private.dtensor import WholeScalars, mixing_with_plain_tensors
+from lightning_mixedprec._private.on_shards import on_shards
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.optim.stepping import step_with_factor
 from lightning_mixedprec.precision.accumulation import Accumulation
@@ -157,7 +158,8 @@ class Updater:
                 self._buffers.restore_non_finite()
             else:
                 self._updating = True
-                loss = step_with_factor(optimizer, factor, _Evaluations(loss, evaluate_again), **kwargs)
+                with on_shards(optimizer) if self.peers else nullcontext():
+                    loss = step_with_factor(optimizer, factor, _Evaluations(loss, evaluate_again), **kwargs)
                 self._updating = False
         self._window_open = False
         self.counts.add(skipped)

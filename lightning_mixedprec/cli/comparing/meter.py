@@ -1,6 +1,7 @@
 """Measuring one run: memory on the last warm-up step, time on the steps after it, and the loss on all."""
 
 import json
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -101,6 +102,7 @@ class Meter(Callback):
 
     def _profile_memory(self, trainer: Trainer) -> None:
         """The CPU allocator keeps no peak, so it is what is held now plus the most that the step adds."""
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
         module, profiler = trainer.lightning_module, profile(activities=[ProfilerActivity.CPU], profile_memory=True)
         state = [
             value for optimizer in trainer.optimizers for entry in optimizer.state.values() for value in entry.values()

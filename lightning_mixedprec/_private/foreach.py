@@ -47,7 +47,7 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
 
 
 def _flat_pieces(tensors: list[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
-    """The values in `dtype`. 16-bit ones are widened a piece at a time, so that the wide copy never leaves the cache."""
+    """The values in `dtype`. 16-bit ones are widened a piece at a time, so that the wide copy stays in cache."""
     for tensor in tensors:
         values = tensor.reshape(-1)
         if values.dtype == dtype:

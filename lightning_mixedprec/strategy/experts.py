@@ -65,6 +65,11 @@ def stack_local_experts(root: nn.Module, layout: OwnLayout, meshes: Meshes | Non
         carry_over(old, new)
         setattr(module, leaf, new)
     if not slots:
+        if meshes.expert.size() > 1 and not any(spans(mesh, "expert") for mesh, _ in layout.splits.values()):
+            raise ValueError(
+                "The mesh has an expert-parallel dimension, but no weight is split over it, so every rank would get "
+                "rank 0's experts. Make them DTensors on that dimension, or use a GroupedLinear."
+            )
         return layout
     splits = {**layout.splits, **dict.fromkeys(slots, (meshes.expert, (Shard(0),)))}
     return remember(root, replace(layout, splits=splits, local_experts=layout.local_experts.union(slots)))

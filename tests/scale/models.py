@@ -4,7 +4,7 @@ import lightning as L
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -127,6 +127,33 @@ class ExpertParallel(Task):
         for layer in (layer for layer in self.model.layers if layer.mesh is None):
             mine = torch.stack(list(layer.experts.parameters())).detach().chunk(mesh.size())[mesh.get_local_rank()]
             layer.experts, layer.mesh = GroupedLinear(mine), mesh
+
+
+class Stacked(nn.Module):
+    """All experts in one weight."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.weight = nn.Parameter(torch.stack(list(weights)).detach())
+
+    def forward(self, x):
+        return x @ (self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight).mT
+
+
+class SelfShardingExperts(Task):
+    def __init__(self):
+        super().__init__(mixture_net)
+        for layer in self.model.layers:
+            layer.experts = Stacked(layer.experts.parameters())
+
+    def configure_model(self):
+        mesh = self.device_mesh
+        for layer in self.model.layers:
+            layer.mesh = mesh["ep"]
+            layer.experts.weight = nn.Parameter(distribute_tensor(layer.experts.weight, layer.mesh, [Shard(0)]))
+            fully_shard(layer.experts, mesh=mesh["dp"]).set_gradient_divide_factor(mesh.size())
+            fully_shard(layer, mesh=mesh["dp"])
+        fully_shard(self.model, mesh=mesh["dp"])
 
 
 def stacked(weights, ranks=2):

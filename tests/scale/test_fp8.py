@@ -89,6 +89,14 @@ def test_a_resume_is_exact_and_a_nan_batch_is_skipped_under_activation_checkpoin
     assert counts.skipped_steps == 2
 
 
+def test_compiled_blocks_share_one_graph_and_round_as_eager_ones_do():
+    data, graphs = batches(3, 10), []
+    torch.compiler.reset()
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+    assert_close([train(data, strategy={"compile_blocks": options})[0]], train(data)[0], 1e-6)
+    assert len(graphs) == 1
+
+
 def test_tensor_parallel_layers_train(ranks):
     data = batches(6, 32)
     results = ranks(2, train, data, make=partial(TensorParallel, Wide), strategy={"tensor_parallel_size": 2})

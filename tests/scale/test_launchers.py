@@ -14,7 +14,6 @@ import pytest
 import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_mixedprec import consolidate
 from tests.ranks import free_port
 from tests.scale.launched import STEPS
 from tests.training import Task, assert_close, batches, loader, make_trainer, plain_loop
@@ -77,10 +76,8 @@ def test_the_slurm_example_runs_as_one_task_on_each_of_two_nodes(launch, tmp_pat
     port, path = free_port(), {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
     codes, log = launch(*((command, slurm(node, port) | path) for node in range(2)), program="bash")
     assert codes == [0, 0], log
-    [folder] = tmp_path.rglob("*.ckpt")
-    consolidate(folder, tmp_path / "whole.pt")
-    mesh = torch.load(tmp_path / "whole.pt")["lightning_mixedprec"]["plan"]["mesh"]
-    assert (mesh["replicate"], mesh["shard"]) == (2, 1)
+    assert "Starting with 2 processes" in log and "groups over 1 rank" in log  # each node is a replica
+    assert [path.name for path in tmp_path.rglob("*.ckpt")] == ["epoch=0-step=3.ckpt"]
 
 
 def test_fewer_slurm_tasks_than_devices_is_refused():

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from lightning_mixedprec import FreezeParameters, FSDP2Strategy, GradientMonitor, MasterAdamW
-from tests.scale.models import Dealt, ExpertParallel, SelfSharding, TensorParallel, stacked
+from tests.scale.models import Dealt, ExpertParallel, SelfSharding, SelfShardingExperts, TensorParallel, stacked
 from tests.training import (
     Logged,
     Task,
@@ -39,6 +39,7 @@ MESHES = {
     "replicas and tensor": (TensorParallel, lambda: {"replicate_size": 2, "tensor_parallel_size": 2}, 2),
     "self-sharding": (SelfSharding, lambda: {"tensor_parallel_size": 2}, 2),
     "experts": (ExpertParallel, lambda: {"device_mesh": {"dp": 2, "ep": 2}}, 4),
+    "self-sharding experts": (SelfShardingExperts, lambda: {"device_mesh": {"dp": 2, "ep": 2}}, 4),
     "replicas and experts": (ExpertParallel, lambda: {"device_mesh": {"replicate": 2, "dp": 1, "ep": 2}}, 4),
 }
 
@@ -134,6 +135,29 @@ def test_a_numbered_expert_weight_is_refused_by_name_and_frozen_through_its_modu
 
     results = ranks(4, train, "experts", data, callbacks=[FreezeParameters(freeze_modules=[owner])])
     assert_close([result[0] for result in results], stacked(plain_loop(frozen, data, clip=0.5)))
+
+
+def test_a_tensor_parallel_model_is_laid_out_again_for_another_precision_and_evaluates(ranks):
+    data = batches(3)
+
+    def run():
+        module, strategy = TensorParallel(), {"tensor_parallel_size": 2}
+        make_trainer(strategy=strategy).fit(module, Dealt(data))
+        same_rows = torch.utils.data.DataLoader(data[:1], batch_size=None)
+        trainer = make_trainer("bf16-true", strategy, use_distributed_sampler=False)
+        return trainer.test(module, same_rows, verbose=False)[0]["test_loss"]
+
+    trained = Task()
+    trained.load_state_dict(plain_loop(Task, data))
+    assert ranks(2, run) == pytest.approx([trained.loss(*data[0], 0).item()] * 2, rel=0.03)
+
+
+def test_an_expert_dimension_with_no_experts_on_it_is_refused(ranks):
+    def run():
+        with pytest.raises(ValueError, match="no weight is split over it"):
+            make_trainer(strategy={"device_mesh": {"dp": 1, "ep": 2}}).fit(Task(), Dealt(batches(1)))
+
+    ranks(2, run)
 
 
 def test_weights_split_over_ranks_that_see_different_batches_are_refused(ranks):

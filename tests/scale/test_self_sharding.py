@@ -66,8 +66,12 @@ def test_its_own_bf16_policy_is_followed_as_under_model_parallel_strategy(ranks)
 
 def test_its_groups_and_dtypes_become_the_plan_and_freeze_rules_still_act(ranks):
     def run():
-        module = SelfSharding(mp_policy=BF16, first={"mp_policy": MixedPrecisionPolicy(torch.float32)})
-        return planned(module, callbacks=[FreezeParameters(freeze_modules=["model.stem"])])
+        module = SelfSharding(mp_policy=BF16, first={"mp_policy": MixedPrecisionPolicy(output_dtype=torch.bfloat16)})
+        outputs = []
+        module.model.layers[1].norm.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0].dtype))
+        plan = planned(module, callbacks=[FreezeParameters(freeze_modules=["model.stem"])])
+        assert outputs == [torch.bfloat16]
+        return plan
 
     plan = ranks(2, run)[0]
     assert plan.blocks == ("model.layers.0", "model.layers.1")

@@ -53,7 +53,7 @@ def is_reparametrized(name: str, modules: Mapping[str, nn.Module]) -> bool:
 
 def routers(modules: Mapping[str, nn.Module]) -> set[str]:
     """The paths of mixture-of-experts routers, and of bare router weights."""
-    found = set()
+    found: set[str] = set()
     for path, module in modules.items():
         children = dict(module.named_children())
         if any("experts" in name for name in children):

@@ -75,8 +75,9 @@ class Initialisers:
             if _takes(module, name, 0):
                 yield getattr(module, name)
         for path in reversed(lineage(self._paths[module])):
-            if _takes(self.modules[path], "_init_weights", 1):
-                yield partial(self.modules[path]._init_weights, module)  # type: ignore[arg-type]
+            above: Any = self.modules[path]
+            if _takes(above, "_init_weights", 1):
+                yield partial(above._init_weights, module)
                 return
 
     def _of_adapters(self, module: Any) -> Iterator[Callable[[], Any]]:

@@ -101,10 +101,10 @@ def _defer(
         for name, tensor in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if isinstance(tensor, Traced):
                 install_loaded(module, name, deferred_parameter(tensor.source, tensor.outline))
-        for name, tensor in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            if isinstance(tensor, Traced):  # every rank holds buffers whole
-                install_loaded(module, name, buffer := tensor.source.read().to(tensor.dtype, copy=True))
-                set_origin(buffer, tensor.source)
+        for name, traced in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            if isinstance(traced, Traced):  # every rank holds buffers whole
+                install_loaded(module, name, buffer := traced.source.read().to(traced.dtype, copy=True))
+                set_origin(buffer, traced.source)
     sizes: Counter[torch.dtype] = Counter()
     for source in sources.values():
         if source.dtype.is_floating_point:

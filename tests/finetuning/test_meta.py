@@ -10,7 +10,7 @@ from lightning_mixedprec import MasterAdamW, from_pretrained
 from lightning_mixedprec.optim.masters import master_of
 from lightning_mixedprec.strategy import initialising
 from tests.finetuning.test_pretrained import assert_identical, filled, start, tensors
-from tests.finetuning.zoo import VOCAB, ZOO, FineTune, batches_for, build, with_lora
+from tests.finetuning.zoo import VOCAB, ZOO, FineTune, batches_for, build, error_of, with_lora
 from tests.ranks import rank
 from tests.training import assert_close, loader, make_trainer, plain_loop, weights, whole
 
@@ -207,7 +207,7 @@ class Careless(nn.Module):
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_what_nothing_initialises_is_named_on_every_rank(ranks, size):
-    for error in ranks.errors(size, filled, on_meta(Careless)):
+    for error in ranks(size, error_of, filled, on_meta(Careless)):
         assert "Nothing gives values to gain, half_done, steps, table," in error.replace("model.", "")
         assert "reset_parameters()" in error
 

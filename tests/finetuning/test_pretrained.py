@@ -16,7 +16,7 @@ from lightning_mixedprec._private.deferred import is_deferred
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.optim.masters import master_of
 from lightning_mixedprec.strategy.sources import Stored
-from tests.finetuning.zoo import VOCAB, ZOO, FineTune, batches_for, build, with_lora
+from tests.finetuning.zoo import VOCAB, ZOO, FineTune, batches_for, build, error_of, with_lora
 from tests.ranks import rank
 from tests.training import assert_close, fit, loader, make_trainer, plain_loop, weights, whole
 
@@ -295,7 +295,7 @@ def test_a_file_that_goes_missing_on_one_rank_stops_all(ranks, published, tmp_pa
             shutil.rmtree(own)
         return model
 
-    assert all("changed or removed after from_pretrained" in error for error in ranks.errors(2, filled, make))
+    assert all("changed or removed after from_pretrained" in error for error in ranks(2, error_of, filled, make))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mixtral"])

@@ -8,7 +8,7 @@ from peft import LoraConfig, inject_adapter_in_model
 
 from lightning_mixedprec import FreezeParameters, MasterAdamW, MasterWeightGuard, from_pretrained
 from lightning_mixedprec.errors import SetupError
-from tests.finetuning.zoo import FineTune, batches_for, build, with_lora
+from tests.finetuning.zoo import FineTune, batches_for, build, error_of, with_lora
 from tests.training import adamw, assert_same_training, fit, loader, make_trainer, plain_loop, weights
 
 NORM = "model.model.layers.0.input_layernorm.weight"
@@ -122,7 +122,7 @@ def test_a_frozen_value_beyond_fp16_stops_every_rank(ranks, tmp_path):
     model.lm_head.weight.data[-1, 0] = 1e6  # in the last rank's shard
     model.save_pretrained(tmp_path)
     make = lambda: with_lora(from_pretrained(tmp_path))  # noqa: E731
-    for error in ranks.errors(2, dtypes_after_training, make, precision="16-mixed"):
+    for error in ranks(2, error_of, dtypes_after_training, make, precision="16-mixed"):
         assert "lm_head.weight holds values beyond fp16" in error and "keep_fp32" in error
 
 

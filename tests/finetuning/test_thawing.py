@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import BaseFinetuning
 
 from lightning_mixedprec import FreezeParameters, MasterAdamW
 from lightning_mixedprec.optim.masters import master_of
+from tests.finetuning.zoo import error_of
 from tests.training import (
     Net,
     Task,
@@ -102,14 +103,14 @@ def test_thawing_a_weight_that_arrived_in_16_bits_is_an_error_with_the_fix(ranks
         make_trainer("bf16-mixed", strategy, max_epochs=2).fit(module, loader(DATA), loader(DATA))
         return module.model.head.weight.dtype
 
-    for error in ranks.errors(size, run):
+    for error in ranks(size, error_of, run):
         assert "model.head.weight" in error and 'storage_dtype="float32"' in error
     assert ranks(size, run, storage_dtype="float32") == [torch.float32] * size
 
 
 def test_thawing_a_lowered_weight_is_an_error_with_the_fix(ranks):
     freeze = FreezeParameters(freeze_modules="model.layers.0")
-    for error in ranks.errors(2, thawed, callbacks=[freeze], precision="bf16-mixed"):
+    for error in ranks(2, error_of, thawed, callbacks=[freeze], precision="bf16-mixed"):
         assert "model.layers.0.norm.weight" in error and "lower_frozen=False" in error
     results = ranks(2, thawed, callbacks=[freeze], precision="bf16-mixed", strategy={"lower_frozen": False})
     assert_same_training(results, thawing_loop(sgd), weights(Task(varied)))

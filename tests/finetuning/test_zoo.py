@@ -1,4 +1,4 @@
-"""Real architectures on two ranks, each against one process that runs a plain autocast loop."""
+"""Real architectures on two ranks, each against plain loops in one process."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ CASES = [(name, mode, *SETTINGS[(i + j) % 4]) for i, name in enumerate(ZOO) for 
 def train(folder, name, mode, precision, checkpointing):
     def make():
         model = from_pretrained(folder).train()
-        return with_lora(model, name, init_lora_weights=False) if mode == "lora" else model
+        return with_lora(model, name, init_lora_weights=False, lora_alpha=1) if mode == "lora" else model
 
     module, callbacks = FineTune(make), [MasterWeightGuard()]
     if mode == "partial":
@@ -30,20 +30,27 @@ def train(folder, name, mode, precision, checkpointing):
     return weights(module), trained, trainer.strategy.plan
 
 
-def plain(name, mode):
-    model = build(name)
+def plain(name, mode, **config):
+    model = build(name, **config)
     if mode == "partial":
         model.get_submodule(ZOO[name][3]).requires_grad_(False)
-    module = FineTune(lambda: with_lora(model, name, init_lora_weights=False) if mode == "lora" else model)
+    module = FineTune(
+        lambda: with_lora(model, name, init_lora_weights=False, lora_alpha=1) if mode == "lora" else model
+    )
     module.configure_model()
     return module
 
 
 @pytest.mark.parametrize(("name", "mode", "precision", "checkpointing"), CASES)
 def test_training_matches_one_process(ranks, published, name, mode, precision, checkpointing):
-    (result, trained, plan), (other, *_) = ranks(2, train, published(name), name, mode, precision, checkpointing)
-    before, data, dtype = plain(name, mode), batches_for(name, 3), DTYPES[precision]
-    expected = plain_loop(lambda: plain(name, mode), data, size=2, clip=1.0, autocast=dtype)
+    # bf16 noise can send a token to another expert, so there every token visits all. fp16 routes for real.
+    config = {"num_experts_per_tok": 3} if (name, precision) == ("mixtral", "bf16-mixed") else {}
+    (result, trained, plan), (other, *_) = ranks(
+        2, train, published(name, **config), name, mode, precision, checkpointing
+    )
+    before, data, dtype = plain(name, mode, **config), batches_for(name, 3), DTYPES[precision]
+    exact = plain_loop(lambda: plain(name, mode, **config), data, size=2, clip=1.0)
+    rounded = plain_loop(lambda: plain(name, mode, **config), data, size=2, clip=1.0, autocast=dtype)
 
     torch.testing.assert_close(result, other, rtol=0, atol=0)
     assert len(plan.blocks) >= 2
@@ -55,11 +62,13 @@ def test_training_matches_one_process(ranks, published, name, mode, precision, c
         else:
             protected = "mlp.gate." in key or (dtype == torch.float16 and ".wo." in key)
             torch.testing.assert_close(result[key], value if protected else value.to(dtype), rtol=0, atol=0, msg=key)
-    moved = {key: (expected[key] - start[key]).norm() for key in trained}
+    # Each tensor is off by a small share of how far it moved, beyond what 16 bits cost the plain loop.
+    moved = {key: (exact[key] - start[key]).norm() for key in trained}
     floor = max(moved.values()) / 50  # some tensors have a true gradient of zero
-    share = 0.2 if dtype == torch.bfloat16 else 0.02
+    share = 0.1 if dtype == torch.bfloat16 else 0.02
     for key in trained:
-        assert (result[key] - expected[key]).norm() <= share * (moved[key] + floor), key
+        allowed = share * (moved[key] + floor) + 2 * (rounded[key] - exact[key]).norm()
+        assert (result[key] - exact[key]).norm() <= allowed, key
 
 
 class Generating(FineTune):

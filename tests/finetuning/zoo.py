@@ -1,6 +1,7 @@
 """Tiny transformers models with random weights, their batches, and a task that trains any of them."""
 
 import lightning as L
+import pytest
 import torch
 import transformers as hf
 from peft import LoraConfig, get_peft_model
@@ -76,6 +77,13 @@ def batches_for(name, count, size=4):
         images = torch.randn(count, size, 3, 16, 16, generator=generator)
         return list(zip(images, torch.randint(3, (count, size), generator=generator), strict=True))
     return [(tokens, tokens) for tokens in torch.randint(3, VOCAB, (count, size, 6), generator=generator)]
+
+
+def error_of(function, *args, **kwargs):
+    """For errors that all ranks raise together. `Ranks.errors` would restart them, and transformers imports slowly."""
+    with pytest.raises(ValueError) as raised:
+        function(*args, **kwargs)
+    return str(raised.value)
 
 
 class FineTune(L.LightningModule):

@@ -14,7 +14,7 @@ from lightning_mixedprec.optim.families import master_dtype
 from lightning_mixedprec.optim.formats import MASTER
 from lightning_mixedprec.optim.kernels.batch import Batch, Slot
 from lightning_mixedprec.optim.kernels.pages import empty_state
-from lightning_mixedprec.optim.settings import check_weight_dtype
+from lightning_mixedprec.optim.settings import check_weight_dtype, moment_dtype
 from lightning_mixedprec.planning.dtypes import dtype_name, holds_exactly
 from lightning_mixedprec.planning.layout import like, local
 
@@ -25,6 +25,8 @@ _offsets = WeakIdKeyDictionary()
 def batches_of(optimizer: Optimizer, group: Mapping[str, Any], first_position: int) -> list[Batch]:
     """The parameters that have gradients, by device and dtypes. Creates the state that is missing."""
     batches: dict[tuple, Batch] = {}
+    # A group can be edited at any time, and a kernel would take any 16-bit moment for bf16.
+    first, second = (moment_dtype(group[name], name) for name in ("exp_avg_dtype", "exp_avg_sq_dtype"))
     for position, parameter in enumerate(group["params"], first_position):
         if parameter.grad is None:
             continue
@@ -33,11 +35,18 @@ def batches_of(optimizer: Optimizer, group: Mapping[str, Any], first_position: i
         weight = visible if _is_dense(visible) else visible.contiguous()
         grad, state = _gradient(parameter, weight), optimizer.state[parameter]
         stored_dtype = master_dtype(optimizer, group, weight.dtype)
+        if stored_dtype is None and MASTER in state:
+            # Left behind, it would be saved, and the next load would put it in place of the trained weight's bits.
+            raise ValueError(
+                f"A parameter has a master from earlier steps, but is now {dtype_name(weight.dtype)} and keeps none. "
+                "Build a new optimizer after changing a parameter's dtype or a group's master_weights, and give it "
+                "this one's state_dict()."
+            )
         slot = Slot(
             weight,
             grad,
-            _state(parameter, weight, state, "exp_avg", group["exp_avg_dtype"]),
-            _state(parameter, weight, state, "exp_avg_sq", group["exp_avg_sq_dtype"]),
+            _state(parameter, weight, state, "exp_avg", first),
+            _state(parameter, weight, state, "exp_avg_sq", second),
             None if stored_dtype is None else _state(parameter, weight, state, MASTER, stored_dtype),
             _step(weight, state),
             position,

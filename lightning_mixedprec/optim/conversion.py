@@ -136,6 +136,8 @@ class Conversion:
         self, group: Mapping[str, Any], parameter: Tensor, weight: Tensor | None, stored: Tensor | None
     ) -> Tensor | None:
         """What to store beside `parameter`. Notes a new visible weight where the format changes."""
+        if weight is None and stored is not None and stored.is_floating_point():
+            weight = like(parameter, _weight_as_saved(local(parameter), shard_for(parameter, stored).float()))
         saved_dtype = _saved_dtype(parameter, weight, stored)
         stored = shard_for(parameter, stored) if stored is not None and saved_dtype in HALF_DTYPES else None
         wanted = master_dtype(self._optimizer, group, parameter.dtype)
@@ -146,8 +148,6 @@ class Conversion:
 
         if weight is not None:
             exact = exact_value(shard_for(parameter, weight), stored)
-        elif stored is not None and stored.dtype != torch.int16:
-            exact = stored.float()
         else:
             exact = exact_value(round_bf16(local(parameter).float()), stored)
         before = _describe(saved_dtype, None if stored is None else stored.dtype)
@@ -183,7 +183,9 @@ class Conversion:
             return
         entries = [self._state[index] for index in old["params"] if "exp_avg" in self._state[index]]
         if target is Family.TRANSFORMER_ENGINE:
-            steps = {int(entry.pop("step")) for entry in entries if "step" in entry}
+            counts = {i: int(self._state[i].pop("step")) for i in old["params"] if "step" in self._state[i]}
+            # A frozen parameter's count falls behind, and no update reads it.
+            steps = {n for i, n in counts.items() if self._parameters[i].requires_grad} or set(counts.values())
             if len(steps) > 1:
                 raise ValueError(
                     f"The parameters of one saved group have taken different numbers of steps, {sorted(steps)}, but "
@@ -197,6 +199,17 @@ class Conversion:
             by_group, by_parameter = "one a group", "one a parameter"
             ends = (by_parameter, by_group) if target is Family.TRANSFORMER_ENGINE else (by_group, by_parameter)
             self._counts["step counts from {} to {}".format(*ends)] += len(entries)
+
+
+def _weight_as_saved(loaded: Tensor, master: Tensor) -> Tensor:
+    """The weight that was saved beside a full `master`, which loading the model may have cast to another dtype."""
+    # Transformer Engine rounds ties to even.
+    for rounded in (round_bf16(master), master.bfloat16(), master.half()):
+        if torch.equal(rounded.to(loaded.dtype), loaded):
+            return rounded
+    # It was edited after the last step, or it is an fp32 weight beside Transformer Engine's stale master.
+    narrowed = (loaded.to(dtype) for dtype in (torch.bfloat16, torch.float16) if loaded.dtype not in HALF_DTYPES)
+    return next((weight for weight in narrowed if torch.equal(weight.to(loaded.dtype), loaded)), loaded)
 
 
 def _saved_dtype(parameter: Tensor, weight: Tensor | None, stored: Tensor | None) -> torch.dtype:

@@ -32,7 +32,7 @@ def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         if name in ("lr", "eps", "weight_decay"):
             settings[name] = _non_negative(value, name)
         elif name in ("exp_avg_dtype", "exp_avg_sq_dtype"):
-            settings[name] = _moment_dtype(value, name)
+            settings[name] = moment_dtype(value, name)
         elif name == "betas":
             settings[name] = parse_betas(value)
         elif name == "fused":
@@ -63,7 +63,7 @@ def _non_negative(value: Any, name: str) -> float | Tensor:
     return value if isinstance(value, Tensor) and name == "lr" else number
 
 
-def _moment_dtype(value: object, name: str) -> torch.dtype:
+def moment_dtype(value: object, name: str) -> torch.dtype:
     dtype = parse_dtype(value, name)
     if dtype not in (torch.float32, torch.bfloat16):
         raise ValueError(f'MasterAdamW cannot keep moments in {dtype_name(dtype)}. Use {name}="float32" or "bfloat16".')

@@ -95,14 +95,39 @@ def test_a_risky_run_resumes_safely(target):
     assert not torch.equal(train(new_weight, new, GRADS[3:]), weight.float())
 
 
-@pytest.mark.parametrize(
-    ("source", "target"), [("bf16-master", "remainder"), ("remainder", "bf16-master"), ("remainder", "fp32")]
-)
+@pytest.mark.parametrize("target", ["remainder", "bf16-master", "fp16-master", "fp32"])
+@pytest.mark.parametrize("source", ["remainder", "bf16-master", "fp16-master"])
 def test_load_state_dict_alone_converts_masters_once_the_weights_are_in(source, target):
     weight, optimizer = saved_run(source)
     new_weight, new = build(target, weight)
     new.load_state_dict(optimizer.state_dict())
     assert torch.equal(train(new_weight, new, []), train(weight, optimizer, []))
+
+
+@pytest.mark.parametrize("target", ["remainder", "bf16-master", "fp32"])
+def test_load_state_dict_alone_keeps_an_edit_made_after_the_last_step(target):
+    weight, optimizer = saved_run("bf16-master")
+    weight.detach().clamp_(-0.5, 0.5)
+    new_weight, new = build(target, weight)
+    new.load_state_dict(optimizer.state_dict())
+    assert torch.equal(train(new_weight, new, []), train(weight, optimizer, []))
+
+
+def test_a_weight_widened_under_its_master_is_refused_and_a_new_optimizer_takes_over():
+    weight, optimizer = saved_run("remainder")
+    master = train(weight, optimizer, [])
+    weight.data = weight.data.float()
+    with pytest.raises(ValueError, match="Build a new optimizer"):
+        train(weight, optimizer, GRADS[3:])
+    MasterAdamW([weight]).load_state_dict(optimizer.state_dict())
+    assert torch.equal(weight, master)
+
+
+def test_a_moment_dtype_written_into_a_group_is_checked():
+    weight, optimizer = build("remainder", GRADS[0])
+    optimizer.param_groups[0]["exp_avg_dtype"] = FP16
+    with pytest.raises(ValueError, match="cannot keep moments in fp16"):
+        train(weight, optimizer, GRADS)
 
 
 def test_a_weight_that_never_stepped_keeps_its_fp32_value_through_both_patterns():

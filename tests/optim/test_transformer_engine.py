@@ -129,3 +129,25 @@ def test_it_clips_skips_and_reshards_under_the_strategy(ranks, tmp_path, engine,
 def test_the_guard_refuses_it_without_a_master():
     with pytest.raises(Exception, match="FusedAdam.*no fp32 master"):
         fit(partial(fused_adam, master_weights=False), "bf16-true")
+
+
+@needs_the_class
+def test_a_frozen_weight_does_not_bar_the_way_back():
+    weights, optimizer = start(fused_adam)
+    train(weights, optimizer, GRADS[:2])
+    weights, optimizer = resume(weights, optimizer, MasterAdamW)
+    weights[1].requires_grad_(False)
+    train(weights[:1], optimizer, GRADS[2:])
+    engine = fused_adam(weights, **SETTINGS)
+    load_state(engine, optimizer.state_dict(), dict(enumerate(weights)))
+    assert engine.param_groups[0]["step"] == len(GRADS)
+
+
+@needs_the_class
+@pytest.mark.parametrize("engine", ["remainders", "full-masters"])
+def test_load_state_dict_alone_takes_its_real_masters_and_leaves_the_stale_ones(engine):
+    weights, optimizer = start(ENGINES[engine])
+    masters = train(weights, optimizer, GRADS)
+    widened, ours = start(MasterAdamW, FP32, weights)
+    ours.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(train(widened, ours, []), masters, rtol=0, atol=0)

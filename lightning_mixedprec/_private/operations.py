@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -79,6 +80,8 @@ def readable(value: Any) -> Tensor | None:
     """The dense tensor that holds this rank's values of `value`, if it has any. FSDP2 frees storage under tensors."""
     if isinstance(value, DTensor):
         value = value._local_tensor
+    if isinstance(value, AsyncCollectiveTensor):
+        value = value.trigger_wait()
     if not isinstance(value, Tensor) or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     if value.layout != torch.strided or value.is_nested or value.is_meta or not torch._C._has_storage(value):

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -124,6 +125,23 @@ def test_a_nan_that_only_reaches_the_gradient_is_traced_to_its_forward_source(ch
     strategy = {"activation_checkpointing": checkpointed}
     (culprit,) = traced(partial(Faulty, nan_in_the_unused_branch), strategy=strategy)
     assert (culprit.phase, culprit.module, culprit.operation) == ("forward", AT, "sqrt")
+
+
+def test_under_tensor_parallelism_the_rank_that_only_received_the_fault_is_not_blamed(ranks):
+    class Parallel(Faulty):
+        def configure_model(self):
+            styles = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            for layer in self.model.layers:
+                parallelize_module(layer, self.device_mesh["tensor_parallel"], styles)
+
+    def run():
+        tracer = NonFiniteTracer()
+        trainer = make_trainer(**FP16, strategy={"tensor_parallel_size": 2}, callbacks=[tracer])
+        trainer.fit(Parallel(overflow), DataLoader(batches(3), batch_size=None))
+        return tracer.culprits
+
+    culprit = only(ranks(2, run))
+    assert (culprit.module, culprit.rank) == (AT, 1)
 
 
 def test_a_fault_under_reentrant_checkpointing_is_named():

@@ -127,11 +127,8 @@ class Tape(Watch):
             self._label(weight, Outside("weight", self._name_of(weight, place.path)))
         if operation.is_view:
             return operation.run()
-        if operation.is_collective:  # its tensors may be in flight
-            result = operation.run()
-            for tensor in filter(_is_tensor, map(readable, [*operands, *spread(result)])):
-                self._memory_of(tensor).outside = Outside("peer")
-            return result
+        if operation.is_collective:
+            return self._follow_collective(operation)
         event = Event(name, place, source_line(), self._module_inputs[-1])
         if "empty" in name:
             result = operation.run()
@@ -150,6 +147,16 @@ class Tape(Watch):
                 value, memory = self._measure(tensor, inputs, event), self._memory_of(tensor)
                 covers = tensor.nbytes >= tensor.untyped_storage().nbytes()
                 memory.writes = [value] if covers else [*memory.writes, value]
+        return result
+
+    def _follow_collective(self, operation: Operation) -> Any:
+        """Its tensors may be in flight, so they are linked and not measured."""
+        result = operation.run()
+        tensors = filter(_is_tensor, map(readable, [*operation.operands, *spread(result)]))
+        memories = [self._memory_of(tensor) for tensor in tensors]
+        sent = list(dict.fromkeys(value for memory in memories for value in memory.writes))
+        for memory in memories:
+            memory.writes, memory.outside = sent, memory.outside or Outside("peer")
         return result
 
     def _label(self, value: Tensor, outside: Outside) -> None:

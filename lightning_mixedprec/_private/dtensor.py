@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 
-from lightning_mixedprec._private.modules import map_tensors
-from lightning_mixedprec.planning.layout import laid_out_as, local, whole
+from lightning_mixedprec.planning.layout import laid_out_as, local
 
 _DATA: Any = torch._C.TensorBase.data
 
@@ -25,15 +23,6 @@ def mixing_with_plain_tensors(allowed: bool) -> Iterator[None]:
         yield
     finally:
         dispatcher._allow_implicit_replication = before
-
-
-class WholeScalars(TorchFunctionMode):
-    """Turning a DTensor into numbers, as Lightning's `grad_norm` does, fails or gives one rank's part. Gather it."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.tensor, Tensor.item, Tensor.__float__, Tensor.__bool__):
-            args = map_tensors(whole, args)
-        return func(*args, **(kwargs or {}))
 
 
 def make_data_assignable(shard: Tensor) -> None:

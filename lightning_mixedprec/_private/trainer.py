@@ -36,6 +36,13 @@ def staying_in_place(strategy: Any) -> Iterator[None]:
         strategy._lightning_module, strategy._optimizers = held
 
 
+def unlog(trainer: Trainer, prefix: str) -> None:
+    """Lightning would send a logger the last value of a name again at every later step."""
+    results: Any = trainer._results
+    for key in [key for key, result in results.items() if result.meta.name.startswith(prefix)]:
+        del results[key]
+
+
 def trainer_of(module: Any) -> Trainer | None:
     return getattr(module, "_trainer", None)
 

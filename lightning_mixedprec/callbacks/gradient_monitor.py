@@ -15,7 +15,7 @@ from torchmetrics import MeanMetric
 from typing_extensions import override
 
 from lightning_mixedprec._private.old_namespace import explain_old_namespace
-from lightning_mixedprec._private.trainer import unscales_itself
+from lightning_mixedprec._private.trainer import unlog, unscales_itself
 from lightning_mixedprec.errors import as_setup_error
 from lightning_mixedprec.planning.names import parameter_names, some
 from lightning_mixedprec.planning.values import is_unset, parse_count, parse_float
@@ -97,6 +97,8 @@ class GradientMonitor(Callback):
             if not record.skipped:
                 norms[indices.get(id(record.optimizer), 0)] = record.norm
         values = {"loss_scale": records[-1].scale, "skipped_steps": counts.skipped_steps}
+        if len(norms) < len(records):
+            unlog(trainer, "grad_norm")
         if norms:
             values["grad_norm"] = math.hypot(*norms.values())
         if len(indices) > 1:

@@ -44,6 +44,14 @@ def is_exact_buffer(name: str, owner: nn.Module) -> bool:
     return bool(_EXACT_BUFFER.search(name.rpartition(".")[2])) or is_norm(owner) or is_rotary(owner)
 
 
+def is_bare(name: str, owner: nn.Module) -> bool:
+    """Whether a parameter is neither a norm's, nor the weight or bias of a layer with a matrix."""
+    of_layer = re.search("weight|bias", name.rpartition(".")[2]) and any(
+        parameter.ndim >= 2 for parameter in owner.parameters(recurse=False)
+    )
+    return not (of_layer or is_norm(owner))
+
+
 def is_reparametrized(name: str, modules: Mapping[str, nn.Module]) -> bool:
     """Whether a weight is computed from this parameter, as under `spectral_norm` and `weight_norm`."""
     path, _, leaf = name.rpartition(".")

@@ -27,6 +27,7 @@ from lightning_mixedprec.planning.values import parse_count
 
 T = TypeVar("T")
 _LARGEST_WHOLE = 2**16
+_LARGEST_TABLE = 2**20
 
 
 def make_plan(
@@ -146,6 +147,8 @@ class _Rules:
         else:
             storage, rule = self._storage(tensor.dtype, names, trainable, compute)
             lowered = rule == "frozen for good" and storage != tensor.dtype
+            if storage == torch.float32 != compute and not part and self._is_elementwise(tensor, names[0], rule):
+                compute, rule = storage, f"{rule}; bare"
         if self._stays_whole(tensor, names[0]):
             group, compute = None, storage
         reduce = torch.float64 if storage == torch.float64 else self.default.reduce
@@ -153,6 +156,11 @@ class _Rules:
             names[0], names, "parameter", tuple(tensor.shape), trainable, tensor.dtype,
             storage, compute, reduce, group, rule, protected, lowered,
         )  # fmt: skip
+
+    def _is_elementwise(self, tensor: Tensor, name: str, rule: str) -> bool:
+        """A bare vector or constant table, such as a noise schedule, meets no matmul: autocast would not round it."""
+        small = tensor.ndim == 1 or (rule == "arrived frozen" and tensor.numel() <= _LARGEST_TABLE)
+        return small and rule != "frozen for good" and kinds.is_bare(name, self.modules[name.rpartition(".")[0]])
 
     def _stays_whole(self, tensor: Tensor, name: str) -> bool:
         """The gradients of these ride in the step's one all-reduce."""

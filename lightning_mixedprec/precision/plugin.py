@@ -34,7 +34,7 @@ from lightning_mixedprec.precision.overrides import remove_overrides
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.regions import install_regions
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale
-from lightning_mixedprec.precision.storage import plant_seeds, report_raised, store_in_place
+from lightning_mixedprec.precision.storage import needs_seed, plant_seeds, report_raised, store_in_place
 from lightning_mixedprec.precision.update import Updater
 
 _STOCK_STATE_KEY = "MixedPrecision"
@@ -284,10 +284,10 @@ class MixedPrecisionPlugin(Precision):
                 "Expect a few skipped steps while it settles."
             )
         if self._stand_alone is not None:
-            self._reload_raised(self._stand_alone, checkpoint.get("state_dict", {}))
+            self._reload(self._stand_alone, checkpoint.get("current_model_state") or checkpoint.get("state_dict", {}))
 
     @torch.no_grad()
-    def _reload_raised(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
+    def _reload(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
         """Lightning's strategies load weights before `convert_module`, so into the dtype that they arrived in."""
         assert self.plan is not None
         for key, tensor in module.state_dict().items():
@@ -295,3 +295,5 @@ class MixedPrecisionPlugin(Precision):
                 row = self.plan[canonical(key)]
                 if row.storage.itemsize > row.arrived.itemsize:
                     tensor.copy_(weights[key])
+                if needs_seed(row, weights[key].dtype):
+                    self.master_seeds[row.name] = weights[key].to("cpu", torch.float32, copy=True)

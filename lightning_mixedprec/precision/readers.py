@@ -29,7 +29,7 @@ class Readers:
         if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
             before_step += ('gradient_clip_algorithm="value"',)
         return cls(
-            _overriding(module, "on_after_backward"),
+            _overriding(module, "on_after_backward", "optimizer_step"),
             before_step,
             _overriding(module, "on_before_zero_grad", "optimizer_zero_grad"),
             not module.automatic_optimization,

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_mixedprec._private.dtensor import WholeScalars, mixing_with_plain_tensors
+from lightning_mixedprec._private.dtensor import mixing_with_plain_tensors
+from lightning_mixedprec._private.early_norm import goes_straight_to_update
 from lightning_mixedprec._private.on_shards import on_shards
+from lightning_mixedprec._private.whole_semantics import WholeScalars, torch_semantics
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.optim.stepping import step_with_factor
 from lightning_mixedprec.precision.accumulation import Accumulation
@@ -24,6 +26,7 @@ from lightning_mixedprec.precision.gradients import (
     multiply_gradients,
     non_finite_flags,
     parameters_of,
+    read_early,
     read_norm,
 )
 from lightning_mixedprec.precision.holding import BufferBackup, ScheduleHold
@@ -103,6 +106,8 @@ class Updater:
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         parameters, scale, exposed = self._parameters(), self.scale.value, self.readers.between_backwards
+        if self.peers:
+            read_early(self.peers, not exposed and goes_straight_to_update(self.module))
         with (
             self._accumulation.adding(parameters, scale, maybe_edited=exposed),
             self.peers.backward(loss, kwargs) if self.peers else nullcontext(),
@@ -158,7 +163,7 @@ class Updater:
                 self._buffers.restore_non_finite()
             else:
                 self._updating = True
-                with on_shards(optimizer) if self.peers else nullcontext():
+                with on_shards(optimizer) if self.peers else nullcontext(), torch_semantics():
                     loss = step_with_factor(optimizer, factor, _Evaluations(loss, evaluate_again), **kwargs)
                 self._updating = False
         self._window_open = False

@@ -5,7 +5,8 @@ import re
 _READ_SHARD = (
     "A block's weights are gathered only while that block runs, and anywhere else they are shards (DTensors).\n"
     "To read them in a step, as for an L2 penalty, leave their module out of FSDP2Strategy(blocks=...); blocks=[] "
-    "keeps all weights gathered for the step. Otherwise use the optimizer's weight_decay, self.clip_gradients, or "
+    "keeps all weights gathered for the step. Read them from the module there: a list of parameters made earlier holds "
+    "the shards. Otherwise use the optimizer's weight_decay, self.clip_gradients, or "
     "weight.full_tensor() on every rank."
 )
 SHARD_IN_LOSS = f"The loss was computed from a sharded weight. {_READ_SHARD}"

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
@@ -18,7 +17,7 @@ from lightning_mixedprec.strategy.session import Session
 
 def install_exits(root: nn.Module, session: Session) -> list[Callable[[], Any]]:
     """Returns the calls that undo it."""
-    handles: list[RemovableHandle] = [root.register_state_dict_post_hook(partial(_mark_shards))]
+    handles: list[RemovableHandle] = []
     undo: list[Callable[[], Any]] = []
     for module in root.modules():
         handles.append(module.register_load_state_dict_pre_hook(_accept_whole_tensors))
@@ -67,20 +66,6 @@ def _accept_whole_tensors(module: nn.Module, state_dict: dict[str, Any], prefix:
         value = state_dict.get(prefix + name)
         if isinstance(value, Tensor) and value.shape == parameter.shape:
             state_dict[prefix + name] = laid_out_as(parameter, value)
-
-
-def _mark_shards(module: nn.Module, state_dict: dict[str, Any], *unused: Any) -> None:
-    shards = (value for value in state_dict.values() if isinstance(value, DTensor) and not value.requires_grad)
-    if (first := next(shards, None)) is not None and not isinstance(first, nn.Parameter):
-        vars(first)["__reduce_ex__"] = partial(_pickle_with_warning, first.detach())
-
-
-def _pickle_with_warning(shard: Tensor, protocol: int) -> Any:
-    rank_zero_warn(
-        "This saves only one rank's shards, not the model. Use trainer.save_checkpoint(path), or call "
-        "trainer.strategy.unshard_model() on every rank first."
-    )
-    return shard.__reduce_ex__(protocol)
 
 
 def _save_pretrained(module: Any, session: Session, /, *args: Any, **kwargs: Any) -> None:

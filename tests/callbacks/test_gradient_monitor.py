@@ -1,5 +1,8 @@
+import csv
+
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 
 from lightning_mixedprec import GradientMonitor
 from tests.training import Logged, Task, adamw, batches, loader, make_trainer, plain_loop, poisoned
@@ -89,3 +92,10 @@ def test_it_works_with_lightnings_own_plugin_and_scaler(ranks, size, strategy, f
 def test_it_stops_a_nan_update_that_a_stock_plugin_would_apply():
     with pytest.raises(RuntimeError, match="only MixedPrecisionPlugin skips"):
         monitored(poisoned(batches(1), 0), strategy="auto")
+
+
+def test_a_skipped_step_sends_the_logger_no_norm(tmp_path):
+    trainer = make_trainer(callbacks=[GradientMonitor()], logger=CSVLogger(tmp_path, "", ""), log_every_n_steps=1)
+    trainer.fit(Task(), loader(poisoned(batches(3), 1)))
+    with open(tmp_path / "metrics.csv") as file:
+        assert [bool(row["grad_norm"]) for row in csv.DictReader(file)] == [True, False, True]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_mixedprec import GradientMonitor, MasterAdamW, MixedPrecisionPlugin
+from lightning_mixedprec.optim.masters import master_of
 from tests.ranks import rank
 from tests.training import (
     Logged,
@@ -110,6 +111,17 @@ def test_a_step_past_the_plugin_in_fp16_is_refused():
 
     with pytest.raises(ValueError, match="SGD.step was called past Lightning"):
         fit(Raw, batches(1), precision="16-mixed")
+
+
+def test_clipping_in_an_optimizer_step_override_limits_true_gradients():
+    class Own(Task):
+        def optimizer_step(self, epoch, index, optimizer, closure):
+            closure()
+            nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+            optimizer.step()
+
+    result = fit(Own, batches(3), precision="16-mixed", plugin=SMALL_SCALE)
+    assert_same_training([result], plain_loop(Task, batches(3), clip=0.5), weights(Task()), 0.02)
 
 
 class Scheduled(Task):
@@ -414,6 +426,19 @@ def test_a_resumed_run_equals_the_unbroken_one_scale_included(ranks, size, tmp_p
     assert_close([resumed], unbroken, 0)
     assert resumed_state == state
     assert state["skipped_steps"] == 3
+
+
+def test_alone_the_plugin_resumes_fp32_weights_as_exact_masters(tmp_path):
+    def make():
+        return Task(optimizer=lambda parameters: MasterAdamW(parameters, lr=0))
+
+    first = make_trainer(strategy="auto")
+    first.fit(make(), loader(batches(1)))
+    first.save_checkpoint(tmp_path / "saved.ckpt")
+    module, trainer = make(), make_trainer("bf16-true", "auto", {}, max_epochs=2)
+    trainer.fit(module, loader(batches(1)), ckpt_path=tmp_path / "saved.ckpt")
+    masters = {name: master_of(p, trainer.optimizers[0].state[p]) for name, p in module.named_parameters()}
+    assert_close([masters], weights(Task()), 0)
 
 
 def test_auto_picks_16_bits_only_where_the_hardware_has_them():

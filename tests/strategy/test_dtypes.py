@@ -156,3 +156,35 @@ def test_output_dtype_acts_on_sharded_blocks_only(ranks, size):
         return seen
 
     assert ranks(size, run)[0] == [float32 if size > 1 else bfloat16]
+
+
+def test_bare_vectors_and_constant_tables_are_not_rounded(ranks):
+    class Scheduled(Task):
+        def __init__(self):
+            super().__init__()
+            self.alphas = nn.Parameter(torch.full((2, 2), 0.9999), requires_grad=False)
+            self.model.layers[0].offset = nn.Parameter(torch.full((2,), 1000.25))
+            self.model.layers[0].register_forward_pre_hook(lambda block, _: self.seen.append(block.offset[0].item()))
+            self.seen = []
+
+        def loss(self, x, y, index):
+            self.seen.append((1 - self.alphas)[0, 0].item())
+            return super().loss(x, y, index)
+
+    def run():
+        make_trainer("bf16-mixed").fit(module := Scheduled(), loader(batches(1)))
+        return module.seen
+
+    assert ranks(2, run)[0] == [pytest.approx(1e-4, rel=1e-3), 1000.25]
+
+
+def test_the_gradient_of_a_repeated_token_is_summed_in_fp32(ranks):
+    class Tokens(Task):
+        def loss(self, x, y, index):
+            return self.model(torch.tensor([0, 1] * 4096)).float().sum() / 4096
+
+    def make():
+        return Tokens(lambda: nn.Embedding(4, 2, padding_idx=0), lambda parameters: torch.optim.SGD(parameters, lr=1))
+
+    moved = make().model.weight - ranks(2, fit, make, batches(1), precision="bf16-mixed")[0]["model.weight"]
+    torch.testing.assert_close(moved[:, 0], torch.tensor([0.0, 1.0, 0.0, 0.0]))

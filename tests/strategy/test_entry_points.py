@@ -3,7 +3,6 @@
 import copy
 import io
 import time
-import warnings
 
 import pytest
 import torch
@@ -255,10 +254,6 @@ def test_copies_of_a_sharded_model_name_the_call_that_works(ranks):
         for part in (module, module.model, module.model.head, module.model.layers[0].up):
             with pytest.raises(RuntimeError, match="unshard_model"):
                 copy.deepcopy(part)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.save(module.state_dict(), io.BytesIO())
-        assert any("only one rank's shards" in str(warning.message) for warning in caught) == (rank() == 0)
 
         sharded = weights(module)
         trainer.strategy.unshard_model()

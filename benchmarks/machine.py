@@ -15,6 +15,8 @@ import lightning
 import torch
 import torch.distributed as dist
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's options
+
 
 def join_ranks(script, ranks, device_type):
     """Start `script` again under torchrun unless a launcher has done so, and return this rank's device."""
@@ -26,7 +28,7 @@ def join_ranks(script, ranks, device_type):
             "--local-addr=127.0.0.1",
             f"--nproc-per-node={ranks}",
         ]
-        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks))}
+        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks)), "MALLOC_ARENA_MAX": "1"}
         sys.exit(subprocess.call([sys.executable, *launcher, script, *sys.argv[1:]], env={**threads, **os.environ}))
     be_quiet()
     if device_type == "cpu":
@@ -60,6 +62,13 @@ def describe(machine):
     return "; ".join(f"{name}: {value}" for name, value in machine.items())
 
 
+def keep_freed_memory():
+    """As a GPU's allocator does. Otherwise page faults are much of a CPU step, and differ from thread to thread."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 class Memory:
     """This process's bytes on a device: torch's count on a GPU, the resident set on a CPU under Linux."""
 
@@ -67,8 +76,7 @@ class Memory:
         self._on_gpu = device.type == "cuda"
         if not self._on_gpu:
             self._libc = ctypes.CDLL(None)
-            # From here on freed tensors go back to the system at once, which is exact but slow: time things first.
-            self._libc.mallopt(-3, 2**16)
+            self._libc.mallopt(_MMAP_THRESHOLD, 2**16)  # freed tensors go back to the system at once
 
     @staticmethod
     def works_on(device):

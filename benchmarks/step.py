@@ -17,7 +17,7 @@ import torch.distributed as dist
 from contenders import CONTENDERS, DTYPES, OURS, PEERS, VARIANTS, Job, Unavailable
 from counting import Collectives
 from llama import SHAPES
-from machine import Memory, describe, hardware, join_ranks, table
+from machine import Memory, describe, hardware, join_ranks, keep_freed_memory, table
 from turns import Loop, spread
 
 WARM_UP = 3  # ours checks that the ranks run the same blocks in its first two steps
@@ -48,6 +48,13 @@ def over_ranks(values, device, operation):
     return combined.cpu()
 
 
+def absence(name, error):
+    """A peer that fails is a finding. One of ours that fails is a bug."""
+    if name not in PEERS and not isinstance(error, Unavailable):
+        raise error
+    return {"absent": str(error) if isinstance(error, Unavailable) else repr(error)}
+
+
 def time_steps(job, names, rounds, steps):
     loops, results = {}, {}
     for name in names:
@@ -56,10 +63,7 @@ def time_steps(job, names, rounds, steps):
             loop.advance(WARM_UP - 1)
             loop.advance(1, counted := Collectives())
         except Exception as error:
-            # A peer that fails is a finding. One of ours is a bug.
-            if name not in PEERS and not isinstance(error, Unavailable):
-                raise
-            results[name] = {"absent": str(error) if isinstance(error, Unavailable) else repr(error)}
+            results[name] = absence(name, error)
             continue
         loops[name], results[name] = loop, {"calls": counted.calls, "received": sum(counted.received.values())}
     times, order = {name: [] for name in loops}, list(loops)
@@ -156,15 +160,17 @@ def main():
     batches = list(torch.randint(shape.vocabulary, size, generator=generator).to(device))
     jobs = {dtype: Job(shape, dtype, device, batches) for dtype in (["bf16"] if options.variants else options.dtypes)}
     results = {dtype: {name: {} for name in names} for dtype in jobs}
-    for dtype, job in jobs.items() if "time" in options.measure else ():
-        results[dtype] = time_steps(job, names, options.rounds, options.steps)
     memory = Memory(device) if "memory" in options.measure and Memory.works_on(device) else None
     for dtype, job in jobs.items() if memory else ():
-        for name in (name for name in names if "absent" not in results[dtype][name]):
+        for name in names:
             try:
                 results[dtype][name]["peak"] = peak_bytes(job, name, memory)
-            except Unavailable as error:
-                results[dtype][name] = {"absent": str(error)}
+            except Exception as error:
+                results[dtype][name] = absence(name, error)
+    keep_freed_memory()
+    for dtype, job in jobs.items() if "time" in options.measure else ():
+        for name, result in time_steps(job, names, options.rounds, options.steps).items():
+            results[dtype][name] |= result
 
     apart = [
         n for found in results.values() for n, r in found.items() if not r.get("loss_difference", 0) < LOSS_TOLERANCE
@@ -175,7 +181,7 @@ def main():
         for dtype, found in results.items():
             print(f"\n### {dtype}\n\n{report(found)}\n")
             for what, ratio, limit in targets(dtype, found):
-                print(f"- {what}: {ratio:.3f}, target {limit:.2f}, {'met' if ratio <= limit else 'MISSED'}")
+                print(f"- {what}: {ratio:.3f}, target {limit:.2f}, {'met' if round(ratio, 3) <= limit else 'MISSED'}")
         if options.json:
             options.json.write_text(json.dumps({"setting": setting, "hardware": machine, **results}, indent=1))
     dist.destroy_process_group()

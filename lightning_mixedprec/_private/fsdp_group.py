@@ -121,6 +121,7 @@ class PlannedGroup(FSDPParamGroup):
         if self.reduce_grads and self._complete_gradients():
             self.model.announce(self, reducing=True)
         super().post_backward()
+        self.model.early_norm.after_reduction(self)
 
     def _complete_gradients(self) -> bool:
         """Give every trainable parameter a gradient of one dtype, so that all ranks reduce the same list."""

@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec._private.early_norm import EarlyNorm
 from lightning_mixedprec._private.foreach import multiply, sum_of_squares
 from lightning_mixedprec._private.sigterm import StopFlag
 from lightning_mixedprec.planning.layout import local
@@ -31,6 +33,7 @@ class Peers(Protocol):
 
     device: torch.device
     stop: StopFlag
+    early_norm: EarlyNorm
 
     def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
         """Surrounds a backward pass, after which the shards hold their gradients."""
@@ -55,6 +58,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def read_early(peers: Peers, wanted: bool) -> None:
+    """Have the coming backward pass do the reading for `read_norm`, group by group."""
+    peers.early_norm.begin(partial(_squares, device=peers.device, world=dist.get_world_size()) if wanted else None)
+
+
 @torch.no_grad()
 def read_norm(parameters: Sequence[Tensor], peers: Peers | None) -> float:
     """The global L2 norm of the gradients as they stand. See Note [The skip decision]."""
@@ -69,13 +77,14 @@ def read_norm(parameters: Sequence[Tensor], peers: Peers | None) -> float:
         return math.sqrt(total.item())
 
     whole = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
-    shards = (p.grad for p in parameters if p.grad is not None and isinstance(p, DTensor))
+    early, covered = peers.early_norm.take(parameters)
+    shards = (p.grad for p in parameters if p not in covered and p.grad is not None and isinstance(p, DTensor))
     unused, signature = peers.take_unused(parameters), peers.take_signature()
     flags = [peers.stop.raised, *(signature >> bit & 1 for bit in range(_SIGNATURE_BITS))]
     flags += [parameter.grad is not None and parameter not in unused for parameter in parameters]
     dtype = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in parameters) else torch.float32
     pieces = [
-        _squares(shards, peers.device, world).to(dtype).view(1),
+        torch.stack([_squares(shards, peers.device, world), *early]).sum().to(dtype).view(1),
         torch.tensor(flags, dtype=dtype).to(peers.device, non_blocking=True),
         *(_flat_gradient(parameter).to(peers.device, dtype) / world for parameter in whole),
     ]

@@ -117,3 +117,30 @@ def test_blocks_compile_to_one_graph_that_all_of_them_share_at_every_step(ranks,
     trained, graphs, breaks = ranks(size, run, {"backend": "aot_eager", "fullgraph": True})[0]
     assert (graphs, breaks) == (1, {})
     assert_close([trained], ranks(size, run, False)[0][0], 1e-5 if precision == "32-true" else 2e-3)
+
+
+@pytest.mark.parametrize("case", ["plain", "edits in backward", "trains a part"])
+def test_the_norm_that_is_summed_during_backward_is_that_of_the_gradients_in_the_update(ranks, case):
+    class Halving(Task):
+        def backward(self, loss):
+            super().backward(loss)
+            for parameter in self.model.layers[1].parameters():
+                parameter.grad.mul_(0.5)
+
+    def part(parameters):
+        return adamw(list(parameters)[::2])
+
+    data = batches(1)
+
+    def run():
+        module = {"plain": Task, "edits in backward": Halving, "trains a part": lambda: Task(optimizer=part)}[case]()
+        trainer = make_trainer()
+        trainer.fit(module, loader(data))
+        return trainer.precision_plugin.records[0].norm
+
+    oracle = Task()
+    oracle.loss(*data[0], 0).backward()
+    for parameter in oracle.model.layers[1].parameters() if case == "edits in backward" else ():
+        parameter.grad.mul_(0.5)
+    gradients = [parameter.grad.flatten() for parameter in oracle.parameters()][:: 2 if case == "trains a part" else 1]
+    assert ranks(2, run) == pytest.approx([torch.cat(gradients).norm().item()] * 2, rel=1e-5)

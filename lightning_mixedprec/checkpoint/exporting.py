@@ -88,6 +88,10 @@ def _parse_size(value: int | str) -> int:
 def _check_free(target: Place, overwrite: bool) -> None:
     if target.is_file():
         raise FileExistsError(f"{target} is a file. An export is a folder, so choose another path.")
+    if target.is_local and (os.path.ismount(real := os.path.realpath(target.path)) or real == os.getcwd()):
+        raise FileExistsError(
+            f"An export replaces its folder, and {target} is the current one or a mount point. Name a folder inside it."
+        )
     if not target.names():
         return
     if others := [path for path in target.fs.find(target.path) if not _OUR_FILES.fullmatch(os.path.basename(path))]:

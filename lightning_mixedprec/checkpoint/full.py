@@ -144,7 +144,12 @@ def _verify_records(stream: IO[bytes], name: str) -> None:
 
 
 def read(path: str, name: str, weights_only: bool | None, **options: Any) -> dict[str, Any]:
-    checkpoint = tree.unpickled(path, name, weights_only, **options)
+    try:
+        checkpoint = tree.unpickled(path, name, weights_only, **options)
+    except RuntimeError as error:
+        if "PytorchStreamReader" not in str(error):
+            raise
+        raise damaged(name, "is not a whole checkpoint; if it is part of a sharded one, give the folder") from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise CheckpointError(f'{name} is not a Lightning checkpoint: it has no "state_dict".')
     check_version(checkpoint.get(tree.RECORD, {}).get("format", 1), name)

@@ -14,12 +14,18 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils import data
 
 from lightning_mixedprec._private import fit_loop
-from lightning_mixedprec.checkpoint import randomness
+from lightning_mixedprec.checkpoint import plateau, randomness
 from lightning_mixedprec.checkpoint.team import Team
 
 # Workers have generators of their own, which only loading the same batches again can bring to the same state.
 _MOST_BATCHES_RELOADED = 1000
-_FIXED_ORDERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.WeightedRandomSampler)
+_FIXED_ORDERS = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.DistributedSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
 
 
 class Position:
@@ -30,6 +36,7 @@ class Position:
         self._at_iter: dict[str, Any] | None = None
         self._epoch: dict[str, Any] | None = None
         self._resuming: dict[str, Any] | None = None
+        self._plateau: dict[str, Any] | None = None
         self._undo: Callable[[], None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,18 +50,21 @@ class Position:
     def capture(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """This rank's own state. Lightning would keep only rank 0's for the loaders and the data module."""
         if self._resuming is not None:
-            return self._resuming
+            return {**self._resuming, "plateau": self._plateau}
         loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
         datamodule = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
         stage = self._stage(trainer)
+        skipped = fit_loop.validation_due(trainer) if stage == "over" else []
         state = {
             "rng": randomness.capture(device, loaders),
             "epoch": self._epoch and self._epoch["number"],
             "stage": stage,
-            "skipped_seeds": randomness.seeds_drawn_by(fit_loop.validation_due(trainer)) if stage == "over" else 0,
+            "skipped_seeds": randomness.seeds_drawn_by(skipped),
+            "skips_validation": bool(skipped),
             "loaders": _loop_state(checkpoint).get("combined_loader"),
             "datamodule": {datamodule: checkpoint[datamodule]} if datamodule in checkpoint else {},
             "replay": None,
+            "plateau": self._plateau_state(trainer, stage),
         }
         # A data module with state may do its own skipping.
         if stage == "running" and not state["datamodule"] and all(map(_has_fixed_order, loaders)):
@@ -71,11 +81,21 @@ class Position:
         in_batch_end = batches.total.completed < batches.total.processed  # type: ignore[attr-defined]
         return "over" if in_batch_end or _epochs_done(trainer) > self._epoch["number"] else "validating"
 
+    def _plateau_state(self, trainer: Trainer, stage: str | None) -> dict[str, Any] | None:
+        completed = trainer.fit_loop.epoch_progress.current.completed
+        if self._epoch is None or stage == "running" or completed > self._epoch["number"]:
+            return plateau.capture(trainer, None, False)
+        epoch = self._epoch["number"]
+        return plateau.capture(trainer, epoch, stage == "validating" or _epochs_done(trainer) > epoch)
+
     def expect(self, checkpoint: dict[str, Any], ranks: list[dict[str, Any]], team: Team) -> None:
         """Put this rank's own state into `checkpoint`, and keep the rest for the start of training."""
         first, loop = ranks[0], checkpoint.get("loops", {}).get("fit_loop")
         if loop and first["stage"] == "over" and first["loaders"] is None:
             fit_loop.place_between_epochs(loop, first["epoch"] + 1)
+        self._plateau = ranks[team.rank if len(ranks) == team.size else 0].get("plateau")
+        if loop and first["replay"]:
+            fit_loop.place_within_epoch(loop, first["epoch"])
         if len(ranks) != team.size:
             rank_zero_info(
                 f"The checkpoint was saved on {len(ranks)} rank(s) and resumes on {team.size}, so random numbers and"
@@ -83,17 +103,23 @@ class Position:
             )
             return
         own = self._resuming = ranks[team.rank]
+        if own.get("skips_validation"):
+            rank_zero_info(
+                "Lightning skips the validation that was to follow this checkpoint. If it draws random numbers, this"
+                " run's will differ from an unbroken run's."
+            )
         checkpoint.update(own["datamodule"])
         if own["loaders"] is not None:
             _loop_state(checkpoint)["combined_loader"] = own["loaders"]
-        if loop and own["replay"]:
-            fit_loop.place_within_epoch(loop, own["epoch"])
 
     def start(self, trainer: Trainer) -> None:
         device = trainer.strategy.root_device
         if self._resuming is not None:
             randomness.restore(self._resuming["rng"], device, fit_loop.train_loaders(trainer))
             randomness.draw_seeds(self._resuming["skipped_seeds"])
+        if self._plateau is not None:
+            plateau.restore(trainer, self._plateau)
+            self._plateau = {**self._plateau, "ending_epoch": None}
         self._new_loaders, self._epoch = [], None
         if self._undo is not None:  # a tuner trains before the run does
             self._undo()
@@ -102,13 +128,17 @@ class Position:
     def stop(self) -> None:
         if self._undo is not None:
             self._undo()
-        self._undo, self._resuming, self._new_loaders = None, None, []
+        self._undo, self._resuming, self._new_loaders, self._plateau = None, None, [], None
 
     def _start_epoch(self, trainer: Trainer, start: Callable[[], None], fetcher: Any) -> None:
         loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
         saved, self._resuming = self._resuming, None
         reloaded, self._new_loaders = bool(self._new_loaders), []
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        has_batches = done < trainer.num_training_batches and not trainer.is_last_batch
+        if self._plateau is not None and has_batches:
+            plateau.allow_next_step(trainer)
+        self._plateau = None
         replay = saved and saved["replay"]
         if replay and replay["lengths"] == _lengths(loaders):
             self._replay(replay, fetcher, loaders, done, device)
@@ -171,6 +201,5 @@ def _has_fixed_order(loader: Any) -> bool:
     """Whether seeds alone decide the batches, so that nobody else can have arranged to skip some."""
     if not isinstance(loader, data.DataLoader) or hasattr(loader, "load_state_dict"):
         return False
-    batches = loader.batch_sampler
-    sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
-    return type(batches) in (data.BatchSampler, type(None)) and type(sampler) in _FIXED_ORDERS
+    is_plain = type(loader.batch_sampler) in (data.BatchSampler, type(None))
+    return is_plain and type(randomness.sampler_of(loader)) in _FIXED_ORDERS

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader
 
 
@@ -51,7 +52,14 @@ def draw_seeds(count: int) -> None:
         torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
+def sampler_of(loader: Any) -> Any:
+    """The sampler that decides the order, inside a batch sampler and Lightning's wrapper for several ranks."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batches is None else batches, "sampler", None)
+    return getattr(sampler.dataset, "_sampler", None) if type(sampler) is DistributedSamplerWrapper else sampler
+
+
 def _generators(loaders: Sequence[Any]) -> list[torch.Generator]:
     owners = [owner for loader in loaders for owner in (loader, getattr(loader, "sampler", None))]
-    found = [getattr(owner, "generator", None) for owner in owners]
+    found = [getattr(owner, "generator", None) for owner in (*owners, *map(sampler_of, loaders))]
     return [generator for generator in found if isinstance(generator, torch.Generator)]

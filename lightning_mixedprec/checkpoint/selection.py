@@ -67,6 +67,8 @@ def select(
             for place, (keys, documents) in folders.items()
         }
     if not model:
+        if omitted := [name for name in summary.get("omitted", {}) if not path or name.startswith(f"{path}.")]:
+            rank_zero_warn(f"The checkpoint leaves out frozen weights, so the export does too: {some(omitted)}.")
         return {"": Folder({key: output(name, dtype) for key, name in inside.items()})}
 
     parameters = [name for name, row in rows.items() if row["kind"] == "parameter" and path in lineage(name)]

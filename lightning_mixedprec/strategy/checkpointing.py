@@ -218,10 +218,15 @@ class CheckpointingStrategy(ParallelStrategy):
     def _may_save_in_background(self) -> bool:
         if not self.async_save or not self._in_training or self._trainer.interrupted:
             return False
-        # ModelCheckpoint numbers a fixed file name by looking at the folder, where an unfinished save does not show.
-        return not any(
-            isinstance(saver, ModelCheckpoint) and saver.save_top_k not in (0, 1) and "{" not in (saver.filename or "{")
-            for saver in self._trainer.checkpoint_callbacks
+        trainer = self._trainer
+        batches = trainer.fit_loop.epoch_loop.batch_idx + 1
+        epoch_is_over = trainer.is_last_batch or batches >= trainer.num_training_batches
+        unique = ("{step", "{epoch") if epoch_is_over else ("{step",)
+        # ModelCheckpoint numbers a repeated name by looking at the folder, where an unfinished save does not show.
+        return all(
+            saver.save_top_k in (0, 1) or not saver.filename or any(field in saver.filename for field in unique)
+            for saver in trainer.checkpoint_callbacks
+            if isinstance(saver, ModelCheckpoint)
         )
 
     def _note_baseline(self) -> None:

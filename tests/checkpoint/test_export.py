@@ -17,7 +17,7 @@ from lightning_mixedprec import MasterAdamW
 from lightning_mixedprec.checkpoint import CheckpointError, export
 from lightning_mixedprec.planning.layout import whole
 from tests.checkpoint.crashes import at_change, fill_disk
-from tests.checkpoint.runs import At, Net, differences, fit, flip, run, state_of, weights
+from tests.checkpoint.runs import At, Net, differences, fit, flip, run, state_of, told, weights
 from tests.checkpoint.test_conversion import exact
 
 FORMATS = ["sharded", "full"]
@@ -171,6 +171,21 @@ def test_an_overflow_a_flipped_bit_or_a_full_disk_leaves_nothing_behind(tmp_path
     with pytest.raises(CheckpointError, match=file.name):
         export(tmp_path / "a", tmp_path / "out", max_shard_size=100)
     assert os.listdir(tmp_path) == ["a"]
+
+
+def test_the_current_folder_is_not_replaced_under_the_user(tmp_path, monkeypatch):
+    fit(save=tmp_path / "a")
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(FileExistsError, match="the current one"):
+        export(tmp_path / "a", ".")
+
+
+def test_plain_tensors_that_the_checkpoint_leaves_out_are_named(tmp_path):
+    module = Net()
+    module.head.requires_grad_(False)
+    fit(module, strategy={"save_trainable_only": True}, save=tmp_path / "a")
+    assert "head.weight" in told(export, tmp_path / "a", tmp_path / "out")[1]
 
 
 def test_only_an_earlier_export_is_replaced_and_only_when_asked(tmp_path):

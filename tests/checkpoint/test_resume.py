@@ -7,7 +7,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from lightning_mixedprec import MasterAdamW
 from tests.checkpoint.runs import (
@@ -111,6 +118,61 @@ def test_other_ways_to_load_data_resume_bit_for_bit(tmp_path, options):
     if "validate" in options:
         moments["validation_end"] = MOMENTS["validation_end"]
     assert resumes(tmp_path, moments, max_epochs=2, **options) == {}
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_samplers_that_lightning_wraps_or_that_have_their_own_generator_resume_bit_for_bit(ranks, tmp_path, size):
+    def subset():
+        return loader(shuffle=False, sampler=SubsetRandomSampler(range(len(rows()))))
+
+    def weighted():
+        sampler = WeightedRandomSampler([1.0] * len(rows()), len(rows()), generator=torch.Generator().manual_seed(5))
+        # Lightning cannot distribute a plain batch sampler.
+        batches = {"batch_sampler": BatchSampler(sampler, 2, False)} if size == 1 else {"sampler": sampler}
+        return DataLoader(rows(), **batches)
+
+    for data in (subset, weighted):
+        assert ranks(size, resumes, tmp_path, {"a": MOMENTS["mid_epoch"]}, data=data, max_epochs=2) == [{}] * size
+
+
+def test_an_epoch_that_max_steps_cut_short_is_finished_on_another_world_size(ranks, tmp_path):
+    ranks(2, run, max_steps=2, save=tmp_path / "a")
+    epochs = []
+    note = At("on_train_batch_start", lambda trainer, _: epochs.append(trainer.current_epoch))
+    fit(ckpt_path=tmp_path / "a", callbacks=[note], max_epochs=2)
+    assert epochs == [0] * (BATCHES - 2) + [1] * BATCHES
+
+
+class Plateauing(Net):
+    def on_validation_epoch_end(self):
+        self.log("rising", float(self.current_epoch))
+
+    def configure_optimizers(self):
+        optimizer = self.make_optimizer(self)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "rising"}}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_epochs": 3}, {"max_epochs": -1, "max_steps": 3 * BATCHES}, {"max_epochs": 3, "val_check_interval": 4}],
+)
+def test_reduce_on_plateau_misses_no_step(tmp_path, options):
+    moments = {
+        "late_in_epoch": ("on_train_batch_end", BATCHES + 5),
+        "validation_end": ("on_validation_end", 3),
+        "epoch_end": ("on_train_epoch_end", 2),
+    }
+    savers = [saving(tmp_path / name, *moment) for name, moment in moments.items()]
+    unbroken = run(Plateauing(), callbacks=savers, validate=True, **options)
+    found = {name: run(Plateauing(), ckpt_path=tmp_path / name, validate=True, **options) for name in moments}
+    assert [name for name, state in found.items() if differences(state, unbroken)] == []
+
+
+def test_a_resume_says_that_it_skips_a_validation_and_the_plateau_step_after_it(tmp_path):
+    fit(Plateauing(), callbacks=[saving(tmp_path / "a", *MOMENTS["last_batch"])], validate=True)
+    _, text = told(fit, Plateauing(), ckpt_path=tmp_path / "a", validate=True, max_epochs=2)
+    assert "skips the validation" in text and "ReduceLROnPlateau misses one step" in text
 
 
 class Resumable:

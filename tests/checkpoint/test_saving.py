@@ -3,6 +3,7 @@
 import argparse
 import os
 import threading
+import time
 
 import fsspec
 import lightning as L
@@ -278,6 +279,13 @@ def test_a_fixed_file_name_is_still_numbered_with_background_saves(tmp_path):
     saver = ModelCheckpoint(tmp_path, "a", monitor="step", save_top_k=-1, every_n_train_steps=2)
     fit(callbacks=[saver], strategy={"async_save": True})
     assert sorted(os.listdir(tmp_path)) == ["a-v1.ckpt", "a-v2.ckpt", "a.ckpt"]
+
+
+def test_a_name_that_repeats_within_an_epoch_keeps_the_top_k_with_background_saves(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: time.sleep(0.05))
+    saver = ModelCheckpoint(tmp_path, "{epoch}", monitor="step", mode="max", save_top_k=2, every_n_train_steps=3)
+    fit(callbacks=[saver], strategy={"async_save": True})
+    assert sorted(os.listdir(tmp_path)) == ["epoch=0-v1.ckpt", "epoch=0.ckpt"]
 
 
 def test_a_checkpoint_io_plugin_is_used_or_refused(ranks, tmp_path):

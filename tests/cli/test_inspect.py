@@ -29,6 +29,12 @@ def test_inspect_reports_the_run_and_finds_a_flipped_bit(ranks, tmp_path, capsys
     assert str(file) in capsys.readouterr().err
 
 
+def test_one_file_of_a_folder_gets_one_line(tmp_path, capsys):
+    run(save=tmp_path / "a")
+    assert main(["inspect", str(next((tmp_path / "a").glob("__0_*")))]) == 1
+    assert "give the folder" in capsys.readouterr().err
+
+
 def test_inspect_reads_a_stock_file_and_names_a_file_that_is_no_checkpoint(tmp_path, capsys):
     torch.save({"state_dict": {"w": torch.zeros(250)}, "global_step": 7, "epoch": 1}, tmp_path / "a")
     assert main(["inspect", str(tmp_path / "a")]) == 0

@@ -1,0 +1,40 @@
+"""The `ReduceLROnPlateau` step that ends an epoch.
+
+Lightning takes it after the save. It keeps no metrics, so it skips that step and the first one after a resume.
+"""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+
+def capture(trainer: Trainer, ending_epoch: int | None, metrics_are_final: bool) -> dict[str, Any] | None:
+    """The watched metrics, and the epoch whose step is still to come, if it has no batches left."""
+    names = [config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    if not names or not trainer.lightning_module.automatic_optimization:
+        return None
+    metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if name in names}
+    return {"metrics": metrics, "ending_epoch": ending_epoch, "final": metrics_are_final}
+
+
+def restore(trainer: Trainer, saved: dict[str, Any]) -> None:
+    """Bring the metrics back, and take the step that was to follow the save."""
+    metrics, epoch = saved["metrics"], saved["ending_epoch"]
+    trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+    for config in trainer.lr_scheduler_configs if epoch is not None else ():
+        if not config.reduce_on_plateau or config.interval != "epoch" or (epoch + 1) % config.frequency:
+            continue
+        if saved["final"] and config.monitor in metrics:
+            trainer.lightning_module.lr_scheduler_step(config.scheduler, metrics[config.monitor])
+        else:
+            rank_zero_warn(
+                f"The checkpoint was saved before its epoch's {config.monitor!r} was final, so"
+                f" {type(config.scheduler).__name__} misses one step. Save at the end of an epoch to resume exactly."
+            )
+
+
+def allow_next_step(trainer: Trainer) -> None:
+    # The setter would reach the inner loops too, and under max_steps it ignores False.
+    trainer.fit_loop._restarting = False

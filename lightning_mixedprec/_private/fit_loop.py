@@ -87,3 +87,12 @@ class _Skipping:
 def discard(fetcher: Any, count: int) -> None:
     for _ in range(count):
         next(fetcher.iterator)
+
+
+def stop_restarting(trainer: Any) -> None:
+    """The setter would reach the inner loops too, and under max_steps it ignores False."""
+    trainer.fit_loop._restarting = False
+
+
+def wrapped_sampler(wrapper: Any) -> Any:
+    return getattr(wrapper.dataset, "_sampler", None)

@@ -33,8 +33,3 @@ def restore(trainer: Trainer, saved: dict[str, Any]) -> None:
                 f"The checkpoint was saved before its epoch's {config.monitor!r} was final, so"
                 f" {type(config.scheduler).__name__} misses one step. Save at the end of an epoch to resume exactly."
             )
-
-
-def allow_next_step(trainer: Trainer) -> None:
-    # The setter would reach the inner loops too, and under max_steps it ignores False.
-    trainer.fit_loop._restarting = False

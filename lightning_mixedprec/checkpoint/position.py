@@ -137,7 +137,7 @@ class Position:
         done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         has_batches = done < trainer.num_training_batches and not trainer.is_last_batch
         if self._plateau is not None and has_batches:
-            plateau.allow_next_step(trainer)
+            fit_loop.stop_restarting(trainer)
         self._plateau = None
         replay = saved and saved["replay"]
         if replay and replay["lengths"] == _lengths(loaders):

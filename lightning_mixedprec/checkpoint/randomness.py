@@ -9,6 +9,8 @@ import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader
 
+from lightning_mixedprec._private.fit_loop import wrapped_sampler
+
 
 def capture(device: torch.device, loaders: Sequence[Any] = ()) -> dict[str, Any]:
     version, words, gauss = random.getstate()
@@ -56,7 +58,7 @@ def sampler_of(loader: Any) -> Any:
     """The sampler that decides the order, inside a batch sampler and Lightning's wrapper for several ranks."""
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batches is None else batches, "sampler", None)
-    return getattr(sampler.dataset, "_sampler", None) if type(sampler) is DistributedSamplerWrapper else sampler
+    return wrapped_sampler(sampler) if type(sampler) is DistributedSamplerWrapper else sampler
 
 
 def _generators(loaders: Sequence[Any]) -> list[torch.Generator]:

@@ -19,6 +19,10 @@ class Accumulation:
         self.carried_scale = 1.0
         self._sums: dict[Tensor, Tensor] = {}
 
+    @property
+    def holds_sums(self) -> bool:
+        return bool(self._sums)
+
     @contextmanager
     def adding(self, parameters: Sequence[Tensor], scale: float, *, maybe_edited: bool) -> Iterator[None]:
         """Surrounds a backward pass of a loss that was multiplied by `scale`."""

@@ -106,13 +106,15 @@ class Updater:
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         parameters, scale, exposed = self._parameters(), self.scale.value, self.readers.between_backwards
-        if self.peers:
-            read_early(self.peers, not exposed and goes_straight_to_update(self.module))
         with (
             self._accumulation.adding(parameters, scale, maybe_edited=exposed),
             self.peers.backward(loss, kwargs) if self.peers else nullcontext(),
             without_autocast(self.module.device.type),
         ):
+            if self.peers:
+                # Beside a running fp32 sum, a freshly reduced gradient is only the last micro-batch's.
+                final = not (exposed or self._accumulation.holds_sums) and goes_straight_to_update(self.module)
+                read_early(self.peers, final)
             scaled = loss if scale == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
             self.module.backward(scaled, *args, **kwargs)
         self._window_open = self._ever_scaled = True

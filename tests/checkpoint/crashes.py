@@ -103,7 +103,7 @@ def _states_by_step(steps):
     return states
 
 
-def main(kills):
+def main(kills, seed=0):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -111,7 +111,7 @@ def main(kills):
     expected = oracle.run(_states_by_step, 40)[0]
     oracle.close()
     strategies = [{"checkpoint_format": kind, "async_save": flag} for kind in ("sharded", "full") for flag in (0, 1)]
-    dice, lost, unfinished = random.Random(0), 0, 0
+    dice, lost, unfinished = random.Random(seed), 0, 0
     for number, settings in zip(range(kills), itertools.cycle(itertools.product(strategies, (True, "link")))):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
@@ -132,4 +132,4 @@ def main(kills):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from lightning_mixedprec import GradientMonitor
+from lightning_mixedprec import GradientMonitor, MasterAdamW
 from tests.training import (
     Logged,
     Task,
@@ -113,6 +113,18 @@ def test_one_device_matches_a_plain_autocast_loop(precision):
     data = batches(6)
     result, _ = monitored(data, precision)
     assert_close([result], plain_loop(Task, data, autocast=DTYPES[precision]), 1e-5 if "bf16" in precision else 1e-3)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_the_logged_norm_covers_every_micro_batch_under_bf16_storage(ranks, size):
+    def run():
+        logged = Logged()
+        trainer = make_trainer("bf16-true", callbacks=[GradientMonitor(), logged], accumulate_grad_batches=4)
+        trainer.fit(Task(optimizer=MasterAdamW), loader(batches(4)))
+        return logged.column("grad_norm")[-1:]
+
+    plain_loop(Task, batches(4), accumulate=4, norms=(expected := []))
+    assert ranks(size, run)[0] == pytest.approx(expected, rel=2e-2)
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])

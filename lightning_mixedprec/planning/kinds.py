@@ -92,6 +92,8 @@ def is_adapter(name: str, modules: Mapping[str, nn.Module]) -> bool:
     for path in lineage(name)[1:]:
         parent, _, segment = path.rpartition(".")
         tuner = modules[parent]
+        if segment == "prompt_encoder" and _is_peft_model(tuner):
+            return True
         if segment.startswith("lora_") or (
             segment in declared(tuner, "adapter_layer_names") and join(parent, "base_layer") in modules
         ):
@@ -100,4 +102,9 @@ def is_adapter(name: str, modules: Mapping[str, nn.Module]) -> bool:
 
 
 def peft_models(modules: Mapping[str, nn.Module]) -> set[str]:
-    return {path for path, module in modules.items() if vars(module).get("peft_config")}
+    return {path for path, module in modules.items() if _is_peft_model(module)}
+
+
+def _is_peft_model(module: nn.Module) -> bool:
+    # Prompt and prefix tuning keep their configs under the second name.
+    return bool(vars(module).get("peft_config") or vars(module).get("_peft_config"))

@@ -183,7 +183,9 @@ class _Rules:
             return (arrived if part.storage == "auto" else part.storage), "parts"
         if not trainable and self.wide == torch.float64:
             return self.wide, "precision"
-        if not trainable and (names[0] in self.decisions or (not adapter and _nearest(self.peft, names))):
+        # Frozen adapters and saved modules are not the base: they may be a moving average, or train later.
+        of_base = not adapter and "modules_to_save" not in names[0].split(".")
+        if not trainable and (names[0] in self.decisions or (of_base and _nearest(self.peft, names))):
             lower = self.mesh.sharded and self.settings.lower_frozen and compute.itemsize <= arrived.itemsize
             return (compute if lower else arrived), "frozen for good"
         if given := self.settings.storage_dtype:
@@ -197,6 +199,8 @@ class _Rules:
             owner = self.modules[names[0].rpartition(".")[0]]
             beside = _nearest(below, names) or []
             reason = _nearest(self.protected, names)
+            # A scalar would save nothing, and a bf16 counter stops at 256.
+            lowerable = tensor.ndim > 0 and names[0] not in self.transient
             if reason or kinds.is_exact_buffer(names[0], owner):
                 storage, protected = torch.promote_types(tensor.dtype, self.wide), True
                 rule = f"protected: {reason or 'statistics or table'}"
@@ -204,7 +208,7 @@ class _Rules:
                 tensor.dtype in HALF_DTYPES and any(row.storage.itemsize > row.arrived.itemsize for row in beside)
             ):
                 storage, rule = self.wide, "raised with its module"
-            elif tensor.dtype == torch.float32 and names[0] not in self.transient and (to := _lowered_to(beside)):
+            elif tensor.dtype == torch.float32 and lowerable and (to := _lowered_to(beside)):
                 storage, rule, lowered = to, "frozen for good", True
         return Row(
             names[0], names, "buffer", tuple(tensor.shape), False, tensor.dtype,

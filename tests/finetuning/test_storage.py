@@ -4,9 +4,9 @@ import logging
 
 import pytest
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model, inject_adapter_in_model
 
-from lightning_mixedprec import FreezeParameters, MasterAdamW, MasterWeightGuard, from_pretrained
+from lightning_mixedprec import FreezeParameters, MasterAdamW, MasterWeightGuard, from_pretrained, make_plan
 from lightning_mixedprec.errors import SetupError
 from tests.finetuning.zoo import FineTune, batches_for, build, error_of, with_lora
 from tests.training import adamw, assert_same_training, fit, loader, make_trainer, plain_loop, weights
@@ -147,3 +147,28 @@ def test_two_forward_passes_and_one_backward_with_activation_checkpointing(ranks
     results = ranks(size, fit, lambda: Preference(lambda: make(whose == "transformers")), DATA, strategy=strategy)
     for result in results:
         torch.testing.assert_close(result, plain_loop(lambda: Preference(make), DATA, size=size), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", [PromptTuningConfig, PrefixTuningConfig])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_learned_prompts_are_adapters_on_a_lowered_base(ranks, method, precision):
+    def make():
+        return get_peft_model(build("llama"), method(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+    trainable, frozen, moments, _ = ranks(2, dtypes_after_training, make, precision=precision)[0]
+    assert set(trainable.values()) == moments == {torch.float32} and frozen == {torch.bfloat16}
+
+
+def test_a_frozen_copy_of_a_peft_model_lowers_only_its_base():
+    model = with_saved_head(build("llama"))
+    trained = {name for name, p in model.named_parameters() if p.requires_grad}
+    plan = make_plan(model.requires_grad_(False), "bf16-mixed", ranks=2)
+    assert {name for name, _ in model.named_parameters() if plan[name].storage == torch.float32} == trained
+
+
+def test_a_scalar_buffer_is_not_lowered_with_its_module():
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("calls", torch.zeros(()))
+    model.register_buffer("table", torch.zeros(2, 2))
+    plan = make_plan(model, "bf16-mixed", ranks=2, freeze={"freeze_modules": "*"})
+    assert (plan["calls"].storage, plan["table"].storage) == (torch.float32, torch.bfloat16)

@@ -15,17 +15,23 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # These describe, convert or alias a tensor rather than compute with it, so they must see the tensor itself.
 _UNTOUCHED = re.compile(
-    r"__(get|set|getitem|setitem|hash|len|repr|format|iter|deepcopy|iadd|isub|imul|idiv|itruediv|ipow)__|.*[^_]_|"
+    r"__(get|set|getitem|hash|len|repr|format|iter|deepcopy)__|"
+    r"(un)?squeeze|(un)?flatten|reshape(_as)?|t|transpose|permute|narrow|select|split|chunk|unbind|diagonal|"
     r"backward|grad|register_hook|retain_grad|to|type|type_as|half|bfloat16|float|double|cpu|cuda|detach|view|view_as|"
     r"size|dim|numel|stride|element_size|data_ptr|untyped_storage|is_\w+|all_reduce|all_gather\w*|broadcast"
 )
+_WRITES = re.compile(r"__(setitem|iadd|isub|imul|idiv|itruediv|ipow)__|.*[^_]_")
 
 
 class _Widen(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        in_place = kwargs.get("inplace") or "out" in kwargs
-        if not in_place and not _UNTOUCHED.fullmatch(name):
+        if kwargs.get("inplace") or _WRITES.fullmatch(name):
+            # A write must reach the tensor itself, so only the operands of a write to fp32 are widened.
+            widen = bool(args) and getattr(args[0], "dtype", None) == torch.float32
+        else:
+            widen = kwargs.get("out") is None and not _UNTOUCHED.fullmatch(name)
+        if widen:
             args, kwargs = cast_halves((args, kwargs), torch.float32)
         return func(*args, **kwargs)
 

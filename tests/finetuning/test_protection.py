@@ -225,3 +225,13 @@ def test_each_part_of_a_pipeline_has_its_own_dtypes(ranks, size):
     torch.testing.assert_close(inner[1].float(), Pipeline().text[0](inner[0].float()), rtol=0, atol=2e-3)
     expected = {name: value for name, value in plain_loop(Pipeline, data).items() if name.startswith("model")}
     assert_same_training([result[1] for result in results], expected, weights(Pipeline()))
+
+
+def test_writes_under_full_precision_reach_their_tensors():
+    half, total = torch.zeros(2, 2, dtype=torch.bfloat16), torch.zeros(2, 2)
+    with full_precision():
+        half.unsqueeze(0).add_(1)
+        half.flatten()[0] = 3
+        total.addmm_(half, half)
+        total.index_add_(0, torch.arange(2), half)
+    assert half.tolist() == [[3, 1], [1, 1]] and total.tolist() == [[13, 5], [5, 3]]

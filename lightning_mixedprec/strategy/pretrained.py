@@ -1,11 +1,13 @@
 """`from_pretrained`: a transformers model whose weights stay in their files until the plan says where they go."""
 
+import json
 import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,6 +72,11 @@ def _model_class(given: type | str | None, location: str, kwargs: Mapping[str, A
         else:
             hub = {name: kwargs[name] for name in _HUB if name in kwargs}
             fields, _ = transformers.PreTrainedConfig.get_config_dict(config, **hub)
+            if not fields and (adapter := transformers.utils.find_adapter_config_file(config, **hub)):
+                # A saved adapter has no config of its own, and AutoModel would drop its base's head.
+                base = json.loads(Path(adapter).read_text(encoding="utf-8"))["base_model_name_or_path"]
+                shared = {name: value for name, value in hub.items() if name not in ("revision", "subfolder")}
+                fields, _ = transformers.PreTrainedConfig.get_config_dict(base, **shared)
         saved = (fields.get("architectures") or ["AutoModel"])[0]
         remote = [auto for auto, path in fields.get("auto_map", {}).items() if str(path).endswith(f".{saved}")]
         given = remote[0] if remote else saved

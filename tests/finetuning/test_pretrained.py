@@ -318,3 +318,11 @@ def test_it_trains_under_ddp(ranks, published):
         return fit(lambda: FineTune(lambda: from_pretrained(folder)), data, strategy=strategy)
 
     assert_close(ranks(2, train), plain_loop(lambda: FineTune(lambda: build("llama")), data))
+
+
+def test_an_adapters_folder_gives_the_class_of_its_base(ranks, published, tmp_path):
+    with_lora(hf.LlamaForCausalLM.from_pretrained(published("llama")), init_lora_weights=False).save_pretrained(
+        tmp_path
+    )
+    expected = tensors(hf.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert_identical(ranks(2, filled, lambda: from_pretrained(tmp_path).requires_grad_()), expected)

@@ -52,6 +52,13 @@ class Initialisers:
         self.writes: dict[str, int] = {}  # how many times the initialisers wrote to each tensor in place
         self._order = list(dict.fromkeys(_children_first(root)))
         self._paths = {module: path for path, module in reversed(self.modules.items())}
+        # transformers ties after initialising, so what is written to a name that it declares tied is lost.
+        self._followers = {
+            join(path, name)
+            for path, module in self.modules.items()
+            for name in vars(module).get("all_tied_weights_keys") or ()
+            if name.endswith("weight")  # a bare bias may have no initialiser but its follower's
+        }
 
     def run(self, rows: Sequence[Row], known: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Whole values for those of `rows` that something initialises. `known` holds copies that may be read."""
@@ -64,7 +71,7 @@ class Initialisers:
             with torch.no_grad(), _StandIns():
                 for call in calls:
                     call()
-            values = {row.name: getattr(*self._slot(row.name)).detach() for row in rows}
+            values = {row.name: getattr(*self._slot(self._owners(row)[0])).detach() for row in rows}
         self.writes.update({name: times_written(tensor) - 1 for name, tensor in scratch.items()})
         return {row.name: values[row.name] for row in rows if self._is_set(row, values[row.name])}
 
@@ -108,21 +115,25 @@ class Initialisers:
         owner, _, leaf = name.rpartition(".")
         return self.modules[owner], leaf
 
+    def _owners(self, row: Row) -> Sequence[str]:
+        """The names under which initialisers reach a tensor."""
+        return [alias for alias in row.aliases if alias not in self._followers] or row.aliases
+
     @contextmanager
     def _lending(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         real = [(row, getattr(*self._slot(row.name))) for row in self.plan.rows]
         try:
             for row, tensor in real:
-                lent = tensors.get(row.name)
-                lent = torch.empty(row.shape, dtype=_wide(row), device="meta") if lent is None else lent
-                self.install(row, nn.Parameter(lent, tensor.requires_grad) if row.kind == "parameter" else lent)
+                self.install(row, _in_place_of(tensor, torch.empty(row.shape, dtype=_wide(row), device="meta")))
+                if row.name in tensors:
+                    self.install(row, _in_place_of(tensor, tensors[row.name]), self._owners(row))
             yield
         finally:
             for row, tensor in real:
                 self.install(row, tensor)
 
-    def install(self, row: Row, tensor: Any) -> None:
-        for alias in row.aliases:
+    def install(self, row: Row, tensor: Any, aliases: Sequence[str] = ()) -> None:
+        for alias in aliases or row.aliases:
             (set_parameter if row.kind == "parameter" else setattr)(*self._slot(alias), tensor)
 
     def stranded(self) -> list[str]:
@@ -158,6 +169,10 @@ class _StandIns(TorchFunctionMode):
             return func(*args, **kwargs)
         except RuntimeError as error:
             raise ReadsOtherTensors from error
+
+
+def _in_place_of(real: Tensor, lent: Tensor) -> Tensor:
+    return nn.Parameter(lent, real.requires_grad) if isinstance(real, nn.Parameter) else lent
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:

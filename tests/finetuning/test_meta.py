@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 from lightning_mixedprec import MasterAdamW, from_pretrained
@@ -231,3 +232,11 @@ def test_an_initialisation_that_only_the_constructor_does_is_reported(ranks, siz
 def test_adapters_with_an_initialisation_of_their_own_are_refused():
     with pytest.raises(ValueError, match=r"(?s)Nothing gives values to .*lora_.*from_pretrained"):
         filled(on_meta(lambda: with_lora(build("llama"), use_dora=True)))
+
+
+def test_a_tied_transformers_weight_is_initialised_as_the_embedding():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = hf.ModernBertConfig(vocab_size=64, pad_token_id=0, **sizes)  # its head starts at half the spread
+    result = filled(on_meta(lambda: hf.ModernBertForMaskedLM(config)))["model.embeddings.tok_embeddings.weight"]
+    expected = hf.ModernBertForMaskedLM(config).get_input_embeddings().weight
+    assert result.std().item() == pytest.approx(expected.std().item(), rel=0.2)

@@ -1,24 +1,30 @@
-"""Stopping a run that thaws a weight which is stored in 16 bits and has no master."""
+"""Noticing when a frozen weight that is stored in 16 bits, with no master, is thawed or updated by hand."""
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
 
+from lightning_mixedprec._private.modules import times_written
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.optim.safety import find_exposures
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES
-from lightning_mixedprec.planning.names import parameter_names
+from lightning_mixedprec.planning.names import parameter_names, some
 from lightning_mixedprec.precision.exposures import describe_exposures
 from lightning_mixedprec.precision.gradients import parameters_of
 
 
 class ThawCheck:
-    """Made at set-up. Where there is a `MasterWeightGuard`, the decision is left to it."""
+    """Made at set-up. Where there is a `MasterWeightGuard`, the decision on a thaw is left to it."""
 
     def __init__(self, trainer: Trainer) -> None:
         guarded = any(getattr(callback, "guards_master_weights", False) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-        parameters = () if guarded else trainer.lightning_module.parameters()
-        self._frozen = {p for p in parameters if not p.requires_grad and p.dtype in HALF_DTYPES}
+        frozen = [p for p in trainer.lightning_module.parameters() if not p.requires_grad and p.dtype in HALF_DTYPES]
+        self._frozen = set() if guarded else set(frozen)
+        # Counted from the first step on, because a checkpoint is written into the weights before that.
+        self._writes: dict[Tensor, int | None] = dict.fromkeys(frozen)
 
     def check(self, trainer: Trainer) -> None:
+        self._check_writes(trainer)
         thawed = {parameter for parameter in self._frozen if parameter.requires_grad}
         for optimizer in trainer.optimizers if thawed else ():
             if taken := thawed.intersection(parameters_of(optimizer)):
@@ -28,3 +34,16 @@ class ThawCheck:
                     names = parameter_names(trainer.lightning_module)
                     message = describe_exposures(optimizer, exposures, names, trainer.precision_plugin)
                     raise SetupError(f'{message}\nTo accept it, add MasterWeightGuard(action="warn").')
+
+    def _check_writes(self, trainer: Trainer) -> None:
+        """No optimizer holds a moving average, so nothing else would notice that it stands still."""
+        before, self._writes = self._writes, {p: times_written(p) for p in self._writes if not p.requires_grad}
+        if written := [p for p, count in self._writes.items() if before[p] not in (None, count)]:
+            self._writes = {}
+            names = parameter_names(trainer.lightning_module)
+            rank_zero_warn(
+                f"{some(names[p] for p in written if p in names)}: frozen and stored in 16 bits, but changed in place "
+                "during training. Small changes, such as those of a moving average, round away.\n"
+                "To keep such weights in fp32, freeze them by requires_grad_(False) rather than by a rule, and call "
+                '.float() on them or pass FSDP2Strategy(storage_dtype="float32").'
+            )

@@ -1,6 +1,7 @@
 """Weights that start frozen and train later, or follow another model's."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -147,3 +148,21 @@ def test_an_ema_teacher_keeps_fp32_and_follows_the_student(ranks, size):
     results = ranks(size, run)
     assert_same_training(results, weights(oracle), weights(Distilling()))
     assert not torch.equal(results[0]["teacher.head.weight"], Distilling().teacher.head.weight)
+
+
+@pytest.mark.parametrize(("size", "lowered"), [(1, False), (2, False), (2, True)])
+def test_a_moving_average_in_16_bits_is_reported_and_a_resting_weight_is_not(ranks, size, lowered):
+    def run():
+        module, frozen = Distilling(), ["teacher", "resting"] if lowered else []
+        module.resting = copy.deepcopy(module.teacher)
+        module.loss = lambda x, y, index: Distilling.loss(module, x, y + module.resting(x), index)
+        if not lowered:
+            module.bfloat16()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            callbacks = [FreezeParameters(freeze_modules=frozen)]
+            make_trainer("bf16-mixed", callbacks=callbacks).fit(module, loader(batches(4)))
+        return [str(warning.message) for warning in caught if "changed in place" in str(warning.message)]
+
+    [message] = ranks(size, run)[0]
+    assert message.startswith("teacher.") and f"{len(list(Task().parameters())) - 4} more" in message

@@ -371,7 +371,7 @@ def test_a_step_that_fetches_its_own_batches_needs_watching():
     with pytest.raises(ValueError, match=r"watch=True"):
         traced(Fetching)
     (culprit,) = traced(Fetching, poisoned(batches(2), 1), tracer={"watch": True})
-    assert culprit.step == 1 and "outside the step" in culprit.operation
+    assert culprit.step == 1 and "outside the step" in culprit.operation and "when it arrived" in culprit.fix
 
 
 @pytest.mark.parametrize("options", [{"watch": "often"}, {"action": "stop"}, {"max_reports": 0}, {"save_dir": 3}])

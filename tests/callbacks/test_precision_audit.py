@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -159,6 +160,26 @@ def test_a_planted_fault_is_reported_at_its_module_and_its_twin_is_not(ranks, si
 def test_an_overflow_that_never_reaches_the_loss_is_reported():
     report = audited(with_healthy(lambda x: x + 1 / ((x.detach() * 0 + 300) * 300)), "16-mixed")
     assert found(report) == [("headroom", AT)] and report.findings[0].value == 65504
+
+
+def test_a_mask_on_a_learned_bias_is_no_activation():
+    def biased(self, x):
+        bias = self.weight[0].to(x.dtype).masked_fill(self.table > 0.5, torch.finfo(x.dtype).min)
+        return (healthy(self, x) + bias).softmax(-1)
+
+    assert found(audited(planted(biased), "16-mixed")) == []
+
+
+def test_two_watchers_do_not_pass_for_an_override_of_backward():
+    """The plugin sums the gradient norm in another order for a module that overrides it."""
+
+    class Asking(L.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            answers.append(is_overridden("backward", module, L.LightningModule))
+
+    answers = []
+    audited(Task, "bf16-mixed", callbacks=[NonFiniteTracer(watch=True), Asking()])
+    assert answers == [False]
 
 
 def test_a_promotion_costs_the_bytes_of_all_that_it_widens():

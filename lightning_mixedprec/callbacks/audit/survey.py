@@ -107,7 +107,7 @@ class Survey(Watch):
             self._measure_range(operation, output, before, after, path)
             self._follow_promotion(operation, inputs, output, after, path)
             self._count_terms(operation, output, before, after, path)
-        elif output.is_floating_point() and output.itemsize > 1 and not after.weights:
+        elif output.is_floating_point() and output.itemsize > 1 and (not after.weights or _fills(operation, before)):
             after.masked = output.min().item() <= -_MASK_FILL
         for tensor in outputs:
             self._lineages[tensor.untyped_storage()] = after
@@ -135,7 +135,7 @@ class Survey(Watch):
     def _measure_range(
         self, operation: Operation, output: Tensor, before: list[_Lineage], after: _Lineage, path: str
     ) -> None:
-        fills = operation.name.startswith(("masked_fill", "where")) or any(each.masked for each in before)
+        fills = _fills(operation, before)
         after.masked = (fills or not after.weights) and output.min().item() <= -_MASK_FILL
         span, measured = _span(output.clamp(min=0) if after.masked else output), self.measured[path]
         if output.dtype == torch.float16 and not fills and output.max().item() == math.inf:
@@ -204,6 +204,11 @@ class Survey(Watch):
     def _reaches_16_bits(self, operation: Operation, result: Any) -> bool:
         """Without autocast everything is counted, to tell what fp16 would do."""
         return not self._autocasting or _readable(spread(result))[0].dtype in HALF_DTYPES
+
+
+def _fills(operation: Operation, before: list[_Lineage]) -> bool:
+    """Whether the result can hold a mask's fill value, also where that joins a learned bias."""
+    return operation.name.startswith(("masked_fill", "where")) or any(each.masked for each in before)
 
 
 def _readable(values: list[Any]) -> list[Tensor]:

@@ -14,6 +14,7 @@ from lightning_mixedprec.callbacks.watching.watch import shown_path
 from lightning_mixedprec.planning.dtypes import dtype_name
 
 _SINGULAR = ("div", "log", "sqrt", "pow", "reciprocal", "acos", "asin", "atanh")
+_FROM_OUTSIDE = "a tensor from outside the step"
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Culprit:
             return (
                 "a mask's infinity reached it. Leave one position of every row unmasked, or mask with a finite value."
             )
+        if self.operation.startswith(_FROM_OUTSIDE):
+            return "that tensor was not finite when it arrived. Look at the code that makes it: NumPy, a file, a cache."
         protect = f"FSDP2Strategy(keep_fp32=[{json.dumps(self.module)}])" if self.module else "full_precision()"
         if any(name in self.operation.lower() for name in _SINGULAR):
             wider = f" If the value only underflowed fp16, use {protect}." if self.dtype == torch.float16 else ""
@@ -87,7 +90,7 @@ def culprit_for(origin: Value, modules: Mapping[str, nn.Module], rank: int, step
     if outside is not None and cause == "weight" and (owner := outside.name.rpartition(".")[0]) in modules:
         path = owner
     if outside is not None and outside.kind == "unknown":
-        operation = f"a tensor from outside the step, read by {operation}"
+        operation = f"{_FROM_OUTSIDE}, read by {operation}"
     elif origin.is_part and outside is None:
         operation = "a custom kernel"
     inputs = (node is None and _magnitudes(event.module_inputs)) or _magnitudes(origin.parents)

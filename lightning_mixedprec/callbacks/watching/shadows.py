@@ -16,6 +16,8 @@ def shadowed(owner: object, name: str, around: Callable[..., Any]) -> Iterator[N
         return around(method, *args, **kwargs) if live else method(*args, **kwargs)
 
     vars(shadow).update(live=live, before=before)
+    if hasattr(method, "live"):  # Lightning unwraps one layer only, and would take a second for the user's override
+        vars(shadow)["__wrapped__"] = method.__wrapped__
     vars(owner)[name] = shadow
     try:
         yield

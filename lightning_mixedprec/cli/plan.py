@@ -103,6 +103,8 @@ def _traffic(plan: Plan, budget: Budget) -> list[str]:
 
 
 def _verdict(budget: Budget, accepted: bool) -> str:
+    if budget.safe and budget.pattern == "A" and not budget.master:
+        return f"Safe (pattern A): {budget.optimizer} rounds stochastically, so small updates survive on average."
     if budget.safe:
         return _PATTERNS[budget.pattern].format(budget.optimizer)
     return f"{'Risky, and accepted by MasterWeightGuard(allow=...)' if accepted else 'NOT SAFE'}: {budget.problem}"

@@ -1,7 +1,8 @@
 """What a plan costs: bytes on each rank, traffic in each step, and whether the optimizer makes it safe."""
 
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,23 @@ class Budget:
         return {**asdict(self), **derived}
 
 
+@dataclass(frozen=True)
+class Assignment:
+    """Built optimizers, each parameter group of which is sized for the weights that it holds."""
+
+    optimizers: Sequence[torch.optim.Optimizer]
+    names: Mapping[torch.Tensor, str]
+
+    def states(self, options: Mapping[str, Any]) -> dict[str, OptimizerState]:
+        states: dict[str, OptimizerState] = {}
+        for optimizer in self.optimizers:
+            accepted = inspect.signature(type(optimizer)).parameters.keys() & optimizer.defaults.keys()
+            for group in optimizer.param_groups:
+                state = OptimizerState(optimizer, {**{key: group[key] for key in accepted & group.keys()}, **options})
+                states |= {self.names[weight]: state for weight in group["params"] if weight in self.names}
+        return states
+
+
 def budget_for(
     plan: "Plan",
     optimizer: Any,
@@ -69,7 +87,10 @@ def budget_for(
     reduce_every: object,
     prefetch: object,
 ) -> Budget:
-    state = OptimizerState(optimizer, options)
+    if isinstance(optimizer, Assignment):
+        states = optimizer.states(options)
+    else:
+        states = dict.fromkeys((row.name for row in plan.rows), OptimizerState(optimizer, options))
     batches = parse_count(accumulate_grad_batches, "accumulate_grad_batches")
     once = parse_choice(reduce_every, "reduce_every", ("microbatch", "step")) == "step" and plan.mesh.sharded
     kept_over = _kept_over(plan, reshard_after_forward)
@@ -78,23 +99,26 @@ def budget_for(
     exposed = []
     trainable = [row for row in plan.rows if row.trainable]
     for row in trainable:
-        elements, kept = plan.elements_per_rank(row), state.of(row.storage, len(row.shape) > 1)
-        master += elements * kept.master
-        moments += elements * kept.moments
-        if len(row.shape) > 1 and elements:
-            moments += elements / row.shape[-1] * kept.moments_by_row + row.shape[-1] * kept.moments_by_column
+        elements = plan.elements_per_rank(row)
         gradients += elements * row.storage.itemsize
         if batches > 1 and once and row.group is not None:
             accumulator += math.prod(row.shape) * row.reduce.itemsize
         elif batches > 1 and row.storage in HALF_DTYPES:
             accumulator += elements * torch.float32.itemsize
+        if (state := states.get(row.name)) is None:
+            continue
+        kept = state.of(row.storage, len(row.shape) > 1)
+        master += elements * kept.master
+        moments += elements * kept.moments
+        if len(row.shape) > 1 and elements:
+            moments += elements / row.shape[-1] * kept.moments_by_row + row.shape[-1] * kept.moments_by_column
         if row.storage in HALF_DTYPES and not (
             state.unscales_in_fp32 if row.storage == torch.float16 else kept.guarded
         ):
             exposed.append(row)
     in_16_bits = any(row.storage in HALF_DTYPES for row in trainable)
     return Budget(
-        optimizer=state.name,
+        optimizer=" + ".join(dict.fromkeys(state.name for state in states.values())),
         weights=sum(plan.elements_per_rank(row) * row.storage.itemsize for row in plan.rows),
         master=round(master),
         gradients=gradients,
@@ -104,7 +128,7 @@ def budget_for(
         traffic=_traffic(plan, kept_over, batches, 1 if once else batches),
         pattern="risky" if exposed else "A" if in_16_bits else "B",
         exposed=tuple(row.name for row in exposed),
-        problem=_problem(state.name, exposed) if exposed else None,
+        problem=_problem(states[exposed[0].name].name, exposed) if exposed else None,
     )
 
 

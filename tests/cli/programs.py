@@ -25,6 +25,15 @@ class Regression(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=self.lr)
 
 
+class Divided(Regression):
+    """Muon for one matrix, momentum in one of SGD's two groups, and no optimizer for the last bias."""
+
+    def configure_optimizers(self):
+        first, _, last = self.model
+        groups = [{"params": [first.bias], "momentum": 0.9}, {"params": [last.weight]}]
+        return [torch.optim.Muon([first.weight]), torch.optim.SGD(groups)]
+
+
 class Data(L.LightningDataModule):
     def __init__(self, size: int = 8):
         super().__init__()

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lightning_mixedprec.cli import main
+from lightning_mixedprec.cli.comparing.results import Comparison, Outcome
 from tests.cli.programs import Regression
 from tests.training import WIDTH, batches
 
@@ -73,7 +74,21 @@ def test_a_step_is_all_of_its_batches_and_a_config_file_is_followed(tmp_path, ca
     lines = compare(tmp_path / "page.html", *arguments).splitlines()
     assert "seed 7" in lines[0] and "not run: no hardware" in lines[3]
     assert float(lines[2].split()[1].replace(",", "")) >= 2 * 20  # two batches, each of which sleeps
+    assert "Every mode stores weights in fp32" in lines[4]
     assert "3/3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("setting", ["autocast_dtype=bf16", "mp_policy={param_dtype: bf16, reduce_dtype: fp32}"])
+def test_the_mode_wins_over_a_compute_dtype_in_the_strategy(tmp_path, setting):
+    arguments = [MODEL, "--data", "tests.cli.programs:data", "--steps", 3, "--modes", "fp32", "--strategy-arg", setting]
+    printed = compare(tmp_path / "page.html", *arguments)
+    assert f"{plain_losses(None, 3)[-1]:.5g}" in printed and "Each mode sets its own compute dtype" in printed
+
+
+def test_a_loss_that_is_not_finite_is_pointed_out():
+    outcomes = [Outcome(mode, "native", 1.0, 1, 1, 0, [1.0, last]) for mode, last in (("fp32", 1), ("fp16", torch.inf))]
+    *_, healthy, broken = str(Comparison("CPU", 1, 0, 1, outcomes)).splitlines()
+    assert "NonFiniteTracer" in broken and "%" not in broken and "NonFiniteTracer" not in healthy
 
 
 @pytest.mark.parametrize(
@@ -82,7 +97,6 @@ def test_a_step_is_all_of_its_batches_and_a_config_file_is_followed(tmp_path, ca
         ([MODEL], "Pass --data"),
         ([MODEL, "--modes", "fp8"], "Use one of: fp32, tf32, bf16, fp16"),
         ([MODEL, "--steps", "5"], "--steps='5' must be a whole number, 6 or more"),
-        ([MODEL, "--strategy-arg", "autocast_dtype=bf16"], "Leave them out"),
         (["gpt2"], "has no training_step"),
         ([DATA], "not a LightningModule"),
     ],

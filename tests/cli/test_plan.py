@@ -78,6 +78,18 @@ def test_a_class_is_built_without_weights_and_with_its_own_optimizer(plan):
     assert (budget["optimizer"], budget["resident"]) == ("MasterAdamW", 8e8 * 10 / 4)
 
 
+def test_each_of_a_modules_parameter_groups_is_sized_for_its_own_weights(plan):
+    budget = plan("tests.cli.programs:Divided", "--json")["budget"]
+    first = Regression().model[0]
+    assert (budget["optimizer"], budget["moments"]) == ("Muon + SGD", first.weight.nbytes + first.bias.nbytes)
+    assert budget["gradients"] == budget["weights"]
+
+
+def test_the_verdict_claims_no_more_than_the_run_will_do(plan):
+    assert "rounds stochastically" in plan(CONFIG, "--optimizer-arg", "master_weights=false")
+    assert "refuses it" in plan(CONFIG, "--optimizer", "Adafactor", "--precision", "bf16-mixed")
+
+
 def test_a_70b_llama_is_planned_from_its_config_alone(plan, tmp_path):
     pytest.importorskip("transformers")
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}

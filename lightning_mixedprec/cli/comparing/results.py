@@ -62,6 +62,9 @@ class Comparison:
         remark = _REMARKS.get(outcome.status, "")
         if outcome.step_seconds is None:
             return outcome.mode, *["-"] * 7, remark
+        gap = self._gap(outcome)
+        if not all(map(math.isfinite, outcome.losses)):
+            remark = "; ".join(filter(None, ["loss not finite: NonFiniteTracer finds why", remark]))
         return (
             outcome.mode,
             f"{outcome.step_seconds * 1e3:,.1f} ms",
@@ -69,7 +72,7 @@ class Comparison:
             format_bytes(outcome.peak_bytes or 0),
             format_bytes(outcome.saved_activation_bytes or 0),
             f"{outcome.losses[-1]:.5g}",
-            f"{100 * self._gap(outcome):.2g}%" if self._gap(outcome) < 0.995 else f"{self._gap(outcome):.0%}",
+            "-" if not math.isfinite(gap) else f"{100 * gap:.2g}%" if gap < 0.995 else f"{gap:.0%}",
             str(outcome.skipped_steps),
             remark,
         )

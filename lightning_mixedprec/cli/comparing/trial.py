@@ -41,11 +41,17 @@ class Trial:
     is_first_rank: bool = True
 
     def __post_init__(self) -> None:
-        settings = FSDP2Strategy(**self.target.strategy).settings
-        if settings.policy.param_dtype or settings.autocast_dtype:
-            raise ValueError(
-                "mp_policy.param_dtype and autocast_dtype fix the dtype that compare varies. Leave them out."
-            )
+        target = self.target
+        settings = FSDP2Strategy(**target.strategy).settings
+        if settings.policy.param_dtype or settings.policy.output_dtype or settings.autocast_dtype:
+            target.strategy["autocast_dtype"] = None
+            if not is_unset(target.strategy.get("mp_policy")):
+                target.strategy["mp_policy"] = {**vars(settings.policy), "param_dtype": None, "output_dtype": None}
+            target.notes.append("Each mode sets its own compute dtype, in place of mp_policy's or autocast_dtype.")
+        if not is_unset(storage := target.strategy.get("storage_dtype")):
+            target.notes.append(f"storage_dtype={storage} holds in every mode, fp32 included.")
+        elif str((target.plugin or target.trainer).get("precision")).lower().endswith("16-true"):
+            target.notes.append("Every mode stores weights in fp32, where the file's precision stores them in 16 bits.")
 
     def run(self, mode: Mode) -> Outcome:
         trainer = self._trainer(mode)

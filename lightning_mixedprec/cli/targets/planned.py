@@ -15,9 +15,9 @@ from lightning_mixedprec.cli.targets.arguments import named_values
 from lightning_mixedprec.cli.targets.classes import ClassSpec
 from lightning_mixedprec.cli.targets.outline import outline_of_class, outline_of_pretrained
 from lightning_mixedprec.cli.targets.target import Target
-from lightning_mixedprec.planning.budget import Budget
+from lightning_mixedprec.planning.budget import Assignment, Budget
 from lightning_mixedprec.planning.freeze import FreezeConfig, apply_decisions, decide
-from lightning_mixedprec.planning.names import canonical, lineage
+from lightning_mixedprec.planning.names import canonical, lineage, parameter_names
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import parse_precision
 from lightning_mixedprec.planning.rules import plan_for
@@ -64,6 +64,8 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
     )
     if strategy.cpu_offload:
         notes.append("Under cpu_offload the resident bytes are on the host, and only the working copy on the device.")
+    if mesh.sharded and "Adafactor" in budget.optimizer:
+        notes.append("torch's own Adafactor cannot update shards, and the strategy refuses it on more than one rank.")
     allowed = [_is_allowed(plan[name].aliases, globs) for name in budget.exposed]
     accepted = bool(allowed) and all(allowed) and not plan.scaled
     return Planned(plan, budget, accepted, notes)
@@ -116,11 +118,9 @@ def _optimizer(target: Target, model: nn.Module, notes: list[str]) -> Any:
     except Exception as error:  # often it needs the Trainer, for the length of a schedule
         notes.append(f"configure_optimizers cannot run here ({error}), so AdamW is assumed. Pass --optimizer.")
         return "AdamW"
-    if len({type(optimizer) for optimizer in found}) != 1:
-        raise ValueError(
-            f"configure_optimizers gives {len(found)} optimizers of different kinds. Choose with --optimizer."
-        )
-    return found[0]
+    if not found:
+        raise ValueError("configure_optimizers gives no optimizer. Choose one with --optimizer.")
+    return Assignment(found, parameter_names(model))
 
 
 def _optimizers_in(value: Any) -> list[Optimizer]:

@@ -62,7 +62,8 @@ def check_fp16_storage(optimizer: Optimizer, readers: tuple[str, ...]) -> None:
         raise SetupError(
             f'{type(optimizer).__name__} would update weights that are stored in fp16, as under precision="16-true". '
             "It keeps no fp32 master or cannot unscale in fp32, so updates and small gradients would round away.\n"
-            'Use precision="16-mixed" for fp32 storage, or MasterAdamW to keep fp16 storage.'
+            'Use precision="16-mixed" for fp32 storage, with no fp16 storage_dtype, lora_dtype or parts; or '
+            "MasterAdamW to keep fp16 storage."
         )
     if readers:
         raise SetupError(

@@ -23,6 +23,10 @@ def to_storage(value: Tensor, row: Row) -> Tensor:
             f"{row.name} holds values beyond fp16's 65504, so storing it in fp16 would make them inf. "
             f'Use a bf16 precision, or keep_fp32=["{row.name}"].'
         )
+    if row.kind == "buffer" and row.storage == torch.bfloat16 != value.dtype:
+        # A mask of fp32's lowest value must stay finite, or a fully masked row turns NaN.
+        largest = torch.finfo(row.storage).max
+        return torch.where(value.isfinite(), stored.clamp(-largest, largest), stored)
     return stored
 
 

@@ -7,6 +7,7 @@ Note [Whole semantics]
     torch's only for tensors on the mesh of a live sharded model, and not inside an optimizer's step.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +28,13 @@ from lightning_mixedprec.planning.layout import laid_out_as, local, whole
 Meet = Callable[[str], None]
 
 _MEETINGS: dict[DeviceMesh, weakref.WeakMethod[Meet]] = {}
-_native = False
+
+
+class _Switch(threading.local):
+    native = False
+
+
+_switch = _Switch()
 
 
 def give_whole_semantics(meshes: set[DeviceMesh], meet: Meet) -> None:
@@ -40,13 +47,12 @@ def give_whole_semantics(meshes: set[DeviceMesh], meet: Meet) -> None:
 
 
 @contextmanager
-def torch_semantics(on: bool = True) -> Iterator[None]:
-    global _native
-    before, _native = _native, on
+def torch_semantics() -> Iterator[None]:
+    before, _switch.native = _switch.native, True
     try:
         yield
     finally:
-        _native = before
+        _switch.native = before
 
 
 class WholeScalars(TorchFunctionMode):
@@ -59,7 +65,7 @@ class WholeScalars(TorchFunctionMode):
 def _dispatching(original: Any, replacement: Any, name: str) -> Any:
     @wraps(original)
     def method(tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _native:
+        if torch.compiler.is_compiling() or _switch.native:
             return original(tensor, *args, **kwargs)
         meet = _MEETINGS.get(tensor.device_mesh, lambda: None)()
         if meet is None or all(placement.is_replicate() for placement in tensor.placements):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_mixedprec._private.whole_semantics import torch_semantics
 from lightning_mixedprec.checkpoint.failures import CheckpointError
 from lightning_mixedprec.planning.layout import like, local
 
@@ -74,7 +75,8 @@ def hole(key: str) -> dict[str, str]:
 
 def pickled(skeleton: Any) -> bytes:
     buffer = io.BytesIO()
-    torch.save(skeleton, buffer)
+    with torch_semantics():  # a hidden shard must show, not start a gather on this rank alone
+        torch.save(skeleton, buffer)
     data = buffer.getvalue()
     if b"ctorch.distributed.tensor\nDTensor\n" in data:
         raise CheckpointError(

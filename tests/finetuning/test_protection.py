@@ -235,3 +235,17 @@ def test_writes_under_full_precision_reach_their_tensors():
         total.addmm_(half, half)
         total.index_add_(0, torch.arange(2), half)
     assert half.tolist() == [[3, 1], [1, 1]] and total.tolist() == [[13, 5], [5, 3]]
+
+
+def test_stacked_experts_multiply_in_16_bits_on_one_device():
+    module, seen = FineTune(lambda: build("mixtral")), []
+    module.configure_model()
+
+    def note(tensor):
+        if tensor.ndim == 3 and tensor.shape[0] == module.model.config.num_local_experts and 48 in tensor.shape:
+            seen.append(tensor.dtype)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        make_trainer("bf16-mixed").fit(module, loader(batches_for("mixtral", 1)))
+    assert set(seen) == {torch.bfloat16}

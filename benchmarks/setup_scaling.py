@@ -16,7 +16,10 @@ from llama import SHAPES
 from machine import describe, hardware, join_ranks, table
 from turns import Loop
 
-NAMES, WARM_UP, TENSORS_IN_LAYER = ("hand-written", "ours B"), 2, 9
+PEER, WARM_UP, TENSORS_IN_LAYER = "hand-written", 2, 9
+NAMES = (PEER, "ours B")
+# DTensor takes a long time over the peer's first update, and far longer with more tensors.
+PEER_LIMIT = 300
 
 
 def main():
@@ -31,7 +34,7 @@ def main():
     rows = []
     for tensors in [30, *options.tensors]:  # the first pays for imports
         job = Job(replace(SHAPES["tiny"], layers=tensors // TENSORS_IN_LAYER), "bf16", device, batches)
-        loops = {name: Loop(CONTENDERS[name], job) for name in NAMES}
+        loops = {name: Loop(CONTENDERS[name], job) for name in NAMES if name != PEER or tensors <= PEER_LIMIT}
         for loop in loops.values():
             loop.advance(WARM_UP)
         rounds = [{name: loop.advance(1) for name, loop in loops.items()} for _ in range(options.rounds)]

@@ -36,7 +36,9 @@ def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
     parts = [tensor.data for tensor in tensors if tensor.numel()]
     flat = [part.contiguous().reshape(-1) for part in parts]
     if flat:
-        dist._broadcast_coalesced(distributed_c10d._get_default_group(), [values.view(torch.uint8) for values in flat], 2**25, 0)
+        dist._broadcast_coalesced(
+            distributed_c10d._get_default_group(), [values.view(torch.uint8) for values in flat], 2**25, 0
+        )
     for part, values in zip(parts, flat, strict=True):
         if not part.is_contiguous():
             part.copy_(values.view(part.shape))

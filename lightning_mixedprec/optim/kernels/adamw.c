@@ -67,7 +67,7 @@ static uint32_t mix(uint32_t word) {
 
 #if defined(__x86_64__)
 #define LANES 8
-#define TARGET __attribute__((target("avx2,fma")))
+#define TARGET __attribute__((target("avx2,fma,f16c")))
 #define NAMED(name) name##_avx2
 #include "adamw_lanes.h"
 

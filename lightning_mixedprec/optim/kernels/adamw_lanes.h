@@ -133,6 +133,19 @@ INLINE Pair NAMED(with_default_nan)(Pair x) {
     return x;
 }
 
+#if LANES == 8
+/* Every processor with AVX2 and FMA has F16C. Swapping the middle quarters gives a Pair's order, and undoes it. */
+INLINE Pair NAMED(from_fp16)(U16 narrow) {
+    const __m256i x = _mm256_permute4x64_epi64((__m256i)narrow, 0xD8);
+    return (Pair){{_mm256_cvtph_ps(_mm256_castsi256_si128(x)), _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1))}};
+}
+
+INLINE U16 NAMED(to_fp16)(Pair x) {
+    const __m128i a = _mm256_cvtps_ph(x.at[0], _MM_FROUND_TO_NEAREST_INT);
+    const __m128i b = _mm256_cvtps_ph(x.at[1], _MM_FROUND_TO_NEAREST_INT);
+    return (U16)_mm256_permute4x64_epi64(_mm256_set_m128i(b, a), 0xD8);
+}
+#else
 /* No fp32 subnormal arises in these two, so they hold under torch.set_flush_denormal. */
 INLINE Pair NAMED(from_fp16)(U16 narrow) {
     Pair x = NAMED(zip)(narrow, (U16){0});
@@ -159,6 +172,7 @@ INLINE U16 NAMED(to_fp16)(Pair x) {
     }
     return NAMED(unzip)(x).low;
 }
+#endif
 
 /* See Note [Outside edits]. Without `careful`, a stale remainder under a zero weight gives a NaN. */
 INLINE Pair NAMED(load_weight)(Arrays at, Types types, int64_t i, int careful) {
@@ -281,6 +295,7 @@ static TARGET void NAMED(update)(Arrays at, Scalars s, Types types, int64_t star
     TUNED(.weight = 2, .master = 2, .grad = 2, .exp_avg = 2, .exp_avg_sq = 2)
     TUNED(.weight = 2, .master = 0, .grad = 2, .exp_avg = 2, .exp_avg_sq = 2)
     TUNED(.weight = 4, .master = 0, .grad = 4, .exp_avg = 4, .exp_avg_sq = 4)
+    TUNED(.weight = 2, .master = 4, .grad = 2, .exp_avg = 4, .exp_avg_sq = 4, .fp16 = 1)
     NAMED(run_any)(at, s, types, start, i);
 #undef TUNED
 

@@ -17,6 +17,13 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value if unchanged else _pytree.tree_unflatten(mapped, structure)
 
 
+def allow_compilations(blocks: int) -> None:
+    """Blocks share one code object, and past its limit dynamo would run those that differ without compiling them."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, 8 + 2 * blocks)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

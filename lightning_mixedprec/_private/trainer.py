@@ -47,10 +47,6 @@ def trainer_of(module: Any) -> Trainer | None:
     return getattr(module, "_trainer", None)
 
 
-def steps_are_compiled(module: Any) -> bool:
-    return module._compiler_ctx is not None
-
-
 def set_device_mesh(module: LightningModule, mesh: Any) -> None:
     module._device_mesh = mesh
 

@@ -29,6 +29,11 @@ def modules_by_path(root: nn.Module) -> dict[str, nn.Module]:
     return {canonical(path): module for path, module in root.named_modules(remove_duplicate=False)}
 
 
+def first_paths(root: nn.Module) -> dict[nn.Module, str]:
+    """Each module once, with its first path. Children come before their parents."""
+    return {module: path for path, module in reversed(modules_by_path(root).items())}
+
+
 def parameter_aliases(root: nn.Module) -> dict[Tensor, tuple[str, ...]]:
     """Each parameter with all its names. The first is the canonical one."""
     return _aliases(root.named_parameters(remove_duplicate=False))

@@ -112,8 +112,10 @@ class Updater:
             without_autocast(self.module.device.type),
         ):
             if self.peers:
-                # Beside a running fp32 sum, a freshly reduced gradient is only the last micro-batch's.
-                final = not (exposed or self._accumulation.holds_sums) and goes_straight_to_update(self.module)
+                # Only for a window of one batch: a sum of micro-batches is finished after the reduction.
+                final = not (exposed or self._window_open or self._accumulation.holds_sums) and goes_straight_to_update(
+                    self.module
+                )
                 read_early(self.peers, final)
             scaled = loss if scale == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
             self.module.backward(scaled, *args, **kwargs)
@@ -177,6 +179,7 @@ class Updater:
         """The true norm, and the factor that the gradients still need, or None to skip."""
         parameters, carried = parameters_of(optimizer), self._accumulation.carried_scale
         if self.peers:
+            self.peers.reduce_pending()  # if the window's last batch returned None
             self.peers.before_update()
         norm = read_norm(parameters, self.peers) / carried
         if isinstance(self.scale, DynamicScale) and norm and not self._ever_scaled:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_mixedprec._private.distributed import report_device
 from lightning_mixedprec._private.modules import carry_over
-from lightning_mixedprec._private.trainer import steps_are_compiled
 from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.layout import whole
 from lightning_mixedprec.planning.matching import Matcher
@@ -98,6 +98,7 @@ class Applied:
         redirect_attributes(root.modules(), self.replaced)
         fill_blanks(root, plan, device, placed.blank, self.seeds, side_group, self.replaced)
         move_other_state(root, device)
+        report_device(root, device)
 
         if meshes is None:
             self.direct_calls = install_autocast_gates(root, plan, device.type)
@@ -136,9 +137,9 @@ class Applied:
             return
         if training and self.buffers is not None:
             self.buffers.before_training_step()
-        # With no blocks the user wants to read weights anywhere, and compiled code cannot gather on a read.
+        # With no blocks the user wants to read weights anywhere.
         no_blocks = self.recipe.settings.blocks is not None and not self.plan.blocks
-        with self.session.step(training=training, gather_first=no_blocks or steps_are_compiled(self.root)):
+        with self.session.step(training=training, gather_first=no_blocks):
             yield
 
     @contextmanager

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import (
     DoublePrecision,
     HalfPrecision,
@@ -59,12 +59,20 @@ def convert_sync_batchnorm(strategy: Any) -> None:
         return
     if strategy.root_device.type == "cpu":
         raise SetupError("sync_batchnorm=True needs GPUs: torch's SyncBatchNorm does not run on a CPU. Leave it out.")
-    if not any(type(module).__name__ == "SyncBatchNorm" for module in strategy.lightning_module.modules()):
+    norms = (module for module in strategy.lightning_module.modules() if hasattr(module, "track_running_stats"))
+    # Converting replaces modules, so a later run with nothing left to convert must not do it again.
+    if any("BatchNorm" in kind.__name__ and kind.__name__ != "SyncBatchNorm" for kind in map(type, norms)):
         layer_sync.apply(strategy.lightning_module)
 
 
 def check_callbacks(trainer: Trainer, sharded: bool) -> None:
+    configure = getattr(type(trainer.lightning_module).configure_model, "__code__", None)
     for callback in trainer.callbacks if sharded else ():  # type: ignore[attr-defined]
+        if isinstance(callback, WeightAveraging) and configure and "fully_shard" in configure.co_names:
+            raise SetupError(
+                f"{type(callback).__name__} copies the module, which it cannot do after configure_model has sharded "
+                "it. Delete the fully_shard calls, and the strategy shards the model."
+            )
         for kind, reason in _NEED_WHOLE_WEIGHTS.items():
             if isinstance(callback, kind):
                 raise SetupError(f"{kind.__name__} cannot work on a sharded model: {reason}.")
@@ -84,8 +92,12 @@ def check_fits_shards(optimizer: Optimizer) -> None:
         )
 
 
+def is_guarded(trainer: Trainer) -> bool:
+    return any(getattr(callback, "guards_master_weights", False) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+
+
 def check_optimizers(trainer: Trainer) -> None:
-    if any(getattr(callback, "guards_master_weights", False) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+    if is_guarded(trainer):
         return
     names = parameter_names(trainer.lightning_module)
     for optimizer in trainer.optimizers:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_mixedprec._private.modules import allow_compilations
 from lightning_mixedprec.planning.names import modules_by_path
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.overrides import make_methods, override_forward
@@ -15,6 +16,7 @@ def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any]) -> No
     if not plan.blocks:
         raise ValueError('compile_blocks found no blocks in this model. Name them, such as blocks=["EncoderLayer"].')
     modules = modules_by_path(root)
+    allow_compilations(len(plan.blocks))
     # One compiled function for all, so that blocks which are alike share their code.
     compiled = torch.compile(_call, **options)
     for block in dict.fromkeys(modules[path] for path in plan.blocks):

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
+from lightning_mixedprec._private.fsdp import never_compiled
 from lightning_mixedprec._private.modules import carry_over
 from lightning_mixedprec.planning.freeze import FreezeConfig
 from lightning_mixedprec.planning.names import join, modules_by_path, some
@@ -83,7 +84,8 @@ def expert_owners(modules: Mapping[str, nn.Module], layout: OwnLayout) -> dict[s
             path, _, leaf = name.rpartition(".")
             owners[path].append(leaf)
     for path, leaves in owners.items():
-        others = [join(path, name) for name, _ in modules[path].named_parameters() if name not in leaves]
+        held = (*modules[path].named_parameters(), *modules[path].named_buffers())
+        others = [join(path, name) for name, _ in held if name not in leaves]
         if others or not path or type(modules[path]).forward is nn.Module.forward:
             raise ValueError(
                 f"{join(path, leaves[0])} is split over the expert-parallel ranks, so it needs a module with a forward "
@@ -100,6 +102,7 @@ def install_expert_averaging(root: nn.Module, layout: OwnLayout, meshes: Meshes 
             override_forward(modules[path], _averaged, modules[path], plain, meshes.expert.size())
 
 
+@never_compiled  # dynamo would not see the lent weights
 def _averaged(
     forward: Callable[..., Any], module: nn.Module, plain: dict[str, bool], ranks: int, /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -30,6 +30,7 @@ from lightning_mixedprec.strategy.checks import (
     convert_sync_batchnorm,
 )
 from lightning_mixedprec.strategy.leaving import with_whole_hyperparameters
+from lightning_mixedprec.strategy.mesh import share_random_state
 from lightning_mixedprec.strategy.preparing import prepare
 from lightning_mixedprec.strategy.references import redirect_optimizer
 from lightning_mixedprec.strategy.scalars import log_whole_values
@@ -250,6 +251,8 @@ class FSDP2Strategy(SteppingStrategy):
 
     @override
     def on_train_start(self) -> None:
+        if self.meshes is not None:
+            share_random_state(self.meshes.whole, self.root_device)
         super().on_train_start()
         check_optimizers(self._trainer)
 

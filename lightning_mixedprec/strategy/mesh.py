@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -65,7 +66,10 @@ class MeshRequest:
             names = device_mesh.mesh_dim_names or ("data_parallel",) * device_mesh.ndim
             pairs, given = tuple(zip(names, device_mesh.shape, strict=True)), device_mesh
         elif isinstance(device_mesh, Mapping):
-            pairs, given = tuple((str(name).strip(), _size(size, name)) for name, size in device_mesh.items()), None
+            pairs, given = (
+                tuple((str(name).strip().lower(), _size(size, name)) for name, size in device_mesh.items()),
+                None,
+            )
         else:
             raise ValueError(
                 f'device_mesh={device_mesh!r} must be a DeviceMesh or sizes such as {{"dp": -1, "tp": 2}}.'
@@ -145,3 +149,14 @@ def side_group(timeout: timedelta) -> dist.ProcessGroup:
 def _made() -> dict[Any, Any]:
     assert dist.group.WORLD is not None
     return _MADE.setdefault(dist.group.WORLD, {})
+
+
+def share_random_state(mesh: DeviceMesh, device: torch.device) -> None:
+    """Tensor-parallel ranks each update their own copy of what is not split, so their dropout must agree."""
+    for name in mesh.mesh_dim_names or ():
+        if _ROLE_OF.get(name) == "tensor" and mesh[name].size() > 1:
+            states = [torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None]
+            dist.broadcast_object_list(states, group=mesh.get_group(name), group_src=0)
+            torch.set_rng_state(states[0])  # type: ignore[arg-type]
+            if states[1] is not None:
+                torch.cuda.set_rng_state(states[1], device)

@@ -107,6 +107,11 @@ class OwnLayout:
             for name, (mesh, placements) in self.splits.items()
             if spans(mesh, "tensor") and not placements[-1].is_replicate()
         }
+        if plan.mesh.tensor > 1 and not counts:
+            raise ValueError(
+                f"The mesh has {plan.mesh.tensor} tensor-parallel ranks, but no weight is split over them, so each "
+                "would get rank 0's values. Call parallelize_module in configure_model, or drop that dimension."
+            )
         rows = (replace(row, split=counts[row.name]) if row.name in counts else row for row in plan.rows)
         return replace(plan, rows=tuple(rows))
 

@@ -11,13 +11,14 @@ from lightning_mixedprec.planning.dtypes import HALF_DTYPES
 from lightning_mixedprec.planning.names import parameter_names, some
 from lightning_mixedprec.precision.exposures import describe_exposures
 from lightning_mixedprec.precision.gradients import parameters_of
+from lightning_mixedprec.strategy.checks import is_guarded
 
 
 class ThawCheck:
     """Made at set-up. Where there is a `MasterWeightGuard`, the decision on a thaw is left to it."""
 
     def __init__(self, trainer: Trainer) -> None:
-        guarded = any(getattr(callback, "guards_master_weights", False) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        guarded = is_guarded(trainer)
         frozen = [p for p in trainer.lightning_module.parameters() if not p.requires_grad and p.dtype in HALF_DTYPES]
         self._frozen = set() if guarded else set(frozen)
         # Counted from the first step on, because a checkpoint is written into the weights before that.

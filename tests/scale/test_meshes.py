@@ -8,8 +8,10 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_mixedprec import FreezeParameters, FSDP2Strategy, GradientMonitor, MasterAdamW
+from tests import training
 from tests.scale.models import Dealt, ExpertParallel, SelfSharding, SelfShardingExperts, TensorParallel, stacked
 from tests.training import (
     Logged,
@@ -190,3 +192,29 @@ def test_weights_split_over_ranks_that_see_different_batches_are_refused(ranks):
 def test_a_mesh_that_cannot_work_is_refused_before_any_process_starts(arguments, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(strategy=FSDP2Strategy(**arguments), devices=4)
+
+
+def test_a_tensor_dimension_that_splits_no_weight_is_refused(ranks):
+    for error in ranks.errors(
+        2, training.fit, training.Task, training.batches(1), strategy={"tensor_parallel_size": 2}
+    ):
+        assert "no weight is split over them" in error
+
+
+def test_tensor_parallel_ranks_with_different_seeds_keep_equal_copies_under_dropout(ranks):
+    class Dropping(training.Task):
+        def configure_model(self):
+            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            parallelize_module(self.model.layers[0], self.device_mesh["tensor_parallel"], plan)
+            torch.manual_seed(torch.distributed.get_rank())
+
+        def loss(self, x, y, index):
+            return super().loss(torch.dropout(x, 0.5, True), y, index)
+
+    def run():
+        module, data = Dropping(), torch.utils.data.DataLoader(training.batches(3), batch_size=None)
+        training.make_trainer(strategy={"tensor_parallel_size": 2}, use_distributed_sampler=False).fit(module, data)
+        return training.weights(module)
+
+    first, second = ranks(2, run)
+    training.assert_close([first], second, 0)

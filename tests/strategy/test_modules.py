@@ -145,6 +145,14 @@ class OwnCheckpointing(Task):
         return F.mse_loss(self.model.head(x), y)
 
 
+class CheckpointedTwice(Task):
+    def loss(self, x, y, index):
+        x = self.model.stem(x)
+        for depth in (0, 1, 0):
+            x = torch.utils.checkpoint.checkpoint(self.model.layers[depth], x, use_reentrant=True)
+        return F.mse_loss(self.model.head(x), y)
+
+
 class Spectral(nn.Module):
     def __init__(self):
         super().__init__()
@@ -183,6 +191,7 @@ MODULES = {
     "gradient_penalty": GradientPenalty,
     "adversarial": Adversarial,
     "own_checkpointing": OwnCheckpointing,
+    "checkpointed_twice": CheckpointedTwice,
     "complex": lambda: Task(Spectral),
     "norm_first": sequential(lambda: nn.LayerNorm(8), linear(8, 1)),
     "convolution_first": convolutional(device="cpu"),

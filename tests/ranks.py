@@ -40,7 +40,11 @@ def _serve(rank, size, port, pipe):
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo", rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+    environment = dict(os.environ)
     while True:
+        # Lightning keeps its seed there, and one test's must not reach the next.
+        os.environ.clear()
+        os.environ.update(environment)
         try:
             job = pipe.recv_bytes()
         except EOFError:

@@ -16,10 +16,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lightning_mixedprec._private.modules import map_tensors
+from lightning_mixedprec._private.modules import TENSOR_DATA, map_tensors
 
 _CELL, _ORIGIN = "_mixedprec_cell", "_mixedprec_origin"
-_DATA: Any = torch._C.TensorBase.data
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _CASTS = {"to", "float", "double", "half", "bfloat16"}
 _DESCRIBES = re.compile(
@@ -148,7 +147,7 @@ def _load(tensor: Tensor) -> Tensor:
 
 def _assign(tensor: Deferred, value: Tensor) -> None:
     with torch._C.DisableTorchFunctionSubclass():
-        _DATA.__set__(tensor, value if is_deferred(value) else _load(value))
+        TENSOR_DATA.__set__(tensor, value if is_deferred(value) else _load(value))
     if is_deferred(value):
         vars(tensor)[_CELL] = vars(value)[_CELL]
         return

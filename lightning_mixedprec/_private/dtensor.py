@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_mixedprec._private.modules import TENSOR_DATA
 from lightning_mixedprec.planning.layout import laid_out_as, local
-
-_DATA: Any = torch._C.TensorBase.data
 
 
 @contextmanager
@@ -29,7 +27,7 @@ def make_data_assignable(shard: Tensor) -> None:
     """`shard.data = value`, the usual way to write an EMA, silently does nothing on a DTensor. Make it copy."""
     vars(shard)["_assign_by_copy"] = True
     if "data" not in vars(DTensor):
-        DTensor.data = property(_DATA.__get__, _assign)  # type: ignore[assignment]
+        DTensor.data = property(TENSOR_DATA.__get__, _assign)  # type: ignore[assignment]
 
 
 def _assign(tensor: DTensor, value: Tensor) -> None:
@@ -39,4 +37,4 @@ def _assign(tensor: DTensor, value: Tensor) -> None:
         with torch.no_grad():
             local(tensor).copy_(local(laid_out_as(tensor, value.detach())))
     else:
-        _DATA.__set__(tensor, value)
+        TENSOR_DATA.__set__(tensor, value)

@@ -3,8 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+
+# The real `.data`, for tensor classes that override it.
+TENSOR_DATA: Any = torch._C.TensorBase.data
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec._private.fsdp import forget_sharding
+from lightning_mixedprec._private.fsdp import forget_sharding, groups_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def undo_sharding(root: nn.Module) -> tuple[list[OwnCall], dict[nn.Module, type]
 def _undo(state: Any) -> OwnCall:
     state._pre_forward_hook_handle.remove()
     state._post_forward_hook_handle.remove()
-    groups = getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
+    groups = groups_of(state)
     for group in groups:
         group._to_sharded()
         for handle in (

@@ -20,9 +20,8 @@ from lightning_mixedprec._private import fp8_engine
 from lightning_mixedprec.planning.fp8 import ENGINE, Fp8Settings, is_engine_layer, is_transposed_linear
 from lightning_mixedprec.planning.names import join, modules_by_path
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.precision.overrides import override_forward
+from lightning_mixedprec.precision.overrides import Forward, override_forward
 
-Forward = Callable[..., Any]
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+Forward = Callable[..., Any]
+
 
 class _Override(partial[Any]):
     """Called as `around(inner_forward, *arguments)`. A partial, so that a copy of the module calls its own."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -69,6 +69,17 @@ def report_raised(plan: Plan) -> None:
             f"Raised {len(raised)} trainable parameters from {dtype_name(raised[0].arrived)} to "
             f"{dtype_name(raised[0].storage)} storage, so that small updates are not rounded away "
             f"({some((row.name for row in raised), 2)})."
+        )
+
+
+def report_thawed(earlier: Plan, names: Mapping[Tensor, str]) -> None:
+    """For a model that an earlier run laid out."""
+    thawed = [name for parameter, name in names.items() if parameter.requires_grad and earlier[name].lowered]
+    if thawed:
+        rank_zero_warn(
+            f"{some(thawed)}: an earlier run froze these weights and lowered them to "
+            f"{dtype_name(earlier[thawed[0]].storage)}, so they train from their rounded values. To start from the "
+            "original ones, give that run FSDP2Strategy(lower_frozen=False)."
         )
 
 

@@ -1,5 +1,6 @@
 """Per-block `torch.compile`. It sits inside our hooks, so they cause no graph break."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,23 @@ from torch import nn
 from lightning_mixedprec._private.modules import allow_compilations
 from lightning_mixedprec.planning.names import modules_by_path
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_fields
 from lightning_mixedprec.precision.overrides import make_methods, override_forward
+
+
+def parse_compile_options(value: object) -> dict[str, Any] | None:
+    """Arguments for `torch.compile`, or None not to compile."""
+    if not isinstance(value, Mapping):
+        return {} if not is_unset(value) and parse_bool(value, "compile_blocks") else None
+    options = parse_fields(value, "compile_blocks", list(inspect.signature(torch.compile).parameters)[1:])
+    for name, given in options.items():
+        if name in ("fullgraph", "dynamic", "disable"):
+            options[name] = parse_bool(given, f"compile_blocks[{name!r}]")  # to torch, "false" is true
+        elif name in ("backend", "mode") and isinstance(given, str):
+            options[name] = given.strip().lower()
+        elif isinstance(given, Mapping):
+            options[name] = dict(given)
+    return options
 
 
 def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """`FSDP2Strategy`: its arguments, and the hooks that set a run up."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -29,6 +29,7 @@ from lightning_mixedprec.strategy.checks import (
     check_optimizers,
     convert_sync_batchnorm,
 )
+from lightning_mixedprec.strategy.compile import parse_compile_options
 from lightning_mixedprec.strategy.leaving import with_whole_hyperparameters
 from lightning_mixedprec.strategy.mesh import share_random_state
 from lightning_mixedprec.strategy.preparing import prepare
@@ -148,13 +149,7 @@ class FSDP2Strategy(SteppingStrategy):
             self.reduce_every = parse_choice(
                 "microbatch" if is_unset(reduce_every) else reduce_every, "reduce_every", ("microbatch", "step")
             )
-            self.compile_blocks = dict(compile_blocks) if isinstance(compile_blocks, Mapping) else None
-            if (
-                self.compile_blocks is None
-                and not is_unset(compile_blocks)
-                and parse_bool(compile_blocks, "compile_blocks")
-            ):
-                self.compile_blocks = {}
+            self.compile_blocks = parse_compile_options(compile_blocks)
         explain_old_namespace()
         self._prepared_for_run = False
 

@@ -31,6 +31,8 @@ _DEFAULT_TIMEOUT = timedelta(minutes=30)
 
 
 class RanksStrategy(CheckpointingStrategy):
+    cpu_offload: bool
+
     def __init__(
         self,
         *,
@@ -136,7 +138,9 @@ class RanksStrategy(CheckpointingStrategy):
             raise SetupError(f"FSDP2Strategy shards on CUDA devices and CPUs, not on {device.type}. Use devices=1.")
         if "PL_GLOBAL_SEED" in os.environ:
             reset_seed()
-        backend = self.process_group_backend or ("nccl" if device.type == "cuda" else "gloo")
+        # Offloaded shards are CPU tensors, and a reduction over one, such as `weight.norm()`, is a collective.
+        on_cuda = "cuda:nccl,cpu:gloo" if self.cpu_offload else "nccl"
+        backend = self.process_group_backend or (on_cuda if device.type == "cuda" else "gloo")
         assert self.cluster_environment is not None and self.lightning_module is not None
         device_id = device if backend == "nccl" else None
         private.init_process_group(self.cluster_environment, backend, timeout=timeout, device_id=device_id)
@@ -149,7 +153,7 @@ class RanksStrategy(CheckpointingStrategy):
             self.meshes, self._cpu_group = make_meshes(self._mesh_request, device.type), side_group(timeout)
         groups = [dist.group.WORLD, self._cpu_group, *self.meshes.groups]
         # A mesh makes its groups with the backend's own time-out, which for NCCL is a third of ours.
-        for group in groups if self.timeout or backend == "nccl" else ():
+        for group in groups if self.timeout or "nccl" in backend else ():
             private.set_timeout(group, timeout)  # type: ignore[arg-type]
         self._relay = FailureRelay(groups)  # type: ignore[arg-type]
         set_device_mesh(self.lightning_module, self.meshes.whole)
@@ -180,7 +184,7 @@ class RanksStrategy(CheckpointingStrategy):
     def barrier(self, name: str | None = None) -> None:
         if self._connected:
             with self._collective():
-                dist.barrier(device_ids=[self.root_device.index] if dist.get_backend() == "nccl" else None)
+                dist.barrier(device_ids=[self.root_device.index] if "nccl" in dist.get_backend() else None)
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:

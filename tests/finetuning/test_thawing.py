@@ -117,6 +117,21 @@ def test_thawing_a_lowered_weight_is_an_error_with_the_fix(ranks):
     assert_same_training(results, thawing_loop(sgd), weights(Task(varied)))
 
 
+@pytest.mark.parametrize(("lower_frozen", "thaw", "count"), [(True, True, 1), (True, False, 0), (False, True, 0)])
+def test_a_later_fit_that_trains_a_lowered_weight_warns_of_its_rounding(ranks, lower_frozen, thaw, count):
+    def run():
+        module, options = Task(), {"precision": "bf16-mixed", "strategy": {"lower_frozen": lower_frozen}}
+        freeze = [FreezeParameters(freeze_parameters="model.stem.weight")]
+        make_trainer(callbacks=freeze, **options).fit(module, loader(DATA))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            callbacks = [FreezeParameters(unfreeze_parameters="model.stem.weight")] if thaw else freeze
+            make_trainer(callbacks=callbacks, **options).fit(module, loader(DATA))
+        return [str(warning.message).split(":")[0] for warning in caught if "rounded values" in str(warning.message)]
+
+    assert ranks(2, run)[0] == ["model.stem.weight"] * count
+
+
 class Distilling(Task):
     def __init__(self):
         super().__init__()

@@ -154,6 +154,22 @@ def test_a_tensor_parallel_model_is_laid_out_again_for_another_precision_and_eva
     assert ranks(2, run) == pytest.approx([trained.loss(*data[0], 0).item()] * 2, rel=0.03)
 
 
+def test_compiled_blocks_average_their_experts_gradients(ranks):
+    data, strategy = batches(2), {"compile_blocks": {"backend": "eager"}}
+    results = ranks(4, train, "experts", data, strategy=strategy)
+    assert_close([trained for trained, *_ in results], oracle("experts", data))
+
+
+def test_a_buffer_beside_experts_is_refused(ranks):
+    class Counting(ExpertParallel):
+        def configure_model(self):
+            super().configure_model()
+            self.model.layers[0].experts.register_buffer("load", torch.zeros(2))
+
+    for error in ranks.errors(2, training.fit, Counting, batches(1), strategy={"device_mesh": {"dp": 1, "ep": 2}}):
+        assert "also holds model.layers.0.experts.load" in error
+
+
 def test_an_expert_dimension_with_no_experts_on_it_is_refused(ranks):
     def run():
         with pytest.raises(ValueError, match="no weight is split over it"):

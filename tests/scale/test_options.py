@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from benchmarks.counting import Collectives, HostReads
-from lightning_mixedprec import GradientMonitor, MasterAdamW, MasterWeightGuard
-from tests.training import Net, Task, adamw, assert_close, batches, loader, make_trainer, plain_loop, weights
+from lightning_mixedprec import FSDP2Strategy, GradientMonitor, MasterAdamW, MasterWeightGuard
+from tests.training import Net, Task, adamw, assert_close, batches, fit, loader, make_trainer, plain_loop, weights
 
 
 class Count(L.Callback):
@@ -75,6 +75,20 @@ def test_traffic_under_accumulation_follows_the_options(ranks, strategy, gathers
     assert calls == {"gather": gathers, "reduce_scatter": reductions, "all_reduce": 1}
 
 
+@pytest.mark.parametrize("reduce_every", ["microbatch", "step"])
+def test_a_window_whose_last_batch_returns_none_keeps_its_other_gradients(ranks, reduce_every):
+    class Resting(Task):
+        def loss(self, x, y, index):
+            return super().loss(x, y, index) * (index != 1)
+
+        def training_step(self, batch, index):
+            return None if index == 1 else super().training_step(batch, index)
+
+    data = batches(4)
+    results = ranks(2, fit, Resting, data, strategy={"reduce_every": reduce_every}, accumulate_grad_batches=2)
+    assert_close(results, plain_loop(Resting, data, accumulate=2))
+
+
 @pytest.mark.parametrize("depth", [0, 1, 2])
 def test_prefetch_has_gathered_that_many_more_blocks_when_the_first_runs(ranks, depth):
     data = batches(4)
@@ -117,6 +131,13 @@ def test_blocks_compile_to_one_graph_that_all_of_them_share_at_every_step(ranks,
     trained, graphs, breaks = ranks(size, run, {"backend": "aot_eager", "fullgraph": True})[0]
     assert (graphs, breaks) == (1, {})
     assert_close([trained], ranks(size, run, False)[0][0], 1e-5 if precision == "32-true" else 2e-3)
+
+
+def test_compile_options_are_read_as_people_type_them_or_refused():
+    typed = {" Backend": "AOT_eager ", "fullgraph": "False", "dynamic": "null"}
+    assert FSDP2Strategy(compile_blocks=typed).compile_blocks == {"backend": "aot_eager", "fullgraph": False}
+    with pytest.raises(ValueError, match="no field 'full_graph'.*fullgraph"):
+        FSDP2Strategy(compile_blocks={"full_graph": True})
 
 
 @pytest.mark.parametrize("case", ["plain", "edits in backward", "trains a part"])

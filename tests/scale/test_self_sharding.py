@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
@@ -144,8 +145,9 @@ def test_with_replicas_it_still_averages_over_all_ranks(ranks):
         ({"mp_policy": BF16}, {"strategy": {"mp_policy": {"reduce_dtype": "bf16"}}}, "reduces .* in fp32"),
         ({"prepare": lambda model: model.set_gradient_divide_factor(8)}, {}, "divide factor of 8"),
         ({"first": {"offload_policy": CPUOffloadPolicy(pin_memory=False)}}, {}, "some groups to the CPU"),
+        ({}, {"callbacks": [WeightAveraging()]}, "Delete the fully_shard calls"),
     ],
-    ids=["compute", "reduce", "divide factor", "offload"],
+    ids=["compute", "reduce", "divide factor", "offload", "averaging"],
 )
 def test_what_goes_against_the_plan_is_refused_on_every_rank(ranks, own, options, message):
     def run():

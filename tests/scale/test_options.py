@@ -84,8 +84,9 @@ def test_a_window_whose_last_batch_returns_none_keeps_its_other_gradients(ranks,
         def training_step(self, batch, index):
             return None if index == 1 else super().training_step(batch, index)
 
-    data = batches(4)
-    results = ranks(2, fit, Resting, data, strategy={"reduce_every": reduce_every}, accumulate_grad_batches=2)
+    # On several ranks Lightning refuses None.
+    data, strategy = batches(4), {"reduce_every": reduce_every, "shard_single_device": True}
+    results = ranks(1, fit, Resting, data, strategy=strategy, accumulate_grad_batches=2)
     assert_close(results, plain_loop(Resting, data, accumulate=2))
 
 

@@ -6,6 +6,11 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+
+# DTensor uses fake tensors. With no GPU, torch 2.11's CUDA build crashes once the first thread to use them has ended.
+with FakeTensorMode():
+    pass
 
 
 class Loop:

@@ -308,8 +308,6 @@ def test_a_layer_called_200_times_keeps_one_16_bit_copy(ranks, size):
         make_trainer("bf16-mixed").fit(module, loader(batches(1, size=4)))
         return len(module.copies), module.distinct
 
-    if size == 1 and torch.__version__ < "2.13":
-        pytest.skip("torch's autocast cache is off in the releases where it loses gradients")
     assert ranks(size, run)[0] == (200, 1)
 
 

@@ -49,7 +49,7 @@ class NonFiniteTracer(Callback):
         max_reports: int | None = 3,
     ) -> None:
         with as_setup_error():
-            self.watch = not is_unset(watch) and parse_bool(watch, "watch")
+            self.watch = parse_bool(watch, "watch", default=False)
             self.action = parse_choice("warn" if is_unset(action) else action, "action", ("warn", "error"))
             self.save_dir = parse_folder(save_dir, "save_dir")
             self.max_reports = float("inf") if is_unset(max_reports) else parse_count(max_reports, "max_reports")

@@ -27,7 +27,7 @@ from lightning_mixedprec.checkpoint.source import Source, opened
 from lightning_mixedprec.optim.formats import MASTER
 from lightning_mixedprec.optim.masters import master_of
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, holds_exactly, parse_dtype
-from lightning_mixedprec.planning.values import is_unset, parse_bool
+from lightning_mixedprec.planning.values import is_auto, is_unset, parse_bool
 
 _BLOCK_ELEMENTS = 1 << 20
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
@@ -58,7 +58,7 @@ def export(
         overwrite: Whether to replace an earlier export at `out`.
         weights_only: As for `torch.load`. Our sharded checkpoints are exported without unpickling anything.
     """
-    wanted = None if is_unset(dtype) or str(dtype).strip().lower() == "auto" else parse_dtype(dtype, "dtype")
+    wanted = None if is_unset(dtype) or is_auto(dtype) else parse_dtype(dtype, "dtype")
     limit, target = _parse_size(max_shard_size), Place.of(out)
     if importlib.util.find_spec("safetensors") is None:
         raise ModuleNotFoundError("Export needs safetensors. Run: pip install safetensors")

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from lightning_mixedprec.checkpoint.failures import CheckpointError
 from lightning_mixedprec.checkpoint.shards import fitted
 from lightning_mixedprec.checkpoint.tree import RECORD
+from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.masters import load_state
 from lightning_mixedprec.planning.names import canonical, parameter_aliases, some
 
@@ -66,7 +67,7 @@ def _load(
             f"The saved optimizer has {len(saved['param_groups'])} parameter group(s) and this {kind} has"
             f" {len(optimizer.param_groups)}. Build it with the same groups. {_WEIGHTS_ALONE}"
         )
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     keys = _saved_keys(optimizer, saved, names, aliases)
     state: dict[Any, Any] = {}
     saved_weights, groups, lines = {}, [], []
@@ -103,7 +104,7 @@ def _saved_keys(
     aliases: Mapping[Tensor, tuple[str, ...]],
 ) -> list[Any]:
     """For each live parameter, its key in the saved state, or None if the saved optimizer did not have it."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     sizes = [[len(group["params"]) for group in side] for side in (saved["param_groups"], optimizer.param_groups)]
     by_name: dict[str, Any] = {}

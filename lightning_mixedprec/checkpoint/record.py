@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from lightning_mixedprec.checkpoint.failures import FORMAT_VERSION
 from lightning_mixedprec.checkpoint.models import describe_models
 from lightning_mixedprec.checkpoint.tree import RECORD
+from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.planning.names import parameter_aliases, parameter_names
 from lightning_mixedprec.planning.plan import Plan
 
@@ -26,7 +27,7 @@ def make_record(
         "optimizers": [
             {
                 "class": type(optimizer).__name__,
-                "parameters": [names.get(p) for group in optimizer.param_groups for p in group["params"]],
+                "parameters": [names.get(p) for p in parameters_of(optimizer)],
             }
             for optimizer in optimizers
         ],

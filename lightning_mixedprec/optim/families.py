@@ -39,6 +39,10 @@ def _family_of_class(kind: type) -> Family:
     return Family.UNKNOWN
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any] | None:
     return next((group for group in optimizer.param_groups if id(parameter) in map(id, group["params"])), None)
 

@@ -24,7 +24,7 @@ def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     settings = dict(given)
     for name, advice in _UNSUPPORTED.items():
         value = settings.pop(name, None)
-        if not is_unset(value) and parse_bool(value, name):
+        if parse_bool(value, name, default=False):
             raise ValueError(f"MasterAdamW does not support {name}=True. {advice}")
     if parse_dtype(settings.pop("master_weight_dtype", torch.float32), "master_weight_dtype") != torch.float32:
         raise ValueError("MasterAdamW's masters are fp32. Leave master_weight_dtype out, or use master_weights=False.")

@@ -9,7 +9,7 @@ import torch
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, parse_dtype
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.precisions import PRECISIONS, Dtypes
-from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_fields
+from lightning_mixedprec.planning.values import is_auto, is_unset, parse_bool, parse_fields
 
 Storage = torch.dtype | Literal["auto"] | None
 
@@ -91,9 +91,9 @@ class Settings:
             autocast_dtype=_parse_optional(autocast_dtype, "autocast_dtype"),
             keep_fp32=Matcher.parse(keep_fp32, "keep_fp32"),
             lora_dtype=_parse_optional(lora_dtype, "lora_dtype"),
-            blocks=None if is_unset(blocks) or _is_auto(blocks) else Matcher.parse(blocks, "blocks"),
+            blocks=None if is_unset(blocks) or is_auto(blocks) else Matcher.parse(blocks, "blocks"),
             parts=_parse_parts(parts),
-            lower_frozen=is_unset(lower_frozen) or parse_bool(lower_frozen, "lower_frozen"),
+            lower_frozen=parse_bool(lower_frozen, "lower_frozen", default=True),
         )
 
     def dtypes(self, precision: str, mesh: MeshShape) -> Dtypes:
@@ -121,16 +121,12 @@ class Settings:
         return dtype if dtype in HALF_DTYPES else None
 
 
-def _is_auto(value: object) -> bool:
-    return isinstance(value, str) and value.strip().lower() == "auto"
-
-
 def _parse_optional(value: object, argument: str) -> torch.dtype | None:
     return None if is_unset(value) else parse_dtype(value, argument)
 
 
 def _parse_storage(value: object, argument: str) -> Storage:
-    return "auto" if _is_auto(value) else _parse_optional(value, argument)
+    return "auto" if is_auto(value) else _parse_optional(value, argument)
 
 
 def _parse_parts(value: object) -> tuple[Part, ...]:

@@ -14,7 +14,14 @@ def is_unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null", "~"))
 
 
-def parse_bool(value: object, argument: str) -> bool:
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def parse_bool(value: object, argument: str, default: bool | None = None) -> bool:
+    """With no `default`, an unset value is refused."""
+    if default is not None and is_unset(value):
+        return default
     text = str(value).strip().lower()
     if text not in _TRUE + _FALSE:
         raise ValueError(f"{argument}={value!r} is not a boolean. Use true or false.")

@@ -18,7 +18,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from lightning_mixedprec._private.early_norm import EarlyNorm
 from lightning_mixedprec._private.foreach import multiply, sum_of_squares
@@ -52,10 +51,6 @@ class Peers(Protocol):
 
     def mismatch(self) -> Exception:
         """The error for ranks whose signatures differ."""
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def read_early(peers: Peers, wanted: bool) -> None:

@@ -9,8 +9,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.safety import unscales_in_fp32
-from lightning_mixedprec.precision.gradients import parameters_of
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.masters import keeps_master, master_of, seed_master
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, holds_exactly
 from lightning_mixedprec.planning.layout import laid_out_as, like, local
 from lightning_mixedprec.planning.names import buffer_aliases, parameter_names, some
 from lightning_mixedprec.planning.plan import Plan, Row
-from lightning_mixedprec.precision.gradients import parameters_of
 
 
 def to_storage(value: Tensor, row: Row) -> Tensor:

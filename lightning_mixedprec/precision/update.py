@@ -16,6 +16,7 @@ from lightning_mixedprec._private.early_norm import goes_straight_to_update
 from lightning_mixedprec._private.on_shards import on_shards
 from lightning_mixedprec._private.whole_semantics import WholeScalars, torch_semantics
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.stepping import step_with_factor
 from lightning_mixedprec.precision.accumulation import Accumulation
 from lightning_mixedprec.precision.autocast import without_autocast
@@ -25,7 +26,6 @@ from lightning_mixedprec.precision.gradients import (
     clip_factor,
     multiply_gradients,
     non_finite_flags,
-    parameters_of,
     read_early,
     read_norm,
 )

@@ -27,7 +27,7 @@ from lightning_mixedprec.checkpoint.tree import RECORD
 from lightning_mixedprec.checkpoint.weights import canonical_state, check_planned, load_weights
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.planning.values import parse_bool, parse_choice
+from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choice
 
 
 class CheckpointingStrategy(ParallelStrategy):
@@ -50,16 +50,18 @@ class CheckpointingStrategy(ParallelStrategy):
     def __init__(
         self,
         *,
-        checkpoint_format: str = "sharded",
-        async_save: bool = False,
-        save_trainable_only: bool = False,
+        checkpoint_format: object,
+        async_save: object,
+        save_trainable_only: object,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         with as_setup_error():
-            self.checkpoint_format = parse_choice(checkpoint_format, "checkpoint_format", list(FORMATS))
-            self.async_save = parse_bool(async_save, "async_save")
-            self.save_trainable_only = parse_bool(save_trainable_only, "save_trainable_only")
+            self.checkpoint_format = parse_choice(
+                "sharded" if is_unset(checkpoint_format) else checkpoint_format, "checkpoint_format", list(FORMATS)
+            )
+            self.async_save = parse_bool(async_save, "async_save", default=False)
+            self.save_trainable_only = parse_bool(save_trainable_only, "save_trainable_only", default=False)
         self._saver = Saver(self.checkpoint_format)
         self._position = Position()
         self._baseline: dict[str, int] = {}

@@ -18,10 +18,10 @@ from torch.optim import Optimizer
 
 from lightning_mixedprec._private.trainer import layer_sync_of
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.safety import find_exposures
 from lightning_mixedprec.planning.names import parameter_names
 from lightning_mixedprec.precision.exposures import describe_exposures
-from lightning_mixedprec.precision.gradients import parameters_of
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 
 _STOCK_PLUGINS = (Precision, MixedPrecision, HalfPrecision, DoublePrecision, TransformerEnginePrecision)

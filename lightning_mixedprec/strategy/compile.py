@@ -10,14 +10,14 @@ from torch import nn
 from lightning_mixedprec._private.modules import allow_compilations
 from lightning_mixedprec.planning.names import modules_by_path
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_fields
+from lightning_mixedprec.planning.values import parse_bool, parse_fields
 from lightning_mixedprec.precision.overrides import make_methods, override_forward
 
 
 def parse_compile_options(value: object) -> dict[str, Any] | None:
     """Arguments for `torch.compile`, or None not to compile."""
     if not isinstance(value, Mapping):
-        return {} if not is_unset(value) and parse_bool(value, "compile_blocks") else None
+        return {} if parse_bool(value, "compile_blocks", default=False) else None
     options = parse_fields(value, "compile_blocks", list(inspect.signature(torch.compile).parameters)[1:])
     for name, given in options.items():
         if name in ("fullgraph", "dynamic", "disable"):

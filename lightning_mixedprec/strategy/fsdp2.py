@@ -117,9 +117,9 @@ class FSDP2Strategy(SteppingStrategy):
             timeout=timeout,
             process_group_backend=process_group_backend,
             start_method=start_method,
-            checkpoint_format="sharded" if is_unset(checkpoint_format) else checkpoint_format,
-            async_save=not is_unset(async_save) and async_save,
-            save_trainable_only=not is_unset(save_trainable_only) and save_trainable_only,
+            checkpoint_format=checkpoint_format,
+            async_save=async_save,
+            save_trainable_only=save_trainable_only,
             accelerator=accelerator,
             parallel_devices=parallel_devices,
             cluster_environment=cluster_environment,
@@ -144,7 +144,7 @@ class FSDP2Strategy(SteppingStrategy):
             self.reshard_after_forward = (
                 parse_count(reshard_after_forward, "reshard_after_forward", 2) if switch is None else switch
             )
-            self.cpu_offload = not is_unset(cpu_offload) and parse_bool(cpu_offload, "cpu_offload")
+            self.cpu_offload = parse_bool(cpu_offload, "cpu_offload", default=False)
             self.prefetch = 0 if is_unset(prefetch) else parse_count(prefetch, "prefetch", 0)
             self.reduce_every = parse_choice(
                 "microbatch" if is_unset(reduce_every) else reduce_every, "reduce_every", ("microbatch", "step")

@@ -18,7 +18,7 @@ from lightning_mixedprec._private.pretrained import install_loaded, loading_thro
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.planning.dtypes import parse_dtype
 from lightning_mixedprec.planning.names import nearest
-from lightning_mixedprec.planning.values import is_unset
+from lightning_mixedprec.planning.values import is_auto, is_unset
 from lightning_mixedprec.strategy.sources import Held, Source, Stored, Traced
 
 _PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "device_mesh", "distributed_config")
@@ -54,7 +54,7 @@ def from_pretrained(
         warnings.warn("torch_dtype is deprecated. Use dtype.", FutureWarning, stacklevel=2)
     given = torch_dtype if is_unset(dtype) else dtype
     with as_setup_error():
-        arrival = "auto" if is_unset(given) or str(given).strip().lower() == "auto" else parse_dtype(given, "dtype")
+        arrival = "auto" if is_unset(given) or is_auto(given) else parse_dtype(given, "dtype")
     location = os.path.expanduser(name_or_folder)
     chosen = _model_class(model_class, location, kwargs)
     # transformers refuses to load under `torch.device("meta")`, which `init_module(empty_init=True)` sets.

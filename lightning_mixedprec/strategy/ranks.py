@@ -52,9 +52,7 @@ class RanksStrategy(CheckpointingStrategy):
                 1 if is_unset(tensor_parallel_size) else parse_count(tensor_parallel_size, "tensor_parallel_size")
             )
             self._mesh_request = MeshRequest.parse(device_mesh, self.replicate_size, self.tensor_parallel_size)
-            self.shard_single_device = not is_unset(shard_single_device) and parse_bool(
-                shard_single_device, "shard_single_device"
-            )
+            self.shard_single_device = parse_bool(shard_single_device, "shard_single_device", default=False)
             self.timeout = None if is_unset(timeout) else parse_duration(timeout, "timeout")
             default_method = "fork" if private.IS_INTERACTIVE else "popen"
             methods = ("popen", "spawn", "fork", "forkserver")

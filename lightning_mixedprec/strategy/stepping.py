@@ -16,9 +16,7 @@ from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.advice import advice_for
 from lightning_mixedprec.strategy.applied import Applied
-from lightning_mixedprec.strategy.checks import (
-    as_our_plugin,
-)
+from lightning_mixedprec.strategy.checks import as_our_plugin
 from lightning_mixedprec.strategy.ranks import RanksStrategy
 from lightning_mixedprec.strategy.session import Session
 from lightning_mixedprec.strategy.thawing import ThawCheck

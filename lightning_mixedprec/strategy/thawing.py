@@ -6,11 +6,11 @@ from torch import Tensor
 
 from lightning_mixedprec._private.modules import times_written
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.safety import find_exposures
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES
 from lightning_mixedprec.planning.names import parameter_names, some
 from lightning_mixedprec.precision.exposures import describe_exposures
-from lightning_mixedprec.precision.gradients import parameters_of
 from lightning_mixedprec.strategy.checks import is_guarded
 
 

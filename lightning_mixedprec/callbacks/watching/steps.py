@@ -9,7 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
 from lightning_mixedprec._private.trainer import unscales_itself
-from lightning_mixedprec.precision.gradients import parameters_of, read_norm
+from lightning_mixedprec.optim.families import parameters_of
+from lightning_mixedprec.precision.gradients import read_norm
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.precision.record import StepRecord
 

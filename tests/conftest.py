@@ -4,12 +4,54 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.ranks import Ranks
+from tests.device import CUDA, DEVICE
+from tests.ranks import Pool, Ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 # Tiny models gain nothing from threads, and the ranks need the cores.
 torch.set_num_threads(1)
+
+MARKERS = {
+    "core": "the strategy's core, which CI runs on other torch releases",
+    "cpu_only": "is about a CPU, or touches no device; left out under --device cuda",
+    "gpu_only": "skipped without --device cuda",
+}
+SMOKE = "tests/test_smoke.py"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("cpu", "cuda"), help="where the tests train: cpu (the default) or cuda")
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if config.option.device not in (None, DEVICE):
+        raise pytest.UsageError("Give --device on the command line itself, or set TESTS_DEVICE.")
+    if CUDA and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--device cuda needs a GPU, and torch {torch.__version__} sees none.")
+    config.option.continue_on_collection_errors = True
+    # xdist would start with the files that have the most tests, and end with the smoke test.
+    config.option.loadscopereorder = False
+
+
+def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SMOKE))
+    if CUDA:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cpu_only")])
+        items[:] = [item for item in items if not item.get_closest_marker("cpu_only")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu_only") and not CUDA:
+        pytest.skip("needs --device cuda")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logreport(report):
+    if report.failed and report.nodeid.startswith(SMOKE) and "PYTEST_XDIST_WORKER" not in os.environ:
+        pytest.exit("One sharded step fails, so the other tests would say nothing.", returncode=1)
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +59,29 @@ def ranks():
     pools = Ranks()
     yield pools
     pools.close()
+
+
+@pytest.fixture(scope="session")
+def alone():
+    """One rank with a process group, which the test process itself must not keep."""
+    pool = Pool(1)
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(params=[1, 2], ids=["1 rank", "2 ranks"])
+def pool(request, alone, ranks):
+    """One rank, then two, each with a process group: `pool.run(function, ...)`. For `sharded_trainer`."""
+    return alone if request.param == 1 else ranks.pool(2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_the_card(ranks):
+    """Each rank holds about 1 GB of a GPU, and few files need more than two."""
+    yield
+    for size, pool in ranks.pools.items():
+        if CUDA and size > 2:
+            pool.close()
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""A pool of gloo ranks that outlives a test, because starting processes is the slow part."""
+"""A pool of ranks that outlives a test, because starting processes is the slow part."""
 
 import contextlib
 import logging
@@ -15,9 +15,12 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-COLLECTIVE_TIMEOUT = timedelta(seconds=60)
+from lightning_mixedprec import FSDP2Strategy
+from tests.device import CUDA, DEVICE, shares_a_card
+
+COLLECTIVE_TIMEOUT = timedelta(seconds=40 if CUDA else 60)
 # After one rank fails the others may sit in a collective; they get this long to fail as well.
-GRACE_SECONDS = 5
+GRACE_SECONDS = 2 if CUDA else 5
 
 
 class RankError(Exception):
@@ -34,12 +37,26 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def rank_environment(rank, size, port):
+    """The variables that tell Lightning and NCCL which rank a process is."""
+    place = {"LOCAL_RANK": str(rank), "NODE_RANK": "0"}
+    if shares_a_card(size):
+        # NCCL refuses two ranks of one host on one device. As two hosts they talk over loopback.
+        place = {"LOCAL_RANK": "0", "NODE_RANK": str(rank), "NCCL_HOSTID": f"node{rank}"}
+        place.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), **place}
+
+
 def _serve(rank, size, port, pipe):
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), NODE_RANK="0")
+    os.environ.update(rank_environment(rank, size, port))
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.simplefilter("ignore")
-    dist.init_process_group("gloo", rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+    card = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if CUDA else None
+    if CUDA:
+        torch.cuda.set_device(card)
+    backend = "nccl" if CUDA else "gloo"
+    dist.init_process_group(backend, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT, device_id=card)
     environment = dict(os.environ)
     while True:
         # Lightning keeps its seed there, and one test's must not reach the next.
@@ -122,7 +139,10 @@ class Ranks:
     def __call__(self, size, function, *args, **kwargs):
         if size == 1:
             return [function(*args, **kwargs)]
-        return self.pools.setdefault(size, Pool(size)).run(function, *args, **kwargs)
+        return self.pool(size).run(function, *args, **kwargs)
+
+    def pool(self, size):
+        return self.pools.setdefault(size, Pool(size))
 
     def errors(self, size, function, *args, **kwargs):
         """The `Type: message` of what each rank raises. Every rank must raise."""
@@ -151,3 +171,14 @@ def rank():
 
 def world():
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def placement():
+    """The arguments that put a Trainer on the tests' device, over all the ranks."""
+    devices, nodes = (1, world()) if shares_a_card(world()) else (world(), 1)
+    return {"accelerator": DEVICE, "devices": devices, "num_nodes": nodes}
+
+
+def make_strategy(**options):
+    """On NCCL ours would replace the pool's time-out with its own 30 minutes."""
+    return FSDP2Strategy(**{"timeout": COLLECTIVE_TIMEOUT if CUDA else None, **options})

@@ -6,11 +6,12 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_mixedprec import FSDP2Strategy, MixedPrecisionPlugin
-from tests.ranks import rank, world
+from lightning_mixedprec import MixedPrecisionPlugin
+from lightning_mixedprec.planning import layout
+from tests.device import DEVICE
+from tests.ranks import make_strategy, placement, rank, world
 
 WIDTH = 8
 
@@ -98,14 +99,25 @@ def make_trainer(precision="32-true", strategy=None, plugin=None, **options):
     elif precision is not None:
         options["precision"] = precision
     if strategy is None or isinstance(strategy, dict):
-        strategy = FSDP2Strategy(**(strategy or {}))
+        strategy = make_strategy(**(strategy or {}))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    defaults = {"accelerator": "cpu", "devices": world(), "max_epochs": 1, "num_sanity_val_steps": 0, **quiet}
+    defaults = {**placement(), "max_epochs": 1, "num_sanity_val_steps": 0, **quiet}
     return L.Trainer(strategy=strategy, **{**defaults, **options})
 
 
+def sharded_trainer(precision="32-true", strategy=None, **options):
+    """Shards on one rank too, and so needs the `pool` or `alone` fixture."""
+    return make_trainer(precision, {"shard_single_device": True, **(strategy or {})}, **options)
+
+
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+    """A copy on the host."""
+    return layout.whole(tensor).detach().to("cpu", copy=True)
+
+
+def device_of(module):
+    """Where a direct call runs. After a run a sharded model stays on the device, and a whole one is on the CPU."""
+    return next(module.parameters()).device
 
 
 def weights(module):
@@ -121,13 +133,13 @@ def fit(make_module, data, **options):
 
 def plain_loop(make_module, data, *, size=1, accumulate=1, clip=None, clip_value=None, autocast=None, norms=None):
     """One process that works through each of `size` ranks' shares in turn. Non-finite steps are left out."""
-    module = make_module()
+    module = make_module().to(DEVICE)
     optimizer = module.configure_optimizers()
     for index, batch in enumerate(data):
         for share in range(size):
             module.share = share
-            with torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False):
-                loss = module.loss(*(column[share::size] for column in batch), index)
+            with torch.autocast(DEVICE, autocast, enabled=autocast is not None, cache_enabled=False):
+                loss = module.loss(*(column[share::size].to(DEVICE) for column in batch), index)
             (loss / size / accumulate).backward()
         if (index + 1) % accumulate and index + 1 < len(data):
             continue

@@ -12,12 +12,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_mixedprec import FSDP2Strategy, MixedPrecisionPlugin
-from lightning_mixedprec.planning.layout import whole
+from lightning_mixedprec import MixedPrecisionPlugin
 from lightning_mixedprec.planning.names import canonical
-from tests.ranks import rank, world
+from tests.ranks import make_strategy, placement, rank, world
+from tests.training import whole
 
-QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 BATCHES = 6
 
 
@@ -77,11 +77,10 @@ def make_trainer(precision="32-true", callbacks=(), strategy=None, **options):
     scaling = {"init_scale": 64.0, "growth_interval": 2} if precision.startswith("16") else {}
     saves = any(isinstance(callback, L.pytorch.callbacks.ModelCheckpoint) for callback in callbacks)
     return L.Trainer(
-        strategy=FSDP2Strategy(**(strategy or {})),
-        devices=world(),
+        strategy=make_strategy(**(strategy or {})),
         plugins=[MixedPrecisionPlugin(precision, **scaling), *options.pop("plugins", [])],
         callbacks=list(callbacks),
-        **{**QUIET, "enable_checkpointing": saves, "max_epochs": 1, **options},
+        **{**QUIET, **placement(), "enable_checkpointing": saves, "max_epochs": 1, **options},
     )
 
 
@@ -99,13 +98,13 @@ def fit(module=None, *, data=loader, validate=False, ckpt_path=None, weights_onl
 
 
 def state_of(trainer):
-    """Weights, optimizer state, learning rate, scale and step, as whole tensors by name."""
+    """Weights, optimizer state, learning rate, scale and step, as whole host tensors by name."""
     module = trainer.lightning_module
-    state = {canonical(name): whole(value).detach().clone() for name, value in module.state_dict().items()}
+    state = {canonical(name): whole(value) for name, value in module.state_dict().items()}
     for optimizer in trainer.optimizers:
         for name, parameter in module.named_parameters():
             for field, value in sorted(optimizer.state.get(parameter, {}).items()):
-                state[f"{canonical(name)}/{field}"] = whole(value).clone()
+                state[f"{canonical(name)}/{field}"] = whole(value)
         state["/lr"] = torch.tensor(optimizer.param_groups[0]["lr"], dtype=torch.float64)
     plugin = trainer.precision_plugin.state_dict()
     state.update({f"/{key}": torch.tensor(float(plugin[key])) for key in ("scale", "_growth_tracker") if key in plugin})

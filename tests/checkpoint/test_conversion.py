@@ -22,7 +22,8 @@ from tests.checkpoint.runs import (
     told,
     weights,
 )
-from tests.ranks import world
+from tests.device import DEVICE
+from tests.ranks import placement, world
 
 
 def with_masters(**settings):
@@ -172,14 +173,14 @@ class AllUsed(Net):
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_stock_checkpoint_resumes_with_its_grad_scaler(ranks, tmp_path, size):
     def stock():
-        scaler = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=4)
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=8.0, growth_interval=4)
         trainer = L.Trainer(
             strategy=DDPStrategy() if size > 1 else "auto",
-            devices=size,
-            plugins=MixedPrecision("16-mixed", "cpu", scaler),
+            plugins=MixedPrecision("16-mixed", DEVICE, scaler),
             max_epochs=1,
             enable_checkpointing=False,
             **QUIET,
+            **placement(),
         )
         trainer.fit(AllUsed(), loader())
         trainer.save_checkpoint(tmp_path / "a.ckpt")
@@ -206,7 +207,7 @@ def test_a_model_parallel_strategy_checkpoint_resumes(ranks, tmp_path, distribut
 
     def stock():
         strategy = ModelParallelStrategy(world(), 1, save_distributed_checkpoint=distributed)
-        trainer = L.Trainer(strategy=strategy, devices=world(), max_epochs=1, enable_checkpointing=False, **QUIET)
+        trainer = L.Trainer(strategy=strategy, max_epochs=1, enable_checkpointing=False, **QUIET, **placement())
         trainer.fit(ByHand(by_hand=True), loader())
         trainer.save_checkpoint(tmp_path / "a.ckpt")
         return state_of(trainer)

@@ -33,7 +33,7 @@ from tests.checkpoint.runs import (
     state_of,
     weights,
 )
-from tests.ranks import rank
+from tests.ranks import placement, rank
 
 FORMATS = ["sharded", "full"]
 
@@ -54,7 +54,7 @@ def test_stock_lightning_resumes_a_full_checkpoint_that_needs_nothing_of_ours(ra
     saved = ranks(2, run, strategy={"checkpoint_format": " Full "}, save=tmp_path / "a.ckpt")[0]
     assert torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "a.ckpt") == []
     assert differences(Net.load_from_checkpoint(tmp_path / "a.ckpt", seed=1).state_dict(), weights(saved)) == []
-    trainer = L.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET)
+    trainer = L.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET, **placement())
     trainer.fit(Net(seed=1), loader(), ckpt_path=tmp_path / "a.ckpt", weights_only=True)
     assert differences(state_of(trainer), saved) == []
     stored = torch.load(tmp_path / "a.ckpt")["state_dict"]

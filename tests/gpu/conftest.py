@@ -1,13 +1,11 @@
-"""Each test here runs on the sharded path of one GPU, on two GPUs, and on a CPU, which checks the test itself."""
+"""Each test here runs on the sharded path of one GPU and of two, or on a CPU, which checks the test itself."""
 
-import os
 from dataclasses import dataclass
 
 import pytest
-import torch
-import torch.distributed as dist
 
-from tests.ranks import COLLECTIVE_TIMEOUT, Pool, free_port
+from tests.device import CUDA, DEVICE
+from tests.ranks import Pool
 
 
 @dataclass
@@ -21,30 +19,16 @@ class Place:
 
     def run(self, function, *args, **kwargs):
         """`function(device, ...)` on every rank."""
-        if self.device == "cuda" and not self.pool.processes:
-            self.pool.run(_switch_to_nccl, free_port())
         return self.pool.run(function, self.device, *args, **kwargs)
 
 
-def _switch_to_nccl(port):
-    rank, size = dist.get_rank(), dist.get_world_size()
-    dist.destroy_process_group()
-    os.environ["MASTER_PORT"] = str(port)
-    torch.cuda.set_device(device := torch.device("cuda", rank))
-    dist.init_process_group("nccl", rank=rank, world_size=size, timeout=2 * COLLECTIVE_TIMEOUT, device_id=device)
-
-
-@pytest.fixture(scope="session", params=[("cpu", 1), ("cuda", 1), ("cuda", 2)], ids=["cpu", "1 gpu", "2 gpus"])
-def place(request):
-    device, size = request.param
-    if device == "cuda" and torch.cuda.device_count() < size:
-        pytest.skip(f"needs {size} CUDA device(s)")
-    yield Place(device, pool := Pool(size))
-    pool.close()
+@pytest.fixture(params=[1, 2] if CUDA else [1], ids=["1 gpu", "2 gpus"] if CUDA else ["cpu"])
+def place(request, alone, ranks):
+    return Place(DEVICE, alone if request.param == 1 else ranks.pool(2))
 
 
 @pytest.fixture
 def gpus(place):
-    if place.device != "cuda":
-        pytest.skip("needs a CUDA device")
+    if not CUDA:
+        pytest.skip("needs --device cuda")
     return place

@@ -5,10 +5,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_mixedprec import FSDP2Strategy, MasterWeightGuard, MixedPrecisionPlugin
+from lightning_mixedprec import MasterWeightGuard, MixedPrecisionPlugin
 from lightning_mixedprec.optim.masters import master_of
-from lightning_mixedprec.planning.layout import whole
-from tests.ranks import rank, world
+from tests.device import DEVICE
+from tests.ranks import make_strategy, placement, rank, world
+from tests.training import whole
 
 SETTINGS = {"lr": 1e-2, "betas": (0.9, 0.95), "eps": 0.1, "weight_decay": 0.1}
 # On two ranks: uneven shards, and an empty one.
@@ -45,16 +46,15 @@ class Module(L.LightningModule):
 
     def on_train_end(self):
         state = self.trainer.optimizers[0].state
-        self.masters = [whole(master_of(weight, state.get(weight))).cpu().clone() for weight in self.parameters()]
+        self.masters = [whole(master_of(weight, state.get(weight))) for weight in self.parameters()]
 
 
-def fit(make_optimizer, precision, steps=STEPS, load=None, save=None, accelerator="cpu", **strategy):
+def fit(make_optimizer, precision, steps=STEPS, load=None, save=None, accelerator=DEVICE, **strategy):
     """Returns the whole fp32 masters."""
     module = Module(make_optimizer)
     trainer = L.Trainer(
-        accelerator=accelerator,
-        devices=world(),
-        strategy=FSDP2Strategy(**strategy),
+        **{**placement(), "accelerator": accelerator},
+        strategy=make_strategy(**strategy),
         plugins=[MixedPrecisionPlugin(precision, **({"init_scale": 1024} if precision.startswith("16") else {}))],
         callbacks=[MasterWeightGuard()],
         gradient_clip_val=CLIP,

@@ -6,14 +6,15 @@ Note [Foreign backward]
     gathered until the plugin's own backward pass has ended.
 """
 
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from typing_extensions import override
 
+from lightning_mixedprec._private.fsdp_releases import FSDP2
 from lightning_mixedprec._private.working_copy import PlannedParam
 
 if TYPE_CHECKING:
@@ -28,29 +29,41 @@ class PlannedGroup(FSDPParamGroup):
     hidden = False  # gathered, but the modules show the shards
     pinned = False  # see Note [Foreign backward]
 
+    @override
     def _init_mp_dtypes(self) -> None:
-        # FSDP2 casts a group in one pass to one dtype. The other parameters cast themselves.
-        casts = Counter(p.row.compute for p in self.fsdp_params if p.row.compute != p.sharded_param.dtype)
-        common = casts.most_common(1)[0][0] if casts else None
-        self._reduce_dtype = max((p.row.reduce for p in self.fsdp_params), key=lambda dtype: dtype.itemsize)
-        for p in self.fsdp_params:
-            p.orig_dtype, p.reduce_dtype = p.sharded_param.dtype, self._reduce_dtype
-            p.param_dtype = common if p.row.compute == common != p.orig_dtype else None
-        self._orig_dtype = None
+        FSDP2.init_dtypes(self, super()._init_mp_dtypes, [p.row.compute for p in self.fsdp_params])
 
+    @override
     def unshard(self, async_op: bool = False) -> None:
         if self._all_gather_result is None and not self.is_unsharded:
             self.model.announce(self, reducing=False)
             with torch.inference_mode(False), torch.no_grad():
                 super().unshard(async_op)
 
+    @override
     def wait_for_unshard(self) -> None:
         if self._all_gather_result is not None:
             # The working copies outlive this call, and training cannot use tensors made in inference mode.
             with torch.inference_mode(False), torch.no_grad():
                 super().wait_for_unshard()
+            self.wait_for_uploads()
         elif self.is_unsharded:
             self.show()
+
+    @property
+    def holds_gradients(self) -> bool:
+        return any(p.gradient is not None for p in self.fsdp_params)
+
+    def wait_for_uploads(self) -> None:
+        if self.fsdp_params[0].offload_to_cpu:
+            for p in self.fsdp_params:
+                p.wait_for_upload()
+
+    def discard_prefetch(self) -> None:
+        result, self._all_gather_result = self._all_gather_result, None
+        if result is not None and result.all_gather_event is not None:
+            # Its buffer is freed here, and the shards that it reads may be updated next.
+            self.device_handle.current_stream().wait_event(result.all_gather_event)
 
     def serve(self) -> None:
         """Send this rank's shards into a gather that only other ranks need."""
@@ -63,7 +76,9 @@ class PlannedGroup(FSDPParamGroup):
         self._sharded_state, self._all_gather_result, states = saved
         for p, state in zip(self.fsdp_params, states, strict=True):
             p.sharded_state = state
+        self.wait_for_uploads()
 
+    @override
     def reshard(self) -> None:
         if self.pinned:
             return
@@ -72,6 +87,7 @@ class PlannedGroup(FSDPParamGroup):
         else:
             super().reshard()
 
+    @override
     def _to_sharded(self) -> None:
         try:
             self._keep_edits()
@@ -79,6 +95,7 @@ class PlannedGroup(FSDPParamGroup):
             self.hidden = False
             super()._to_sharded()
 
+    @override
     def _to_sharded_post_forward(self) -> None:
         self._keep_edits()
         super()._to_sharded_post_forward()
@@ -102,52 +119,50 @@ class PlannedGroup(FSDPParamGroup):
                 p._setattr_on_modules(p._unsharded_param)
         self.hidden = False
 
+    @override
     def _to_unsharded(self) -> None:
         self.hidden = False
         super()._to_unsharded()
 
+    @override
     def pre_backward(self, default_prefetch: bool, *unused: Any) -> None:
         if not self.model.in_own_backward:
             self.pinned = True
             self.model.note_foreign_backward()
         super().pre_backward(default_prefetch and self.model.in_own_backward, *unused)
 
+    @override
     def post_backward(self, *unused: Any) -> None:
         if not self.model.finishing and (self.pinned or not self.model.in_own_backward):
             return
         if not self.fsdp_params[0].has_copy:
             self._training_state = TrainingState.POST_BACKWARD
             return
-        if self.reduce_grads and self._complete_gradients():
+        if not self.reduce_grads:
+            super().post_backward()
+        elif self._settle_gradients():
             self.model.announce(self, reducing=True)
-        super().post_backward()
-        self.model.early_norm.after_reduction(self)
+            FSDP2.reduce(self, super().post_backward)
+            self.model.early_norm.after_reduction(self)
+        else:
+            self._training_state = TrainingState.POST_BACKWARD
+            self.reshard()
 
-    def _complete_gradients(self) -> bool:
-        """Give every trainable parameter a gradient of one dtype, so that all ranks reduce the same list."""
-        trainable = []
+    def _settle_gradients(self) -> bool:
+        """Leave dense gradients on trainable parameters only. Returns whether the group is to be reduced."""
+        used = {}
         for p in self.fsdp_params:
-            p.accumulate_unsharded_grad_if_needed()
+            p.sync_trainable()
+            gradient = p.gradient
             if p.sharded_param.requires_grad:
-                trainable.append((p, p.gradient))
-            elif p.gradient is not None:
-                p.replace_gradient(None)
-        dtypes = {gradient.dtype for _, gradient in trainable if gradient is not None}
+                used[p.sharded_param] = gradient is not None
+                if gradient is not None and gradient.is_sparse:
+                    FSDP2.set_gradient(p, gradient.to_dense())
+            elif gradient is not None:
+                FSDP2.set_gradient(p, None)
         # Whether a block ran is in the signature. The root runs on every rank, whatever each one used of it.
-        if not trainable or (not dtypes and self.path):
+        if not used or (self.path and not any(used.values())):
             return False
-        dtype = dtypes.pop() if len(dtypes) == 1 else self._reduce_dtype
-        for p, gradient in trainable:
-            self.model.note_use(p.sharded_param, used=gradient is not None)
-            if gradient is None:
-                p.replace_gradient(torch.zeros_like(p._unsharded_param, dtype=dtype))
-            elif gradient.dtype != dtype or gradient.is_sparse:
-                p.replace_gradient((gradient.to_dense() if gradient.is_sparse else gradient).to(dtype))
-        self._orig_dtype = max((p.orig_dtype for p, _ in trainable), key=lambda dtype: dtype.itemsize)
+        for shard, was_used in used.items():
+            self.model.note_use(shard, was_used)
         return True
-
-    def rest(self) -> None:
-        """Back to shards, with nothing in flight."""
-        self.pinned, self._training_state = False, TrainingState.IDLE
-        self.finalize_backward()
-        self._to_sharded()

@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec._private.fsdp import forget_sharding, groups_of
+from lightning_mixedprec._private.fsdp import forget_sharding
+from lightning_mixedprec._private.fsdp_releases import groups_of
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,30 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch.optim import Optimizer
+
+from lightning_mixedprec._private.versions import require, require_overrides, warn_if_untested
+
+
+def check_lightning(trainer: Trainer) -> None:
+    """Everything of Lightning's that the strategy overrides or sets."""
+    warn_if_untested("lightning")
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for kind in type(trainer.strategy).__mro__:
+        if kind.__module__.startswith("lightning_mixedprec."):
+            require_overrides(kind)
+    require(trainer.strategy, "_launcher", "_lightning_module", "_optimizers")
+    require(trainer.lightning_module, "_device_mesh")
+    require(trainer._signal_connector, "_sigterm_notifier_fn", "received_sigterm")
+    require(trainer.fit_loop, "_restarting")
+    require(epoch_loop, "on_run_start", "_broadcast_sigterm_tensor")
+    require(trainer.predict_loop, "inference_mode", "on_run_start", "on_run_end")
+    require(epoch_loop.val_loop, "inference_mode", "on_run_start", "on_run_end", "_store_dataloader_outputs")
+    require(WeightAveraging, "_swap_models")
+    require(_MultiProcessingLauncher, "_collect_rank_zero_results", "_recover_results_in_main_process")
 
 
 def run_hooks_before_step(plugin: Precision, module: LightningModule, optimizer: Optimizer) -> None:

@@ -1,5 +1,7 @@
 """Dtypes as people type them, and as we print them."""
 
+from collections.abc import Iterable
+
 import torch
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -30,6 +32,10 @@ def parse_dtype(value: object, argument: str) -> torch.dtype:
 def dtype_name(dtype: torch.dtype) -> str:
     """The short name used in messages, such as `bf16`."""
     return _SHORT.get(dtype, str(dtype).removeprefix("torch."))
+
+
+def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:

@@ -17,6 +17,8 @@ from typing_extensions import override
 
 from lightning_mixedprec._private.averaging import lay_out_average
 from lightning_mixedprec._private.old_namespace import explain_old_namespace
+from lightning_mixedprec._private.trainer import check_lightning
+from lightning_mixedprec._private.versions import warn_if_untested
 from lightning_mixedprec.errors import as_setup_error
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan
@@ -171,6 +173,8 @@ class FSDP2Strategy(SteppingStrategy):
 
     @override
     def setup_environment(self) -> None:
+        warn_if_untested("torch")
+        check_lightning(self._trainer)
         check_callbacks(self._trainer, self.mesh_shape.sharded)
         self.precision_plugin.resolve(self.root_device)
         super().setup_environment()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -35,6 +35,7 @@ class Meshes:
     data: DeviceMesh  # what `fully_shard` gets: (shard) or (replicate, shard). Its ranks see different batches.
     expert: DeviceMesh | None = None  # the expert-parallel dimension
     expert_data: DeviceMesh | None = None  # `data` without that dimension: what `fully_shard` gets for experts
+    _after_forward: dict[int, DeviceMesh] = field(default_factory=dict, compare=False)
 
     @property
     def data_rank(self) -> int:
@@ -42,7 +43,14 @@ class Meshes:
 
     @property
     def groups(self) -> list[dist.ProcessGroup]:
-        return list(dict.fromkeys([*self.whole.get_all_groups(), *self.data.get_all_groups()]))
+        meshes = self.whole, self.data, *self._after_forward.values()
+        return list(dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()))
+
+    def after_forward(self, ranks: int) -> DeviceMesh:
+        """`data` in rows of `ranks`, over which a block stays sharded between forward and backward."""
+        if ranks not in self._after_forward:
+            self._after_forward[ranks] = DeviceMesh(self.data.device_type, self.data.mesh.view(-1, ranks))
+        return self._after_forward[ranks]
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from lightning_mixedprec._private.deferred import is_blank
 from lightning_mixedprec._private.distributed import broadcast_tensors
 from lightning_mixedprec._private.dtensor import make_data_assignable
+from lightning_mixedprec._private.fsdp_releases import FSDP2, reshard_over
 from lightning_mixedprec._private.modules import carry_over
 from lightning_mixedprec._private.own_sharding import drop_values
+from lightning_mixedprec.planning.dtypes import widest
 from lightning_mixedprec.planning.layout import whole
 from lightning_mixedprec.planning.names import lineage, modules_by_path, parameter_aliases
 from lightning_mixedprec.planning.plan import Plan, Row
@@ -90,9 +92,7 @@ def shard(
     originals = {names[0]: parameter for parameter, names in parameter_aliases(root).items()}
     unsharded = [row for row in plan.parameters if row.group is None]
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy()
-    # Casts at a block's edges are ours, and so is each parameter's compute dtype.
-    policy = MixedPrecisionPolicy(param_dtype=plan.compute, cast_forward_inputs=False)
-    options: dict[str, Any] = {"mp_policy": policy, "offload_policy": offload, "ignored_params": set()}
+    options: dict[str, Any] = {"offload_policy": offload, "ignored_params": set()}
     experts, own_reshard = expert_owners(modules, own), own.reshard_after_forward
     for path, rows in [(None, unsharded), *plan.groups.items()]:
         values = {row.name: _value(originals[row.name], row, device, row.name in placed.blank) for row in rows}
@@ -108,13 +108,17 @@ def shard(
         else:
             reshard = own_reshard.get(path, reshard_after_forward) if path else False
             dims = {staged[name]: Shard(own.shard_dims[name]) for name in staged if name in own.shard_dims}
+            reduce = widest(row.reduce for row in rows) if rows else torch.float32
+            options["mp_policy"] = FSDP2.policy({staged[row.name]: row.compute for row in rows}, reduce)
             options["shard_placement_fn"] = dims.get if dims else None
             for owner in dict.fromkeys(lineage(name)[-2] for name in staged) if experts else ():
                 if owner in experts:
                     mesh = meshes.expert_data
                     fully_shard(modules[owner], mesh=mesh, reshard_after_forward=bool(reshard), **options)
             if path not in experts:
-                fully_shard(modules[path], mesh=meshes.data, reshard_after_forward=reshard, **options)
+                fully_shard(modules[path], mesh=meshes.data, reshard_after_forward=bool(reshard), **options)
+                if not isinstance(reshard, bool) and 1 < reshard < meshes.data.shape[-1]:
+                    reshard_over(modules[path], meshes.after_forward(reshard))
         for row in rows:
             owner, _, leaf = row.name.rpartition(".")
             old, new = originals[row.name], getattr(modules[owner], leaf)

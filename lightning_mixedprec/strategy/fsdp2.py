@@ -188,7 +188,6 @@ class FSDP2Strategy(SteppingStrategy):
         with torch.device("meta") if empty_init else nullcontext():
             yield
 
-    @override
     def prepare_model(self) -> None:
         """Freeze, plan, shard and fill. Only the first call of a run does anything."""
         if self._prepared_for_run:

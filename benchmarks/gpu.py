@@ -1,4 +1,4 @@
-"""Run the GPU tests and every benchmark that needs no network, and write the figures down with the hardware.
+"""Run the tests on the GPU and every benchmark that needs no network, and write the figures down with the hardware.
 
     python benchmarks/gpu.py
 
@@ -25,7 +25,7 @@ def parts(folder, device, quick):
     on, step = ["--device", device], ["benchmarks/step.py", "--device", device]
     small = ["--model=tiny", "--rounds=2", "--tokens=16", "--measure=time"] if quick else []
     return {
-        "tests": ["-m", "pytest", "tests/gpu", "-q", "--tb=short"],
+        "tests": ["-m", "pytest", *on, "-q", "--tb=short", *(["tests/test_smoke.py"] if quick else ["-n", "4"])],
         "step": [*step, *small, "--json", folder / "step.json"],
         "variants": [*step, *small, "--variants", "--json", folder / "variants.json"],
         "optimizer": ["benchmarks/optimizer.py", *on, *(["--model=distilgpt2", "--repeats=2"] if quick else [])],

@@ -31,6 +31,8 @@ def pytest_configure(config):
         raise pytest.UsageError("Give --device on the command line itself, or set TESTS_DEVICE.")
     if CUDA and not torch.cuda.is_available():
         raise pytest.UsageError(f"--device cuda needs a GPU, and torch {torch.__version__} sees none.")
+    if not CUDA:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the examples and the docs take the best device that they see
     config.option.continue_on_collection_errors = True
     # xdist would start with the files that have the most tests, and end with the smoke test.
     config.option.loadscopereorder = False
@@ -39,8 +41,12 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: not item.nodeid.startswith(SMOKE))
     if CUDA:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cpu_only")])
-        items[:] = [item for item in items if not item.get_closest_marker("cpu_only")]
+        config.hook.pytest_deselected(items=[item for item in items if _is_for_a_cpu(item)])
+        items[:] = [item for item in items if not _is_for_a_cpu(item)]
+
+
+def _is_for_a_cpu(item):
+    return item.get_closest_marker("cpu_only") and not item.get_closest_marker("gpu_only")
 
 
 def pytest_runtest_setup(item):

@@ -20,15 +20,16 @@ from tests.device import CUDA, DEVICE, shares_a_card
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=40 if CUDA else 60)
 # After one rank fails the others may sit in a collective; they get this long to fail as well.
-GRACE_SECONDS = 2 if CUDA else 5
+GRACE_SECONDS = 5
+DIED = "the process died"
 
 
 class RankError(Exception):
-    """At least one rank failed. `errors` maps each such rank to its traceback."""
+    """At least one rank failed. `errors` maps each such rank to its traceback, and `results` the others."""
 
-    def __init__(self, errors):
+    def __init__(self, errors, results):
         super().__init__("\n".join(f"--- rank {rank}\n{text}" for rank, text in sorted(errors.items())))
-        self.errors = errors
+        self.errors, self.results = errors, results
 
 
 def free_port():
@@ -113,15 +114,23 @@ class Pool:
         while waiting and (ready := wait(waiting, deadline and max(0, deadline - time.monotonic()))):
             for pipe in ready:
                 waiting.remove(pipe)
-                succeeded, value = False, "the process died"
+                succeeded, value = False, DIED
                 with contextlib.suppress(EOFError, ConnectionError):
                     succeeded, value = cloudpickle.loads(pipe.recv_bytes())
                 (results if succeeded else errors)[self.pipes.index(pipe)] = value
                 if errors and deadline is None:
                     deadline = time.monotonic() + GRACE_SECONDS
         if errors:
-            raise RankError(errors)
+            raise RankError(errors, results)
         return [results[rank] for rank in range(self.size)]
+
+    def close_unless_refused(self, errors):
+        """A set-up that all ranks refuse together leaves their group usable, and new ranks are slow on a GPU."""
+        if len(set(errors)) == 1 and errors[0].startswith(("SetupError", "ValueError")):
+            with contextlib.suppress(RankError):
+                self.run(lambda: dist.barrier())
+        else:
+            self.close()
 
     def close(self):
         for process in self.processes:
@@ -155,10 +164,15 @@ class Ranks:
             raise AssertionError("this rank raised nothing")
 
         try:
-            return self(size, caught)
-        finally:
-            if size in self.pools:
-                self.pools[size].close()
+            errors = self(size, caught)
+        except RankError as failure:
+            # NCCL's watchdog ends a process where gloo raises.
+            if CUDA and set(failure.errors.values()) == {DIED}:
+                return [failure.results.get(index, DIED) for index in range(size)]
+            raise
+        if size > 1:
+            self.pools[size].close_unless_refused(errors)
+        return errors
 
     def close(self):
         for pool in self.pools.values():

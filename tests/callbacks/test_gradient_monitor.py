@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_mixedprec import GradientMonitor
+from tests.device import DEVICE
 from tests.training import Logged, Task, adamw, batches, loader, make_trainer, plain_loop, poisoned
 
 SIZES = pytest.mark.parametrize("size", [1, 2])
@@ -78,7 +79,7 @@ def test_it_works_with_lightnings_own_plugin_and_scaler(ranks, size, strategy, f
         return Task(optimizer=lambda parameters: adamw(parameters, lr=1e-4, fused=fused))
 
     def run():
-        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=128))
+        plugin = MixedPrecision("16-mixed", DEVICE, torch.amp.GradScaler(DEVICE, init_scale=128))
         return monitored(data, None, make=make, strategy=strategy, plugins=[plugin])
 
     data, norms = poisoned(batches(3), 0), []

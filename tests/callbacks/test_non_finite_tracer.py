@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 from lightning_mixedprec import GradientMonitor, MasterWeightGuard, NonFiniteTracer, PrecisionAudit
+from tests.device import DEVICE
 from tests.ranks import rank, world
 from tests.training import WIDTH, Block, Logged, Net, Task, adamw, batches, loader, make_trainer, poisoned, weights
 
@@ -165,7 +166,7 @@ def test_bad_data_inside_an_accumulation_window_is_told_from_a_bad_layer_and_sav
     culprit = only(ranks(size, traced, Task, data, precision, **options))
     assert (culprit.cause, culprit.tensor, culprit.module) == ("data", "batch[0]", "model.stem")
     assert (culprit.rank, culprit.step, culprit.batch_idx) == (size - 1, 1, 4)
-    saved = torch.load(culprit.saved_batch)["batch"]
+    saved = torch.load(culprit.saved_batch, "cpu")["batch"]
     torch.testing.assert_close(saved[0], data[4][0][size - 1 :: size], equal_nan=True)
 
 
@@ -230,7 +231,7 @@ def test_the_replay_has_the_random_state_the_step_count_and_the_batch_of_the_fir
     class Chancy(Task):
         def training_step(self, batch, index):
             x, y = batch
-            draw = (self.global_step, torch.rand(()).item(), random.random(), x.add_(1).sum().item())
+            draw = (self.global_step, torch.rand((), device=x.device).item(), random.random(), x.add_(1).sum().item())
             draws.append(draw)
             return self.loss(x, y, index) * (math.nan if self.global_step == 2 else 1)
 
@@ -287,7 +288,13 @@ def outcome(tracer, manual, strategy):
     assert [len(found.culprits) for found in tracers] == [1] * len(tracers)
     plain = [module.calls, module.history, logged.rows, trainer.precision_plugin.state_dict(), random.random()]
     plain += [trainer.optimizers[0].param_groups[0]["lr"], float(trainer.callback_metrics["index_epoch"])]
-    return plain, [weights(module), module.mean.weight, len(module.all.value), torch.rand(4)]
+    return plain, [
+        weights(module),
+        module.mean.weight.cpu(),
+        len(module.all.value),
+        torch.rand(4),
+        torch.rand(4, device=DEVICE).cpu(),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -370,7 +377,9 @@ def test_a_step_that_fetches_its_own_batches_needs_watching():
 
     with pytest.raises(ValueError, match=r"watch=True"):
         traced(Fetching)
-    (culprit,) = traced(Fetching, poisoned(batches(2), 1), tracer={"watch": True})
+    # Lightning does not move the batches of such a step.
+    data = [(x.to(DEVICE), y.to(DEVICE)) for x, y in poisoned(batches(2), 1)]
+    (culprit,) = traced(Fetching, data, tracer={"watch": True})
     assert culprit.step == 1 and "outside the step" in culprit.operation and "when it arrived" in culprit.fix
 
 

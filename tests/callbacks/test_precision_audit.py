@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from lightning_mixedprec import MasterAdamW, MasterWeightGuard, NonFiniteTracer, PrecisionAudit, full_precision
 from lightning_mixedprec.callbacks.audit.timeline import Timeline
 from lightning_mixedprec.precision.record import StepRecord
+from tests.device import DEVICE
 from tests.ranks import rank, world
 from tests.training import WIDTH, Block, Net, Task, adamw, batches, loader, make_trainer, poisoned, sgd, weights, whole
 
@@ -57,7 +58,7 @@ def healthy(self, x):
 
 
 def escaped(self, x):
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(DEVICE, enabled=False):
         return (x.float() @ self.weight.float().T).to(x.dtype)
 
 
@@ -65,20 +66,21 @@ class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        return x**3
+        return x * x * x  # CUDA's autocast would raise a power to fp32
 
     @staticmethod
     def backward(ctx, gradient):
-        return 3 * ctx.saved_tensors[0] ** 2 * gradient
+        (x,) = ctx.saved_tensors
+        return 3 * x * x * gradient
 
 
 class CarefulCube(Cube):
-    forward = staticmethod(torch.amp.custom_fwd(Cube.forward, device_type="cpu"))
-    backward = staticmethod(torch.amp.custom_bwd(Cube.backward, device_type="cpu"))
+    forward = staticmethod(torch.amp.custom_fwd(Cube.forward, device_type=DEVICE))
+    backward = staticmethod(torch.amp.custom_bwd(Cube.backward, device_type=DEVICE))
 
 
 def summed(x, dtype):
-    return x.to(dtype)[..., None].expand(*x.shape, 2048).sum(-1).to(x.dtype) / 2048
+    return x.to(dtype)[..., None].expand(*x.shape, 2048).sum(-1, dtype=dtype).to(x.dtype) / 2048
 
 
 def chained(x, dtype):
@@ -158,7 +160,7 @@ def test_a_planted_fault_is_reported_at_its_module_and_its_twin_is_not(ranks, si
 
 
 def test_an_overflow_that_never_reaches_the_loss_is_reported():
-    report = audited(with_healthy(lambda x: x + 1 / ((x.detach() * 0 + 300) * 300)), "16-mixed")
+    report = audited(with_healthy(lambda x: x + torch.ones_like(x) / ((x.detach() * 0 + 300) * 300)), "16-mixed")
     assert found(report) == [("headroom", AT)] and report.findings[0].value == 65504
 
 
@@ -190,7 +192,7 @@ def test_a_promotion_costs_the_bytes_of_all_that_it_widens():
 def test_the_flushed_share_is_that_of_the_true_gradient():
     class Shrinking(nn.Module):
         def forward(self, x):
-            x = x * torch.logspace(-7, 0, WIDTH).half()
+            x = x * torch.logspace(-7, 0, WIDTH).half().to(x.device)
             x.register_hook(arrived.append)
             return x
 
@@ -201,7 +203,7 @@ def test_the_flushed_share_is_that_of_the_true_gradient():
 
     arrived = []
     report = audited(partial(Task, build), "16-mixed", plugin={"init_scale": 1})
-    exact = arrived[0].float() * torch.logspace(-7, 0, WIDTH).half().float()
+    exact = arrived[0].cpu().float() * torch.logspace(-7, 0, WIDTH).half().float()
     share = ((exact.half() == 0) & (exact != 0)).sum() / (exact != 0).sum()
     assert 0.05 < share < 0.5
     assert report.modules["model.layers.0"]["flushed_share"] == pytest.approx(share.item())
@@ -218,7 +220,7 @@ def test_the_pasted_fix_cures_the_finding_and_deliberate_fp32_is_no_finding():
 def test_a_convolution_in_fp32_is_reported_with_its_flops():
     class Escaping(nn.Conv1d):
         def forward(self, x):
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast(DEVICE, enabled=False):
                 return super().forward(x.float().view(len(x), 1, -1)).flatten(1)
 
     build = lambda: nn.Sequential(Escaping(1, 8, 3), nn.Linear(48, 1))  # noqa: E731
@@ -332,7 +334,7 @@ def test_the_run_is_the_same_to_the_bit_with_and_without_the_audit(ranks, size, 
         trainer.fit(module, loader(batches(6)))
         assert not watched or audit.report.steps == [0, 1]
         assert not {"training_step", "backward", "optimizer_step"} & vars(trainer.strategy).keys()
-        return weights(module), torch.rand(4)
+        return weights(module), torch.rand(4), torch.rand(4, device=DEVICE).cpu()
 
     torch.testing.assert_close(ranks(size, run, True), ranks(size, run, False), rtol=0, atol=0)
 
@@ -379,6 +381,7 @@ def test_bad_arguments_are_refused(options):
 MARKUP = """</td></svg><img src=x onerror="alert(1)"><script>alert(2)</script>&amp;"""
 
 
+@pytest.mark.cpu_only
 def test_the_page_draws_offline_in_a_browser_and_markup_in_a_name_stays_text(tmp_path):
     webdriver = pytest.importorskip("selenium.webdriver")
     if not (driver := shutil.which("chromedriver")):

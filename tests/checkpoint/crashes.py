@@ -23,7 +23,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.checkpoint.runs import At, Net, differences, fit, restored, state_of
-from tests.ranks import Pool, RankError, rank
+from tests.ranks import DIED, Pool, RankError, rank
 
 _CHANGES = [(os, name) for name in ("mkdir", "fsync", "replace", "remove", "unlink", "rmdir", "symlink")]
 
@@ -73,7 +73,7 @@ def kill_a_rank(function, *args):
     try:
         pool.run(function, *args)
     except RankError as error:
-        assert "the process died" in error.errors.values(), error
+        assert DIED in error.errors.values(), error
         return True
     finally:
         pool.close()

@@ -148,6 +148,7 @@ def saving(path, hook, count=None):
 
 def differences(a, b):
     """The names whose dtype or bits differ, or that only one side has."""
+    a, b = ({key: value.cpu() for key, value in state.items()} for state in (a, b))
     same = [key for key in a.keys() & b.keys() if a[key].dtype == b[key].dtype and torch.equal(a[key], b[key])]
     return sorted((a.keys() | b.keys()) - set(same))
 

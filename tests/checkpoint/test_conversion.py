@@ -103,7 +103,7 @@ def test_a_changed_precision_is_announced_and_a_missing_scale_warns(tmp_path):
 def test_evaluation_may_round_the_weights_and_says_so(tmp_path):
     saved, module = run(save=tmp_path / "a"), Net(seed=3)
     _, said = told(make_trainer("bf16-true").test, module, loader(), ckpt_path=tmp_path / "a", verbose=False)
-    assert torch.equal(module.head.weight, saved["head.weight"].bfloat16())
+    assert torch.equal(module.head.weight.cpu(), saved["head.weight"].bfloat16())
     assert "from fp32 to bf16 for evaluation" in said
 
 
@@ -157,7 +157,7 @@ def test_another_shape_is_refused_before_any_weight_changes(tmp_path):
     module.unused = torch.nn.Linear(5, 4)
     before = module.head.weight.clone()
     assert "unused.weight (3, 5) against (4, 5)" in refusal(fit, module, ckpt_path=tmp_path / "a")
-    assert torch.equal(module.head.weight, before)
+    assert torch.equal(module.head.weight.cpu(), before)
 
 
 class AllUsed(Net):

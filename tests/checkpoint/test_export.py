@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader
 
 from lightning_mixedprec import MasterAdamW
 from lightning_mixedprec.checkpoint import CheckpointError, export
-from lightning_mixedprec.planning.layout import whole
 from tests.checkpoint.crashes import at_change, fill_disk
 from tests.checkpoint.runs import At, Net, differences, fit, flip, run, state_of, told, weights
 from tests.checkpoint.test_conversion import exact
+from tests.training import whole
 
 FORMATS = ["sharded", "full"]
 SMALL = {"vocab_size": 33, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_mixedprec import MasterAdamW, export
 from tests.checkpoint.runs import differences, restored, run, state_of, weights
+from tests.device import CUDA
 
 FOLDER = Path(__file__).parent / "format1"
 
@@ -43,6 +44,7 @@ def saved_state():
 
 @pytest.mark.parametrize("name", ["sharded", "full.ckpt"])
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.core
 def test_a_format_1_checkpoint_resumes(ranks, size, name):
     def story():
         module = Fixed()
@@ -50,7 +52,7 @@ def test_a_format_1_checkpoint_resumes(ranks, size, name):
 
     start, end = ranks(size, story)[0]
     assert differences(start, saved_state()) == [] and end["/step"] > 2
-    if size == 2:
+    if size == 2 and not CUDA:  # the masks are those of the CPU's generator
         # Close rather than equal, since kernels differ between machines. Another dropout mask would be far off.
         torch.testing.assert_close(weights(end), load_file(FOLDER / "next.safetensors"), atol=1e-4, rtol=0)
 

@@ -65,6 +65,7 @@ def test_a_run_saved_at_any_moment_resumes_bit_for_bit_and_saving_changes_nothin
 
 
 @pytest.mark.parametrize("strategy", [{}, {"reduce_every": "step"}], ids=["microbatch", "step"])
+@pytest.mark.core
 def test_an_open_accumulation_window_keeps_its_fp32_sums_of_bf16_gradients(ranks, tmp_path, strategy):
     def story():
         def options():
@@ -216,6 +217,7 @@ def test_a_loader_that_cannot_be_brought_back_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.core
 def test_a_chain_of_three_resumes_equals_the_unbroken_run(ranks, tmp_path, size):
     def chain():
         options, path = {**HARD, "max_epochs": -1}, None

@@ -11,6 +11,7 @@ import torch
 from lightning_mixedprec.cli import main
 from lightning_mixedprec.cli.comparing.results import Comparison, Outcome
 from tests.cli.programs import Regression
+from tests.device import CUDA, DEVICE, shares_a_card
 from tests.training import WIDTH, batches
 
 MODEL, DATA = "tests.cli.programs:Regression", "tests.cli.programs:Data"
@@ -18,7 +19,7 @@ MODEL, DATA = "tests.cli.programs:Regression", "tests.cli.programs:Data"
 
 def compare(out, *arguments):
     with redirect_stdout(printed := io.StringIO()):
-        status = main(["compare", "--accelerator", "cpu", "--warmup", "2", "--out", str(out), *map(str, arguments)])
+        status = main(["compare", "--accelerator", DEVICE, "--warmup", "2", "--out", str(out), *map(str, arguments)])
     assert status == 0
     return printed.getvalue()
 
@@ -29,11 +30,11 @@ def by_mode(printed):
 
 def plain_losses(dtype, steps):
     torch.manual_seed(0)
-    module, losses = Regression(), []
+    module, losses = Regression().to(DEVICE), []
     optimizer = module.configure_optimizers()
     for batch in (batches(3) * steps)[:steps]:
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
-            loss = module.training_step(batch, 0)
+        with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
+            loss = module.training_step([column.to(DEVICE) for column in batch], 0)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -43,6 +44,8 @@ def plain_losses(dtype, steps):
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_each_curve_is_that_of_a_plain_loop_from_the_same_seed(ranks, tmp_path, size):
+    if shares_a_card(size):
+        pytest.skip("needs two GPUs")
     arguments = [MODEL, "--data", "tests.cli.programs:data", "--steps", 5, "--devices", size, "--json"]
     first, *others = ranks(size, compare, tmp_path / "page.html", *arguments)
     modes, exact = by_mode(first), plain_losses(None, 5)
@@ -52,10 +55,15 @@ def test_each_curve_is_that_of_a_plain_loop_from_the_same_seed(ranks, tmp_path, 
     gap = sum(abs(a - b) for a, b in zip(modes["bf16"]["losses"], exact, strict=True)) / sum(exact)
     assert gap > 1e-5 and modes["bf16"]["loss_gap"] == pytest.approx(gap, abs=1e-6)
     assert 0 < abs(modes["fp16"]["losses"][0] - exact[0]) < 1e-3 * exact[0]
-    assert (modes["tf32"]["status"], modes["tf32"]["step_seconds"]) == ("unavailable", None)
-    assert (tmp_path / "page.html").read_text().count("<polyline") == 6
+    tf32 = CUDA and torch.cuda.get_device_capability() >= (8, 0)
+    assert (modes["tf32"]["status"], modes["tf32"]["step_seconds"] is None) == (
+        "native" if tf32 else "unavailable",
+        not tf32,
+    )
+    assert (tmp_path / "page.html").read_text().count("<polyline") == (8 if tf32 else 6)
 
 
+@pytest.mark.cpu_only
 def test_memory_is_what_the_tensors_of_a_step_take(tmp_path):
     rows, width = 512, 256
     sizes = ["--arg", f"width={width}", "--data", DATA, "--data-arg", f"size={rows}"]
@@ -68,6 +76,7 @@ def test_memory_is_what_the_tensors_of_a_step_take(tmp_path):
     assert modes["fp32"]["peak_bytes"] == pytest.approx(resident + 3 * 4 * rows * width, rel=0.03)
 
 
+@pytest.mark.cpu_only
 def test_a_step_is_all_of_its_batches_and_a_config_file_is_followed(tmp_path, capsys):
     config = Path(__file__).with_name("run.yaml")
     arguments = [config, "--devices", 1, "--steps", 3, "--modes", "fp32,tf32", "--arg", "pause=0.02"]

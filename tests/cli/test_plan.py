@@ -10,6 +10,8 @@ from lightning_mixedprec import make_plan
 from lightning_mixedprec.cli import main
 from tests.cli.programs import Regression
 
+pytestmark = pytest.mark.cpu_only
+
 CONFIG = Path(__file__).with_name("run.yaml")
 TEXT = CONFIG.read_text()
 

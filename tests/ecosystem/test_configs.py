@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from hydra.utils import instantiate
 from lightning.pytorch.cli import LightningCLI
-from omegaconf import OmegaConf
 
 from lightning_mixedprec import FreezeConfig, FreezeParameters, FSDP2Strategy, MasterAdamW, ModuleSelector
-from tests.ranks import world
+from tests.ranks import placement
 from tests.training import Task, batches, loader, make_trainer, weights
 
 RECIPES = Path(__file__).parents[2] / "examples/recipes"
@@ -20,6 +18,7 @@ RUNNABLE = sorted(path for path in RECIPES.glob("*.yaml") if "transformer_engine
 
 
 def cli(*arguments, run=False):
+    pytest.importorskip("jsonargparse")
     before, sys.argv = sys.argv, ["train"]
     try:
         return LightningCLI(args=[str(argument) for argument in arguments], run=run, save_config_callback=None)
@@ -29,9 +28,11 @@ def cli(*arguments, run=False):
 
 @pytest.mark.parametrize("recipe", RUNNABLE, ids=lambda path: path.stem)
 def test_each_recipe_trains_on_two_ranks(ranks, recipe, tmp_path):
+    pytest.importorskip("jsonargparse")
+
     def run():
         short = {"max_steps": 6, "val_check_interval": 6, "limit_val_batches": 1, "default_root_dir": tmp_path}
-        quiet = {"accelerator": "cpu", "devices": world(), "enable_progress_bar": False, "enable_model_summary": False}
+        quiet = {**placement(), "enable_progress_bar": False, "enable_model_summary": False}
         flags = [f"--trainer.{name}={value}" for name, value in {**short, **quiet}.items()]
         made = cli("fit", "--config", recipe, "--model.width=16", "--data.batch_size=2", *flags, run=True)
         torch.manual_seed(0)
@@ -115,6 +116,7 @@ def assert_cli_builds_everything(path):
     )
 
 
+@pytest.mark.cpu_only
 def test_lightning_cli_builds_everything_and_survives_print_config(tmp_path, capsys):
     (path := tmp_path / "typed.yaml").write_text(EVERYTHING)
     assert_cli_builds_everything(path)
@@ -125,11 +127,13 @@ def test_lightning_cli_builds_everything_and_survives_print_config(tmp_path, cap
     assert_cli_builds_everything(printed)
 
 
+@pytest.mark.cpu_only
 def test_a_file_saved_on_windows(tmp_path):
     (path := tmp_path / "typed.yaml").write_bytes(EVERYTHING.lstrip().replace("\n", "\r\n").encode("utf-8-sig"))
     assert_cli_builds_everything(path)
 
 
+@pytest.mark.cpu_only
 def test_a_policy_given_by_its_class_path(tmp_path):
     config = yaml.safe_load(EVERYTHING)
     arguments = config["trainer"]["strategy"]["init_args"]
@@ -141,6 +145,11 @@ def test_a_policy_given_by_its_class_path(tmp_path):
     assert_cli_builds_everything(path)
 
 
+def instantiate(config, *arguments):
+    hydra, omegaconf = pytest.importorskip("hydra.utils"), pytest.importorskip("omegaconf").OmegaConf
+    return hydra.instantiate(omegaconf.create(omegaconf.to_yaml(config)), *arguments)
+
+
 def for_hydra(node):
     if isinstance(node, list):
         return [for_hydra(item) for item in node]
@@ -148,20 +157,21 @@ def for_hydra(node):
 
 
 @pytest.mark.parametrize("policy_target", [False, True])
+@pytest.mark.cpu_only
 def test_hydra_builds_everything_from_omegaconf_containers(policy_target):
     config = yaml.safe_load(EVERYTHING)
     nodes = {name: for_hydra(config["trainer"][name]) for name in ("strategy", "plugins", "callbacks")}
     if policy_target:
         nodes["strategy"]["mp_policy"]["_target_"] = "torch.distributed.fsdp.MixedPrecisionPolicy"
-    made = instantiate(OmegaConf.create(OmegaConf.to_yaml(nodes)))
-    optimizer = instantiate(OmegaConf.create(for_hydra(config["optimizer"])), Task().parameters())
+    made = instantiate(nodes)
+    optimizer = instantiate(for_hydra(config["optimizer"]), Task().parameters())
     assert_is_everything(made.strategy, made.plugins[0], made.callbacks, optimizer)
 
 
 def test_hydra_builds_a_freeze_config_that_trains():
     selector = {"_target_": "lightning_mixedprec.ModuleSelector", "glob": "*.layers.*"}
     config = {"_target_": "lightning_mixedprec.FreezeConfig", "freeze_modules": [selector]}
-    callback = instantiate(OmegaConf.create({"_target_": "lightning_mixedprec.FreezeParameters", "config": config}))
+    callback = instantiate({"_target_": "lightning_mixedprec.FreezeParameters", "config": config})
     assert isinstance(callback, FreezeParameters)
     module = Task()
     make_trainer(callbacks=[callback]).fit(module, loader(batches(1)))

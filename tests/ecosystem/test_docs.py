@@ -30,6 +30,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     assert runpy.run_path(str(script), run_name="page").keys() & set(lightning_mixedprec.__all__)
 
 
+@pytest.mark.cpu_only
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
@@ -39,6 +40,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 
 @pytest.mark.parametrize("name", lightning_mixedprec.__all__)
+@pytest.mark.cpu_only
 def test_every_public_name_and_argument_is_documented(name):
     manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     assert f"`{name}" in (ROOT / "docs/reference.md").read_text(encoding="utf-8")

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.device import DEVICE
 from tests.ranks import rank
 from tests.training import Block, Net, Task, assert_close, assert_same_training, batches, fit, sgd, weights
 
 
 def noise(shape, index):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(10 * index + rank()))
+    return torch.randn(shape, generator=torch.Generator().manual_seed(10 * index + rank())).to(DEVICE)
 
 
 class Diffusion(Task):
@@ -23,7 +24,7 @@ class Diffusion(Task):
             self.norm, self.convolution, self.time = nn.GroupNorm(1, 2), nn.Conv1d(2, 2, 3, padding=1), nn.Linear(8, 4)
 
         def forward(self, x, time):
-            angles = time[:, None] * 10 ** -torch.arange(4.0)
+            angles = time[:, None] * 10 ** -torch.arange(4.0, device=x.device)
             scale, shift = self.time(torch.cat([angles.sin(), angles.cos()], 1)).unsqueeze(-1).chunk(2, 1)
             return self.convolution(F.silu(self.norm(x) * (1 + scale) + shift))
 
@@ -32,7 +33,7 @@ class Diffusion(Task):
         self.register_buffer("alphas", torch.linspace(0.9999, 0.98, 1000).cumprod(0))
 
     def loss(self, x, y, index):
-        x, time = x.view(-1, 2, 4), 999 - 7 * torch.arange(len(x)) - index
+        x, time = x.view(-1, 2, 4), 999 - 7 * torch.arange(len(x), device=x.device) - index
         target, alpha = noise(x.shape, index), self.alphas[time].view(-1, 1, 1)
         skip = self.model[0](alpha.sqrt() * x + (1 - alpha).sqrt() * target, time.float())
         return F.mse_loss(self.model[2](self.model[1](skip, time.float()) + skip, time.float()), target)
@@ -51,7 +52,7 @@ class Contrastive(Task):
             self.all_gather(F.normalize(features), sync_grads=True).flatten(0, 1)
             for features in (self.model.body(x), self.other(x.flip(1)))
         )
-        return F.cross_entropy(self.logit_scale.exp() * first @ second.T, torch.arange(len(first)))
+        return F.cross_entropy(self.logit_scale.exp() * first @ second.T, torch.arange(len(first), device=x.device))
 
 
 class SelfDistillation(Task):
@@ -76,7 +77,7 @@ class Recurrent(Task):
         self.cells = nn.ModuleList([nn.GRUCell(8, 8), nn.GRUCell(8, 8)])
 
     def loss(self, x, y, index):
-        states, hidden = self.lstm(self.rnn(x.view(-1, 4, 2))[0])[0], torch.zeros(len(x), 8)
+        states, hidden = self.lstm(self.rnn(x.view(-1, 4, 2))[0])[0], x.new_zeros(len(x), 8)
         for state in states.unbind(1):
             for cell in self.cells:
                 hidden = cell(state, hidden)
@@ -100,8 +101,8 @@ class Graph(Task):
         self.kinds = nn.Embedding(4, 8)
 
     def loss(self, x, y, index):
-        edges = torch.tensor([[0, 1, 2, 3, 0, 2], [1, 2, 3, 0, 2, 1]])[:, : 5 + rank()]
-        nodes = x + self.kinds(torch.arange(4))
+        edges = torch.tensor([[0, 1, 2, 3, 0, 2], [1, 2, 3, 0, 2, 1]], device=x.device)[:, : 5 + rank()]
+        nodes = x + self.kinds(torch.arange(4, device=x.device))
         for layer in self.model:
             nodes = layer(nodes, edges)
         return F.mse_loss(nodes.sum(1, keepdim=True), y)

@@ -44,6 +44,7 @@ def test_the_fine_tuning_example_takes_a_local_model_and_the_users_text(tmp_path
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.cpu_only
 def test_a_notebook_forks_its_ranks_and_gets_the_fp32_weights_back(tmp_path):
     notebook = f"""
         import sys
@@ -65,6 +66,7 @@ def test_a_notebook_forks_its_ranks_and_gets_the_fp32_weights_back(tmp_path):
     assert_close([torch.load(tmp_path / "trained.pt")], expected)
 
 
+@pytest.mark.cpu_only
 def test_importing_loads_no_extra_and_no_slow_part_of_torch():
     program = """
         import sys
@@ -77,6 +79,21 @@ def test_importing_loads_no_extra_and_no_slow_part_of_torch():
         print(*{"transformers", "peft", "safetensors", "torchao", "jsonargparse"} & set(sys.modules) - before)
     """
     assert python("-c", textwrap.dedent(program)).split() == ["lightning_mixedprec"]
+
+
+@pytest.mark.gpu_only
+def test_importing_and_making_a_trainer_do_not_start_cuda_so_that_ranks_can_be_forked():
+    program = """
+        import lightning as L
+        import torch
+        from lightning_mixedprec import *
+        callbacks = [MasterWeightGuard(), GradientMonitor(), NonFiniteTracer(), PrecisionAudit()]
+        for precision in ("auto", "16-mixed", "bf16-true", "transformer-engine"):
+            plugin = MixedPrecisionPlugin(precision)
+            L.Trainer(accelerator="cuda", strategy=FSDP2Strategy(), plugins=plugin, callbacks=list(callbacks))
+            print(torch.cuda.is_initialized())
+    """
+    assert python("-c", textwrap.dedent(program)).split() == ["False"] * 4
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def test_an_optimizer_that_calls_its_closure_twice(ranks):
 @pytest.mark.parametrize(
     ("options", "alternative"),
     [
-        (lambda: {"sync_batchnorm": True}, "needs GPUs"),
+        pytest.param(lambda: {"sync_batchnorm": True}, "needs GPUs", marks=pytest.mark.cpu_only),
         (lambda: {"callbacks": [stock.StochasticWeightAveraging(0.1)]}, "callbacks.WeightAveraging"),
         (lambda: {"callbacks": [stock.ModelPruning("l1_unstructured")]}, "Prune before fit"),
     ],
@@ -187,6 +187,14 @@ def test_an_optimizer_that_calls_its_closure_twice(ranks):
 def test_what_cannot_work_is_refused_at_start(ranks, options, alternative):
     for error in ranks.errors(2, run_with, Task, options):
         assert alternative in error
+
+
+@pytest.mark.gpu_only
+def test_sync_batchnorm(ranks):
+    def make():
+        return Task(lambda: nn.Sequential(nn.BatchNorm1d(8), Net()))
+
+    assert_same_as_ddp(ranks, make, lambda: {"sync_batchnorm": True, "max_epochs": 1})
 
 
 AVERAGES = [stock.WeightAveraging, partial(stock.EMAWeightAveraging, decay=0.9)]
@@ -263,6 +271,7 @@ def test_lr_find_suggests_what_ddp_does_and_restores_the_weights(ranks, tmp_path
 
 @pytest.mark.parametrize("bar", [stock.TQDMProgressBar, stock.RichProgressBar])
 def test_loggers_bars_and_monitors(ranks, tmp_path, bar):
+    pytest.importorskip("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     def run():

@@ -8,8 +8,20 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_mixedprec import FreezeParameters, MasterAdamW, from_pretrained, full_precision
+from tests.device import DEVICE
 from tests.finetuning.zoo import FineTune, batches_for, build, with_lora
-from tests.training import Block, Net, Task, assert_same_training, batches, loader, make_trainer, plain_loop, weights
+from tests.training import (
+    Block,
+    Net,
+    Task,
+    assert_same_training,
+    batches,
+    loader,
+    make_trainer,
+    plain_loop,
+    weights,
+    whole,
+)
 
 
 class Watch:
@@ -22,14 +34,22 @@ class Watch:
 
     def note(self, path, args, output):
         output = output[0] if isinstance(output, tuple) else output
-        self.seen.setdefault(path, (args[0].detach().clone(), output.detach().clone()))
+        self.seen.setdefault(path, (whole(args[0]), whole(output)))
 
 
-def watched(make_module, data, *paths, **options):
+# Beside 16 bits, a GPU's fp32 matmuls are TF32 by default.
+NO_TF32 = {"init_scale": 128, "matmul_precision": "highest"}
+
+
+def on_device(layer, given):
+    return whole(layer.to(DEVICE)(given.to(DEVICE)))
+
+
+def watched(make_module, data, *paths, plugin=NO_TF32, **options):
     module = make_module()
     module.configure_model()
     watch = Watch(module, *paths)
-    make_trainer(plugin={"init_scale": 128}, **options).fit(module, loader(data))
+    make_trainer(plugin=plugin, **options).fit(module, loader(data))
     return watch.seen, weights(module)
 
 
@@ -49,7 +69,7 @@ def test_named_modules_are_stored_and_computed_in_fp32(ranks, size, precision, k
     )
     for seen, trained in results:
         given, output = seen[path]
-        torch.testing.assert_close(output, Task().get_submodule(path)(given.float()), rtol=1e-6, atol=1e-6)
+        torch.testing.assert_close(output, on_device(Task().get_submodule(path), given.float()), rtol=1e-6, atol=1e-6)
         assert trained[f"{path}.weight"].dtype == torch.float32 and seen["model.head"][1].dtype.itemsize == 2
         assert not torch.equal(trained[f"{path}.weight"], Task().get_submodule(path).weight)
 
@@ -98,7 +118,7 @@ def test_t5s_loss_is_fp32_under_a_bf16_policy(ranks, size):
     def run():
         policy = {"param_dtype": "bf16", "output_dtype": "bf16"}
         make_trainer(None, {"mp_policy": policy}).fit(module := LossChecking(lambda: build("t5")), loader(data))
-        return module.output.loss.detach(), module.output.logits.detach()
+        return whole(module.output.loss), whole(module.output.logits)
 
     for share, (loss, logits) in enumerate(ranks(size, run)):
         expected = F.cross_entropy(logits.float().flatten(0, 1), data[0][1][share::size].flatten())
@@ -124,7 +144,7 @@ def test_the_rotary_table_keeps_its_bits_through_training_and_a_checkpoint(ranks
             trainer.fit(module, loader(data), ckpt_path=path)
             if path is None:
                 trainer.save_checkpoint(tmp_path / "run.ckpt")
-            tables.append(module.model.model.rotary_emb.inv_freq)
+            tables.append(whole(module.model.model.rotary_emb.inv_freq))
         return tables
 
     expected = build("llama").model.rotary_emb.inv_freq
@@ -156,15 +176,17 @@ class Homemade(Net):
         self.rotary, self.norm = Rotary(), NaiveNorm()
 
     def forward(self, x):
-        angles = self.rotary(torch.arange(4097.0, 4101.0)).flatten()
+        angles = self.rotary(torch.arange(4097.0, 4101.0, device=x.device)).flatten()
         return super().forward(self.norm(self.stem(x) * 1000) * angles)
 
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_homemade_rotary_angles_and_norm_statistics_are_right_without_being_named(ranks, size):
     paths = "model.rotary", "model.norm"
-    for seen, _ in ranks(size, watched, lambda: Task(Homemade), batches(1), *paths, precision="16-mixed"):
-        assert torch.equal(seen["model.rotary"][1], Rotary()(seen["model.rotary"][0]))
+    for seen, _ in ranks(
+        size, watched, lambda: Task(Homemade), batches(1), *paths, precision="16-mixed", plugin={"init_scale": 128}
+    ):
+        assert torch.equal(seen["model.rotary"][1], on_device(Rotary(), seen["model.rotary"][0]))
         given, output = seen["model.norm"]
         assert (given * given).isinf().any()
         torch.testing.assert_close(output.float(), F.rms_norm(given.float(), (8,)), rtol=2e-3, atol=2e-3)
@@ -179,7 +201,7 @@ class Careful(Task):
         features = self.model.body(x)
         with full_precision():
             projected = self.model.head(features)
-        self.seen = [t.detach() for t in (features, self.similarity(features), projected, self.model.head(features))]
+        self.seen = [whole(t) for t in (features, self.similarity(features), projected, self.model.head(features))]
         return F.mse_loss(projected, y) + self.similarity(features).mean() / 10
 
 
@@ -188,7 +210,7 @@ def test_full_precision_covers_a_function_and_a_block_of_code(ranks, size):
     data = batches(1)
 
     def run():
-        make_trainer("bf16-mixed").fit(module := Careful(), loader(data))
+        make_trainer("bf16-mixed", plugin=NO_TF32).fit(module := Careful(), loader(data))
         return module.seen, weights(module)
 
     results = ranks(size, run)
@@ -219,7 +241,7 @@ def test_each_part_of_a_pipeline_has_its_own_dtypes(ranks, size):
     for seen, trained in results:
         stored = {(name.partition(".")[0], tensor.dtype) for name, tensor in trained.items()}
         assert stored == {("vae", torch.float32), ("text", torch.float16), ("model", torch.float32)}
-        torch.testing.assert_close(seen["vae"][1], Pipeline().vae(seen["vae"][0]), rtol=1e-6, atol=1e-6)
+        torch.testing.assert_close(seen["vae"][1], on_device(Pipeline().vae, seen["vae"][0]), rtol=1e-6, atol=1e-6)
         assert seen["model.head"][1].dtype == torch.bfloat16
     inner = ranks(size, watched, Pipeline, data, "text.0", **options)[0][0]["text.0"]
     torch.testing.assert_close(inner[1].float(), Pipeline().text[0](inner[0].float()), rtol=0, atol=2e-3)

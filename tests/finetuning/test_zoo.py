@@ -106,7 +106,7 @@ def test_generate_works_in_validation_and_prediction(ranks, published, name, lor
         module = Generating(make)
         trainer = make_trainer(precision, {"activation_checkpointing": True}, {"init_scale": 128})
         trainer.fit(module, loader(data), loader(data))
-        return module.generated[0], trainer.predict(module, loader(data))[0], weights(module)
+        return module.generated[0].cpu(), trainer.predict(module, loader(data))[0], weights(module)
 
     for share, (validated, predicted, trained) in enumerate(ranks(size, run)):
         oracle = Generating(lambda: with_lora(build(name), name) if lora else build(name))

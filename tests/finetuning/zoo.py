@@ -102,5 +102,6 @@ class FineTune(L.LightningModule):
         return self.loss(*batch, index)
 
     def configure_optimizers(self):
-        self.configure_model()  # for the plain loop
+        if self.model is None:  # in the plain loop
+            self.model = self.build().to(self.device)
         return self.make_optimizer(self.parameters())

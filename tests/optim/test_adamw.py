@@ -10,6 +10,8 @@ from lightning_mixedprec.optim import MasterAdamW
 from lightning_mixedprec.optim.masters import keeps_master, master_of, seed_master
 from tests.optim.cases import BF16, BF16_MOMENTS, FP16, FP32, WEIGHTS, assert_same_bits, bits, snapshot
 
+pytestmark = pytest.mark.cpu_only
+
 EXACT = [name for name in WEIGHTS if name != "stochastic"]
 either_path = pytest.mark.parametrize("fused", [None, False], ids=["kernel", "reference"])
 

@@ -6,6 +6,8 @@ import torch
 from lightning_mixedprec.optim.formats import join, round_bf16, split
 from tests.optim.cases import BF16, FP16, FP32, bits
 
+pytestmark = pytest.mark.cpu_only
+
 
 def floats(patterns):
     return torch.as_tensor(patterns, dtype=torch.int64).int().view(FP32)

@@ -16,6 +16,8 @@ from lightning_mixedprec.optim.masters import master_of, seed_master
 from tests.optim import cases
 from tests.optim.cases import BF16, CASES, FP16, assert_same_bits, awkward_optimizer, run_kernel, snapshot
 
+pytestmark = pytest.mark.cpu_only
+
 SUPPORTED = cpu.INSTRUCTION_SETS[: cpu.INSTRUCTION_SETS.index(cpu.best_instruction_set()) + 1]
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 

@@ -9,6 +9,8 @@ from lightning_mixedprec.optim import MasterAdamW
 from lightning_mixedprec.optim.masters import keeps_master, load_state, master_of, seed_master
 from tests.optim.cases import BF16, BF16_MOMENTS, FP16, FP32, assert_same_bits, snapshot
 
+pytestmark = pytest.mark.cpu_only
+
 PATTERNS = {
     "torch": (FP32, torch.optim.AdamW, {}),
     "torch-fused": (FP32, torch.optim.AdamW, {"fused": True}),

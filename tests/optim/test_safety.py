@@ -8,6 +8,8 @@ from lightning_mixedprec.optim import MasterAdamW
 from lightning_mixedprec.optim.safety import find_exposures, unscales_in_fp32
 from tests.optim.cases import BF16, BF16_MOMENTS, FP16, FP32
 
+pytestmark = pytest.mark.cpu_only
+
 WEIGHT, MOMENTS, STALLS = ("weight", "error"), ("moments", "error"), ("moments", "warning")
 
 

@@ -9,9 +9,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from lightning_mixedprec.optim import MasterAdamW
 from lightning_mixedprec.optim.masters import keeps_master, load_state, master_of, seed_master
 from lightning_mixedprec.optim.stepping import step_with_factor
-from lightning_mixedprec.planning.layout import laid_out_as, whole
+from lightning_mixedprec.planning.layout import laid_out_as
+from tests.device import DEVICE
 from tests.optim.cases import BF16, BF16_MOMENTS, FP32, WEIGHTS, assert_same_bits
 from tests.ranks import rank, world
+from tests.training import whole
 
 # Uneven shards, an empty one, and a plain tensor among them.
 SHAPES = [(7, 9), (1, 40), (64,), (5,)]
@@ -23,9 +25,9 @@ def values(seed):
 
 
 def spread(tensors, dtype, placement):
-    tensors = [tensor.to(dtype, copy=True) for tensor in tensors]
+    tensors = [tensor.to(DEVICE, dtype, copy=True) for tensor in tensors]
     if world() > 1:
-        mesh = init_device_mesh("cpu", (world(),))
+        mesh = init_device_mesh(DEVICE, (world(),))
         tensors[:-1] = [distribute_tensor(tensor, mesh, [placement], src_data_rank=None) for tensor in tensors[:-1]]
     return [nn.Parameter(tensor) for tensor in tensors]
 
@@ -47,7 +49,7 @@ def train(weights, steps, saved=None, placement=None, **settings):
     packed = optimizer.state_dict()
     packed["state"] = {i: {name: whole(value) for name, value in entry.items()} for i, entry in packed["state"].items()}
     masters = [whole(master_of(parameter, optimizer.state[parameter])) for parameter in parameters]
-    return [whole(parameter).detach() for parameter in parameters], packed, masters
+    return [whole(parameter) for parameter in parameters], packed, masters
 
 
 def flat(result):
@@ -89,10 +91,10 @@ def test_every_rank_refuses_a_load_that_would_lose_bits_on_one(ranks):
 
 def first_moment_from_partial_gradients():
     weight = spread(values(0), FP32, Replicate())[2]
-    weight.grad = DTensor.from_local(torch.full((64,), 1.0 + rank()), weight.device_mesh, [Partial()])
+    weight.grad = DTensor.from_local(torch.full((64,), 1.0 + rank(), device=DEVICE), weight.device_mesh, [Partial()])
     optimizer = MasterAdamW([weight])
     optimizer.step()
-    return optimizer.state[weight]["exp_avg"].to_local()
+    return optimizer.state[weight]["exp_avg"].to_local().cpu()
 
 
 def test_partial_gradients_are_summed_first(ranks):

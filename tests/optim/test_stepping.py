@@ -7,6 +7,7 @@ from torch import nn
 
 from lightning_mixedprec.optim import MasterAdamW
 from lightning_mixedprec.optim.stepping import step_with_factor, takes_factor
+from tests.device import DEVICE
 from tests.optim.cases import BF16
 
 
@@ -29,13 +30,13 @@ class ReadsGradients(torch.optim.SGD):
     ],
 )
 def test_a_step_with_a_factor_is_a_step_on_multiplied_gradients(make, inside):
-    ours, oracle = ([nn.Parameter(torch.linspace(-1, 1, 20)) for _ in range(2)] for _ in range(2))
+    ours, oracle = ([nn.Parameter(torch.linspace(-1, 1, 20, device=DEVICE)) for _ in range(2)] for _ in range(2))
     optimizer, plain = make(ours, lr=0.1), make(oracle, lr=0.1)
     assert takes_factor(optimizer) == inside
     scheduler, calls = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0), []
     optimizer.register_step_post_hook(lambda *_: calls.append(1))
     for factor in (0.01, 1.0, 0.0, 3.0):
-        ours[0].grad = torch.linspace(-2, 5, 20)
+        ours[0].grad = torch.linspace(-2, 5, 20, device=DEVICE)
         oracle[0].grad = ours[0].grad * factor
         assert step_with_factor(optimizer, factor, lambda: 7) == 7
         plain.step()

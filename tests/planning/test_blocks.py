@@ -5,6 +5,8 @@ from lightning_mixedprec import make_plan
 from tests.finetuning.zoo import build, with_lora
 from tests.training import Block, Net
 
+pytestmark = pytest.mark.cpu_only
+
 
 def blocks(model, **settings):
     return list(make_plan(model, ranks=2, **settings).blocks)

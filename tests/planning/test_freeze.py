@@ -12,6 +12,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from lightning_mixedprec import FreezeConfig, ModuleSelector, make_plan
 from lightning_mixedprec.planning.freeze import apply_decisions, decide
 
+pytestmark = pytest.mark.cpu_only
+
 
 class Node(nn.Module):
     def forward(self, x):

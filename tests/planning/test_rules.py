@@ -15,6 +15,8 @@ from lightning_mixedprec import make_plan
 from tests.finetuning.zoo import build, with_lora
 from tests.training import Block, Net
 
+pytestmark = pytest.mark.cpu_only
+
 FROZEN_STEM = {"freeze_modules": "stem"}
 
 

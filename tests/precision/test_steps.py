@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_mixedprec import GradientMonitor, MasterAdamW, MixedPrecisionPlugin
 from lightning_mixedprec.optim.masters import master_of
+from tests.device import CUDA, DEVICE
 from tests.ranks import rank
 from tests.training import (
     Logged,
@@ -39,6 +40,7 @@ def norm_of(module):
 
 @SIZES
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.core
 def test_fused_adamw_with_clipping_equals_unfused(ranks, size, precision):
     def run(fused):
         def make():
@@ -145,6 +147,7 @@ class ManuallyScheduled(Scheduled):
 
 @SIZES
 @pytest.mark.parametrize("make", [Scheduled, ManuallyScheduled])
+@pytest.mark.core
 def test_a_scheduler_advances_once_for_each_applied_update(ranks, size, make):
     def run():
         trainer = make_trainer("16-mixed", plugin={"init_scale": 2**22})
@@ -204,6 +207,7 @@ def test_an_fp16_policy_under_the_default_precision_scales_the_loss(ranks, size)
 
 
 @pytest.mark.parametrize(("size", "replicas"), [(2, 1), (4, 2)])
+@pytest.mark.core
 def test_an_overflow_on_one_rank_skips_on_all(ranks, size, replicas):
     class Spoiled(Task):
         def on_after_backward(self):
@@ -247,6 +251,7 @@ def test_a_step_that_returns_none_stops_every_rank_with_the_cause(ranks):
 @SIZES
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.core
 def test_a_nan_feature_skips_its_step_and_the_next_is_clean(ranks, size, precision, accumulate):
     data = batches(3 * accumulate)
 
@@ -261,7 +266,7 @@ def test_a_nan_feature_skips_its_step_and_the_next_is_clean(ranks, size, precisi
     assert [skipped for _, skipped in results] == [1] * size
 
 
-@SIZES
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.cpu_only)])  # ranks on one card are slow
 def test_after_200_nan_batches_weights_and_statistics_are_finite_and_training_goes_on(ranks, size):
     def make():
         return Task(lambda: nn.Sequential(nn.Linear(8, 4, bias=False), nn.BatchNorm1d(4), nn.Linear(4, 1)))
@@ -275,6 +280,7 @@ def test_after_200_nan_batches_weights_and_statistics_are_finite_and_training_go
 
 
 @SIZES
+@pytest.mark.core
 def test_a_no_grad_call_before_a_training_call_loses_no_gradient(ranks, size):
     class Twice(Task):
         def loss(self, x, y, index):
@@ -313,6 +319,7 @@ def test_a_layer_called_200_times_keeps_one_16_bit_copy(ranks, size):
 
 @SIZES
 @pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.core
 def test_micro_batches_sum_in_fp32_under_bf16_storage(ranks, size, manual):
     class Summing(L.LightningModule):
         def __init__(self):
@@ -321,7 +328,7 @@ def test_micro_batches_sum_in_fp32_under_bf16_storage(ranks, size, manual):
 
         def training_step(self, batch, index):
             gradient = 2.0**-9 if index else 1.0
-            loss = self.layer(torch.ones(1, 1)).float().sum() * gradient
+            loss = self.layer(torch.ones(1, 1, device=self.device)).float().sum() * gradient
             return self.manual_backward(loss) if manual else loss * 65
 
         def on_train_epoch_end(self):
@@ -338,6 +345,7 @@ def test_micro_batches_sum_in_fp32_under_bf16_storage(ranks, size, manual):
     assert ranks(size, run)[0] == [1.125, 1.125]
 
 
+@pytest.mark.core
 def test_under_bf16_accumulation_only_a_parameter_that_no_micro_batch_used_has_no_state(ranks):
     class Sometimes(Task):
         def __init__(self):
@@ -355,6 +363,7 @@ def test_under_bf16_accumulation_only_a_parameter_that_no_micro_batch_used_has_n
     assert ranks(2, run) == [[True, False]] * 2
 
 
+@pytest.mark.cpu_only
 def test_an_epoch_mean_of_a_bf16_constant_is_that_constant():
     class Logging(Task):
         def training_step(self, batch, index):
@@ -384,9 +393,9 @@ def test_tf32_is_on_under_16_bits_and_put_back_afterwards(precision, chosen, dur
 @pytest.mark.parametrize("manual", [False, True])
 def test_only_forward_and_loss_run_under_autocast(manual):
     module, seen = Manual(lambda *_: None) if manual else Task(), []
-    module.model.stem.weight.register_hook(lambda _: seen.append(torch.is_autocast_enabled("cpu")))
+    module.model.stem.weight.register_hook(lambda _: seen.append(torch.is_autocast_enabled(DEVICE)))
     optimizer = sgd(module.parameters())
-    optimizer.register_step_pre_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+    optimizer.register_step_pre_hook(lambda *_: seen.append(torch.is_autocast_enabled(DEVICE)))
     module.make_optimizer = lambda _: optimizer
     make_trainer("bf16-mixed").fit(module, loader(batches(1)))
     assert seen == [False, False]
@@ -409,6 +418,7 @@ def test_the_plugin_works_alone_and_raises_a_bf16_model(ranks, size, strategy):
 
 
 @SIZES
+@pytest.mark.core
 def test_a_resumed_run_equals_the_unbroken_one_scale_included(ranks, size, tmp_path):
     data, plugin = poisoned(batches(5), 1), {"init_scale": 128, "growth_interval": 4}
 
@@ -443,7 +453,10 @@ def test_auto_picks_16_bits_only_where_the_hardware_has_them():
     trainer = make_trainer("auto", plugin={})
     trainer.fit(Task(), loader(batches(1)))
     has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    assert trainer.precision == ("bf16-mixed" if has_bf16 else "32-true")
+    if CUDA:
+        assert trainer.precision == ("bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed")
+    else:
+        assert trainer.precision == ("bf16-mixed" if has_bf16 else "32-true")
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ if __name__ == "__main__":
     parser.add_argument("--fault")
     options, module = parser.parse_args(), Task()
     trainer = make_trainer(
-        strategy={"replicate_size": options.nodes},
+        strategy={"replicate_size": options.nodes, "timeout": None},
         devices=2,
         num_nodes=options.nodes,
         gradient_clip_val=0.5,

@@ -1,4 +1,4 @@
-"""FP8 through torchao's emulation, which rounds as the hardware does."""
+"""FP8 through torchao. On a CPU that is its emulation, which rounds as the hardware does."""
 
 import sys
 from dataclasses import replace
@@ -13,6 +13,7 @@ from lightning_mixedprec import GradientMonitor, MasterWeightGuard, MixedPrecisi
 from lightning_mixedprec.planning.fp8 import with_fp8
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.rules import make_plan
+from tests.device import DEVICE
 from tests.scale.models import Dealt, TensorParallel, Wide
 from tests.training import (
     Task,
@@ -29,13 +30,16 @@ from tests.training import (
 
 float8 = pytest.importorskip("torchao.float8")
 FP8 = "transformer-engine"
+# A GPU would get Transformer Engine, where that is installed.
+TORCHAO = {"fp8_backend": "torchao"}
 WIDE = partial(Task, Wide)
 LAYERS = tuple(f"model.layers.{index}.{name}" for index in range(2) for name in ("up", "down"))
 
 
 def train(data, precision=FP8, plugin=None, *, save=None, load=None, make=WIDE, **options):
     module, callbacks = make(), [MasterWeightGuard(), GradientMonitor()]
-    trainer = make_trainer(precision, plugin=plugin or {}, callbacks=callbacks, gradient_clip_val=1.0, **options)
+    plugin = {**(TORCHAO if precision == FP8 else {}), **(plugin or {})}
+    trainer = make_trainer(precision, plugin=plugin, callbacks=callbacks, gradient_clip_val=1.0, **options)
     trainer.fit(module, Dealt(data), ckpt_path=load)
     if save:
         trainer.save_checkpoint(save)
@@ -60,6 +64,7 @@ def test_two_ranks_train_fp32_masters_as_far_as_bf16_does(ranks):
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.cpu_only  # the oracle is the emulation
 def test_one_device_matches_a_plain_loop_over_torchaos_own_layers(recipe):
     def converted():
         module, config = Task(Wide), replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=True)
@@ -114,9 +119,9 @@ def test_protected_and_excluded_layers_do_not_round_to_fp8():
     for path in (*LAYERS, "model.stem", "model.head"):
         hook = partial(compare, path)
         module.get_submodule(path).register_forward_hook(
-            torch.autocast("cpu", enabled=False)(hook) if path == LAYERS[0] else hook
+            torch.autocast(DEVICE, enabled=False)(hook) if path == LAYERS[0] else hook
         )
-    trainer = make_trainer(FP8, strategy={"keep_fp32": LAYERS[0]}, plugin={"fp8_exclude": "*.1.down"})
+    trainer = make_trainer(FP8, strategy={"keep_fp32": LAYERS[0]}, plugin={**TORCHAO, "fp8_exclude": "*.1.down"})
     trainer.fit(module, loader(batches(1)))
     assert tuple(path for path in exact if not exact[path]) == trainer.strategy.plan.fp8 == LAYERS[1:3]
 
@@ -138,7 +143,7 @@ def test_a_language_models_head_stays_out_and_it_still_predicts_alike(family, pe
     module = Task(partial(transformers.AutoModelForCausalLM.from_config, config)).eval()
     tokens = torch.randint(64, (3, 7))
     expected = module.model(tokens).logits
-    trainer = make_trainer(FP8, plugin={})
+    trainer = make_trainer(FP8, plugin=TORCHAO)
     [output] = trainer.predict(module, torch.utils.data.DataLoader([(tokens,)], batch_size=None))
     assert len(trainer.strategy.plan.fp8) == 2 * per_layer and "model.lm_head" not in trainer.strategy.plan.fp8
     assert (output.logits - expected).norm() < 0.05 * expected.norm()

@@ -14,6 +14,7 @@ import pytest
 import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from tests.device import shares_a_card
 from tests.ranks import free_port
 from tests.scale.launched import STEPS
 from tests.training import Task, assert_close, batches, loader, make_trainer, plain_loop
@@ -50,6 +51,7 @@ def launch(tmp_path):
         process.kill()
 
 
+@pytest.mark.cpu_only
 def test_two_torchrun_launchers_shard_within_a_node_and_replicate_across(launch, tmp_path):
     port = free_port()
     codes, log = launch(*(([*torchrun(port, node, 2), *SCRIPT, tmp_path, "--nodes=2"], {}) for node in range(2)))
@@ -66,6 +68,7 @@ def slurm(node, port):
     return {f"SLURM_{name}": str(value) for name, value in (place | job).items()} | {"MASTER_PORT": str(port)}
 
 
+@pytest.mark.cpu_only
 def test_the_slurm_example_runs_as_one_task_on_each_of_two_nodes(launch, tmp_path):
     pytest.importorskip("jsonargparse")
     # In place of SLURM, this srun is the task: the test starts the script once for each.
@@ -80,6 +83,7 @@ def test_the_slurm_example_runs_as_one_task_on_each_of_two_nodes(launch, tmp_pat
     assert [path.name for path in tmp_path.rglob("*.ckpt")] == ["epoch=0-step=3.ckpt"]
 
 
+@pytest.mark.cpu_only
 def test_fewer_slurm_tasks_than_devices_is_refused():
     os.environ.update(slurm(0, 1))
     with pytest.raises(ValueError, match="ntasks-per-node"):
@@ -95,6 +99,7 @@ def test_fewer_slurm_tasks_than_devices_is_refused():
         ("torchrun", "SIGKILL", "SIGKILL"),
     ],
 )
+@pytest.mark.skipif(shares_a_card(2), reason="needs two GPUs")
 def test_a_failing_rank_ends_the_job_with_its_error(launch, tmp_path, launcher, fault, message):
     port = free_port()
     prefix = torchrun(port) if launcher == "torchrun" else []

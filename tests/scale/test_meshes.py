@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from lightning_mixedprec import FreezeParameters, FSDP2Strategy, GradientMonitor, MasterAdamW
 from tests import training
+from tests.device import DEVICE
 from tests.scale.models import Dealt, ExpertParallel, SelfSharding, SelfShardingExperts, TensorParallel, stacked
 from tests.training import (
     Logged,
@@ -28,7 +29,7 @@ from tests.training import (
 
 
 def own_mesh():
-    return {"device_mesh": init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))}
+    return {"device_mesh": init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))}
 
 
 # The module, the strategy's arguments, and how many ranks see different batches.
@@ -71,6 +72,7 @@ def oracle(name, data, optimizer=None, **options):
 
 
 @pytest.mark.parametrize("name", MESHES)
+@pytest.mark.core
 def test_sampler_norm_and_skip_match_one_process(ranks, name):
     data, norms = poisoned(batches(5), 2, row=3), []
     expected = oracle(name, data, norms=norms)
@@ -90,6 +92,7 @@ def test_sampler_norm_and_skip_match_one_process(ranks, name):
         ("experts", "replicas and experts", "sharded"),
     ],
 )
+@pytest.mark.core
 def test_a_checkpoint_resumes_on_another_mesh(ranks, tmp_path, saved_on, resumed_on, checkpoint_format):
     data, path, optimizer = batches(3), tmp_path / "epoch.ckpt", partial(adamw, lr=1e-3, fused=True)
     ranks(4, train, saved_on, data, optimizer=optimizer, save=path, strategy={"checkpoint_format": checkpoint_format})
@@ -181,7 +184,7 @@ def test_an_expert_dimension_with_no_experts_on_it_is_refused(ranks):
 def test_weights_split_over_ranks_that_see_different_batches_are_refused(ranks):
     class OnOwnMesh(Task):
         def configure_model(self):
-            mesh = init_device_mesh("cpu", (2,))
+            mesh = init_device_mesh(DEVICE, (2,))
             self.model.stem.weight = torch.nn.Parameter(distribute_tensor(self.model.stem.weight, mesh, [Shard(0)]))
 
     def run():
@@ -205,6 +208,7 @@ def test_weights_split_over_ranks_that_see_different_batches_are_refused(ranks):
     ],
     ids=str,
 )
+@pytest.mark.cpu_only
 def test_a_mesh_that_cannot_work_is_refused_before_any_process_starts(arguments, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(strategy=FSDP2Strategy(**arguments), devices=4)

@@ -10,6 +10,8 @@ from benchmarks.counting import Collectives, HostReads
 from lightning_mixedprec import FSDP2Strategy, GradientMonitor, MasterAdamW, MasterWeightGuard
 from tests.training import Net, Task, adamw, assert_close, batches, fit, loader, make_trainer, plain_loop, weights
 
+pytestmark = pytest.mark.core
+
 
 class Count(L.Callback):
     """Counts over optimizer step 3, from the start of its first batch to the start of the next step's."""
@@ -76,7 +78,7 @@ def test_traffic_under_accumulation_follows_the_options(ranks, strategy, gathers
 
 
 @pytest.mark.parametrize("reduce_every", ["microbatch", "step"])
-def test_a_window_whose_last_batch_returns_none_keeps_its_other_gradients(ranks, reduce_every):
+def test_a_window_whose_last_batch_returns_none_keeps_its_other_gradients(alone, reduce_every):
     class Resting(Task):
         def loss(self, x, y, index):
             return super().loss(x, y, index) * (index != 1)
@@ -86,7 +88,7 @@ def test_a_window_whose_last_batch_returns_none_keeps_its_other_gradients(ranks,
 
     # On several ranks Lightning refuses None.
     data, strategy = batches(4), {"reduce_every": reduce_every, "shard_single_device": True}
-    results = ranks(1, fit, Resting, data, strategy=strategy, accumulate_grad_batches=2)
+    results = alone.run(fit, Resting, data, strategy=strategy, accumulate_grad_batches=2)
     assert_close(results, plain_loop(Resting, data, accumulate=2))
 
 

@@ -33,6 +33,7 @@ def planned(module, **options):
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.core
 def test_it_trains_as_a_plain_loop_does_through_fit_test_and_fit_again(ranks, alone, size):
     data = batches(3)
 
@@ -50,6 +51,7 @@ def test_it_trains_as_a_plain_loop_does_through_fit_test_and_fit_again(ranks, al
     assert_close(results, plain_loop(Task, data, clip=0.5))
 
 
+@pytest.mark.core
 def test_its_own_bf16_policy_is_followed_as_under_model_parallel_strategy(ranks):
     data = batches(6)
 

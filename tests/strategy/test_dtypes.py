@@ -11,7 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_mixedprec import FreezeParameters, MasterAdamW
-from tests.training import Block, Net, Task, adamw, batches, fit, loader, make_trainer
+from tests.device import DEVICE
+from tests.training import Block, Net, Task, adamw, batches, device_of, fit, loader, make_trainer
+
+pytestmark = pytest.mark.core
 
 SIZES = pytest.mark.parametrize("size", [1, 2])
 
@@ -35,11 +38,12 @@ class Operations(TorchDispatchMode):
 
 def observe(precision, strategy=None, optimizer=adamw, build=Net):
     module, operations = Task(build, optimizer), Operations()
-    module.on_train_batch_start = lambda *_: operations.__enter__() and None
-    module.on_train_batch_end = lambda *_: operations.__exit__(None, None, None)
+    # The second step, because a process's first also tries torch's autocast out, with a bf16 matmul of its own.
+    module.on_train_batch_start = lambda _, index: operations.__enter__() and None if index else None
+    module.on_train_batch_end = lambda _, __, index: operations.__exit__(None, None, None) if index else None
     trainer = make_trainer(precision, strategy, {"init_scale": 8} if precision == "16-true" else None)
     trainer.precision_plugin.dynamic_scale.value = 8.0
-    trainer.fit(module, loader(batches(1)))
+    trainer.fit(module, loader(batches(2)))
     moments = {state["exp_avg"].dtype for state in trainer.optimizers[0].state.values()}
     return {**operations.seen, "storage": {p.dtype for p in module.parameters()}, "moments": moments}
 
@@ -100,8 +104,8 @@ def test_a_direct_call_computes_in_16_bits(ranks, size):
     def run():
         module = Task()
         make_trainer("bf16-mixed").fit(module, loader(batches(1)))
-        x = torch.ones(2, 8)
-        return module.model(x).dtype, module.model.head(x).dtype, torch.is_autocast_enabled("cpu")
+        x = torch.ones(2, 8, device=device_of(module))
+        return module.model(x).dtype, module.model.head(x).dtype, torch.is_autocast_enabled(x.device.type)
 
     assert ranks(size, run)[0] == (bfloat16, bfloat16, False)
 
@@ -126,7 +130,7 @@ def test_targets_side_inputs_and_the_loss_are_never_rounded(ranks, size, precisi
             for block in self.model:
                 x = block(x, y.flatten(), table=y.cos().expand(-1, 8))
             self.output = x.detach()
-            return F.mse_loss(x[:, :1] + torch.tensor([1000.0]), y)
+            return F.mse_loss(x[:, :1] + x.new_tensor([1000.0], dtype=float32), y)
 
         def training_step(self, batch, index):
             return self(*batch)
@@ -137,7 +141,7 @@ def test_targets_side_inputs_and_the_loss_are_never_rounded(ranks, size, precisi
     def run():
         module, data = Regression(), loader([(x, y + 1000) for x, y in batches(1)])
         make_trainer(precision, strategy).fit(module, data)
-        x, y = next(iter(data))
+        x, y = (column.to(DEVICE) for column in next(iter(data)))
         main, time, table = module.model[0].seen
         got = [module.batch[0], module.batch[1], module.targets, time, table, module.reported]
         loss = F.mse_loss(module.output[:, :1].float() + 1000, y)
@@ -181,7 +185,7 @@ def test_bare_vectors_and_constant_tables_are_not_rounded(ranks):
 def test_the_gradient_of_a_repeated_token_is_summed_in_fp32(ranks):
     class Tokens(Task):
         def loss(self, x, y, index):
-            return self.model(torch.tensor([0, 1] * 4096)).float().sum() / 4096
+            return self.model(torch.tensor([0, 1] * 4096, device=x.device)).float().sum() / 4096
 
     def make():
         return Tokens(lambda: nn.Embedding(4, 2, padding_idx=0), lambda parameters: torch.optim.SGD(parameters, lr=1))

@@ -13,8 +13,22 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchmetrics import MeanMetric
 
 from lightning_mixedprec import FSDP2Strategy, MasterAdamW
-from tests.ranks import rank
-from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop, weights, whole
+from tests.device import DEVICE
+from tests.ranks import COLLECTIVE_TIMEOUT, rank
+from tests.training import (
+    Net,
+    Task,
+    assert_close,
+    batches,
+    fit,
+    loader,
+    make_trainer,
+    plain_loop,
+    weights,
+    whole,
+)
+
+pytestmark = pytest.mark.core
 
 SIZES = pytest.mark.parametrize("size", [1, 2])
 
@@ -130,7 +144,7 @@ def test_a_forward_on_rank_0_alone_fails_promptly_with_the_cause(ranks):
     class Sampling(Task):
         def on_train_epoch_end(self):
             if rank() == 0:
-                self.model(torch.ones(1, 8))
+                self.model(torch.ones(1, 8, device=self.device))
 
     def run():
         trainer = make_trainer(strategy={"timeout": 3}, max_epochs=2)
@@ -144,19 +158,19 @@ def test_direct_calls_between_steps_change_nothing(ranks, size):
     class Peeking(Task):
         def on_before_backward(self, loss):
             with torch.no_grad():
-                self.model(torch.ones(1, 8))
+                self.model(torch.ones(1, 8, device=self.device))
 
         def on_train_batch_end(self, *args):
             with torch.inference_mode():
-                self.model(torch.ones(1, 8))
-            x = torch.ones(1, 8, requires_grad=True)
+                self.model(torch.ones(1, 8, device=self.device))
+            x = torch.ones(1, 8, device=self.device, requires_grad=True)
             (self.saliency,) = torch.autograd.grad(self.model(x).sum(), x)
 
     def run():
         module = Peeking()
         make_trainer(accumulate_grad_batches=2).fit(module, loader(batches(4)))
         assert all(isinstance(parameter, DTensor) == (size > 1) for parameter in module.parameters())
-        return weights(module), module.saliency
+        return weights(module), module.saliency.cpu()
 
     result, saliency = ranks(size, run)[0]
     expected, x = plain_loop(Task, batches(4), accumulate=2), torch.ones(1, 8, requires_grad=True)
@@ -188,7 +202,7 @@ def test_one_ranks_error_reaches_the_other_promptly(ranks):
     started = time.monotonic()
     errors = ranks.errors(2, fit, Failing, batches(5))
     assert "Rank 1 failed with KeyError: 'a missing column'" in errors[0]
-    assert time.monotonic() - started < 55  # the pool's collectives time out at 60
+    assert time.monotonic() - started < COLLECTIVE_TIMEOUT.total_seconds() - 5
 
 
 def test_a_step_may_return_a_view_of_a_weight(ranks):
@@ -212,9 +226,10 @@ def test_a_metrics_own_network_stays_whole_and_runs_on_one_rank(ranks):
     def run():
         module = Task()
         module.metric = Features()
-        expected = module.metric.network(torch.ones(1, 8)).item()
+        x = torch.ones(1, 8, device=DEVICE)
+        expected = copy.deepcopy(module.metric.network).to(DEVICE)(x).item()
         make_trainer("bf16-mixed").fit(module, loader(batches(1)))
-        return rank() or module.metric(torch.ones(1, 8)).item() == expected
+        return rank() or module.metric(x).item() == expected
 
     assert ranks(2, run)[0]
 

@@ -18,6 +18,7 @@ from tests.training import (
     assert_close,
     assert_same_training,
     batches,
+    device_of,
     fit,
     loader,
     make_trainer,
@@ -108,7 +109,7 @@ class EarlyGroups(Task):
         self.groups = [{"params": list(self.model.layers.parameters()), "lr": 0.01}]
         self.outside = (*self.model.stem.parameters(), *self.model.head.parameters())
         self.model.head.weight.role = "output"
-        self.model.layers[0].up.weight.register_hook(lambda gradient: gradient * torch.arange(8.0))
+        self.model.layers[0].up.weight.register_hook(lambda gradient: gradient * torch.arange(8.0).to(gradient))
 
     def configure_optimizers(self):
         assert self.model.head.weight.role == "output"
@@ -204,6 +205,7 @@ MODULES = {
 
 
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.core
 def test_two_ranks_match_a_plain_loop(ranks, name):
     data = batches(4)
     results = ranks(2, fit, MODULES[name], data, gradient_clip_val=1.0)
@@ -296,6 +298,7 @@ def test_ranks_that_skip_different_blocks_stop_before_any_update(ranks, from_ste
     assert_close(ranks(2, run), plain_loop(Task, batches(5)[:from_step]))
 
 
+@pytest.mark.cpu_only  # on NCCL the host does not wait in a gather
 def test_a_later_mismatch_ends_at_the_timeout_and_names_the_group(ranks):
     class Stalling(Task):
         def loss(self, x, y, index):
@@ -341,6 +344,7 @@ class Gan(L.LightningModule):
 
 
 @pytest.mark.parametrize("toggle", [True, False])
+@pytest.mark.core
 def test_two_optimizers_match_one_device_without_us(ranks, toggle):
     def make():
         return Gan(toggle)
@@ -381,7 +385,7 @@ def test_a_metric_keeps_fp32_state_and_each_ranks_own_under_bf16_storage(ranks, 
     def run():
         module = Measured()
         make_trainer("bf16-true").fit(module, loader(batches(3)))
-        return module.error.compute()
+        return module.error.compute().cpu()
 
     expected = (torch.cat([y for _, y in batches(3)]) + 1000.25).square().mean()
     torch.testing.assert_close(ranks(size, run)[0], expected)
@@ -402,7 +406,8 @@ def test_edits_in_hooks_reach_the_real_weights(ranks, size):
         trainer = make_trainer("bf16-mixed")
         trainer.fit(module, loader(batches(2)), loader(batches(1)))
         assert all(isinstance(p, DTensor) == (size > 1) for p in module.parameters())
-        return max(whole(p).abs().max().item() for p in module.parameters()), module.model(torch.ones(1, 8)).item()
+        output = module.model(torch.ones(1, 8, device=device_of(module)))
+        return max(whole(p).abs().max().item() for p in module.parameters()), output.item()
 
     largest, output = ranks(size, run)[0]
     assert largest == pytest.approx(0.01)

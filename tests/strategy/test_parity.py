@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lightning_mixedprec import GradientMonitor, MasterAdamW
+from tests.device import DEVICE
 from tests.training import (
     Logged,
     Task,
@@ -20,6 +21,8 @@ from tests.training import (
     sgd,
     weights,
 )
+
+pytestmark = pytest.mark.core
 
 DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -71,15 +74,15 @@ def test_fp64_matches_a_plain_loop_in_fp64(ranks, size):
 
 
 def hand_written(data, dtype):
-    module, mesh = Task(), init_device_mesh("cpu", (2,))
+    module, mesh = Task(), init_device_mesh(DEVICE, (2,))
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for part in (*module.model.layers, module.model):
         fully_shard(part, mesh=mesh, mp_policy=policy)
     optimizer, norms = sgd(module.parameters()), []
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024, enabled=dtype == torch.float16)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=1024, enabled=dtype == torch.float16)
     for x, y in loader(data):
         optimizer.zero_grad()
-        scaler.scale(F.mse_loss(module.model(x).float(), y)).backward()
+        scaler.scale(F.mse_loss(module.model(x.to(DEVICE)).float(), y.to(DEVICE))).backward()
         scaler.unscale_(optimizer)
         norms.append(torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5).full_tensor().item())
         scaler.step(optimizer)

@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch import nn
 
+from tests.device import DEVICE
 from tests.ranks import rank
 from tests.training import Task, assert_close, batches, loader, make_trainer, weights
 
 
 def set_item(layer):
     layer.bias.data[5] = 1
-    layer.weight.data[2:12:3, 1] = torch.arange(4.0)
+    layer.weight.data[2:12:3, 1] = torch.arange(4.0, device=DEVICE)
 
 
 def keep_a_view_across_an_edit(layer):
@@ -40,8 +41,8 @@ HOOKS = {
     "fill_a_chunk": lambda layer: layer.bias.chunk(4)[1].fill_(1).tolist(),
     "reset": lambda layer: layer.reset_parameters(),
     "xavier": lambda layer: float(nn.init.xavier_normal_(layer.weight).std()),
-    "copy": lambda layer: layer.weight.copy_(torch.eye(16, 8)).sum().item(),
-    "mask": lambda layer: layer.weight.mul_(torch.arange(16.0)[:, None] % 2).mean().item(),
+    "copy": lambda layer: layer.weight.copy_(torch.eye(16, 8, device=DEVICE)).sum().item(),
+    "mask": lambda layer: layer.weight.mul_(torch.arange(16.0, device=DEVICE)[:, None] % 2).mean().item(),
     "statistics": lambda layer: [
         layer.weight.norm().item(),
         layer.weight.max().item(),
@@ -53,6 +54,7 @@ HOOKS = {
 
 
 @pytest.mark.parametrize("name", HOOKS)
+@pytest.mark.core
 def test_a_hook_acts_as_on_one_device(ranks, name):
     class Hooked(Task):
         def on_train_batch_end(self, *args):

@@ -1,4 +1,3 @@
-import importlib.util
 from functools import partial
 
 import pytest
@@ -7,10 +6,11 @@ from torch import nn
 
 from lightning_mixedprec.optim import MasterAdamW, transformer_engine_adam
 from lightning_mixedprec.optim.kernels import cuda
+from tests.device import needs_engine
 from tests.optim import cases
 from tests.optim.runs import assert_close, fit, oracle
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.gpu_only
 
 
 @pytest.mark.parametrize(("weights", "options"), cases.CASES)
@@ -37,12 +37,12 @@ def test_a_step_never_waits_for_the_device():
 
 @pytest.mark.parametrize("precision", ["bf16-true", "16-true", "bf16-mixed"])
 def test_masters_follow_a_plain_loop(precision):
-    assert_close(fit(partial(MasterAdamW, fused=True), precision, accelerator="cuda"), oracle())
+    assert_close(fit(partial(MasterAdamW, fused=True), precision), oracle())
 
 
-@pytest.mark.skipif(importlib.util.find_spec("transformer_engine_torch") is None, reason="needs the `te` extra")
+@needs_engine
 @pytest.mark.parametrize("remainders", [True, False])
 def test_transformer_engine_trains_and_resumes(tmp_path, remainders):
     run = partial(fit, partial(transformer_engine_adam, store_param_remainders=remainders), "bf16-true")
-    run(3, save=tmp_path / "3.ckpt", accelerator="cuda")
-    assert_close(run(load=tmp_path / "3.ckpt", accelerator="cuda"), oracle(torch.bfloat16), atol=1e-6)
+    run(3, save=tmp_path / "3.ckpt")
+    assert_close(run(load=tmp_path / "3.ckpt"), oracle(torch.bfloat16), atol=1e-6)

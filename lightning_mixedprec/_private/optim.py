@@ -1,5 +1,6 @@
 """Private torch APIs that the optimizer layer needs."""
 
+import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
@@ -8,6 +9,12 @@ from torch.optim import Optimizer
 def reads_grad_scale(optimizer: Optimizer) -> bool:
     """Whether `step` divides gradients by the optimizer's `grad_scale` attribute."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def kernel_device(optimizer: Optimizer) -> torch.device | None:
+    """Where a descendant of Apex's optimizers, such as Transformer Engine's or DeepSpeed's, runs its kernels."""
+    flag = getattr(optimizer, "_dummy_overflow_buf", None)
+    return None if flag is None else flag.device
 
 
 def shard_corner(tensor: DTensor) -> tuple[int, ...]:

@@ -82,6 +82,8 @@ class Snapshot:
                 if same not in seen:
                     seen[same] = gathered.cpu() if staging is None else staging.copy(key, gathered)
                 values[key] = seen[same]
+        if staging is not None:
+            staging.wait()
         return cls(tree.join(skeleton, values.__getitem__) if team.rank == 0 else {})
 
     def write(self, target: Place, team: Team) -> None:

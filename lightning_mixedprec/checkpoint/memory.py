@@ -25,11 +25,20 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
+        self._sources: set[torch.device] = set()
 
     def copy(self, key: str, tensor: Tensor) -> Tensor:
+        """Start a copy. Nothing may read it before `wait`."""
         buffer = self._buffers.get(key)
         if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
             # A buffer made under inference mode could not be written to outside it.
             with torch.inference_mode(False):
-                buffer = self._buffers[key] = host_empty(tensor.shape, tensor.dtype)
-        return buffer.copy_(tensor)
+                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu)
+            self._buffers[key] = buffer
+        self._sources.add(tensor.device)
+        return buffer.copy_(tensor, non_blocking=True)
+
+    def wait(self) -> None:
+        while self._sources:
+            device = self._sources.pop()
+            torch.get_device_module(device).synchronize(device)

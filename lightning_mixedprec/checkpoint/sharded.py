@@ -59,6 +59,8 @@ class Snapshot:
                 seen[identity(part)] = part if staging is None else staging.copy(key, part)
             values, is_shard = seen[identity(part)], isinstance(tensor, DTensor)
             pieces[key] = _Piece(path, tuple(tensor.shape), offsets_of(tensor), values, is_shard)
+        if staging is not None:
+            staging.wait()
         return cls(pieces, tree.pickled(skeleton), summarize(checkpoint)) if rank == 0 else cls(pieces, b"", {})
 
     def write(self, target: Place, team: Team) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from lightning_mixedprec.optim.engine_guard import guard_engine
 from lightning_mixedprec.optim.settings import parse_betas
 from lightning_mixedprec.planning.dtypes import parse_dtype
 from lightning_mixedprec.planning.values import parse_bool, parse_float
@@ -26,7 +27,9 @@ def transformer_engine_adam(params: ParamsT, **settings: Any) -> Optimizer:
     parsed = {name: _parse(name, value) for name, value in settings.items()}
     parsed.setdefault("master_weights", True)
     parsed.setdefault("store_param_remainders", not parsed.get("capturable"))
-    return _fused_adam()(params, **parsed)
+    optimizer = _fused_adam()(params, **parsed)
+    guard_engine(optimizer)
+    return optimizer
 
 
 def _parse(name: str, value: object) -> Any:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from lightning_mixedprec._private.devices import own_slices, wrap_where_it_is
+
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, sharing its memory."""
@@ -29,14 +31,8 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def like(reference: Tensor, part: Tensor) -> Tensor:
-    """`part` as this rank's piece of a tensor laid out as `reference` is."""
-    if not isinstance(reference, DTensor):
-        return part
-    spread = DTensor.from_local(
-        part, reference.device_mesh, reference.placements, shape=reference.shape, stride=reference.stride()
-    )
-    # `from_local` moves to the mesh's device, but offloaded shards live on the CPU.
-    return spread if spread.device == part.device or part.is_meta else spread.to(part.device)
+    """`part` as this rank's piece of a tensor laid out as `reference` is. It keeps its device and its memory."""
+    return wrap_where_it_is(reference, part) if isinstance(reference, DTensor) else part
 
 
 def laid_out_as(reference: Tensor, value: Tensor) -> Tensor:
@@ -44,6 +40,7 @@ def laid_out_as(reference: Tensor, value: Tensor) -> Tensor:
 
     A plain `value` must be the same on every rank. This is a collective only between two different DTensor layouts.
     """
+    device = value.device if reference.is_meta else reference.device
     if isinstance(value, DTensor):
         same = (
             isinstance(reference, DTensor)
@@ -52,5 +49,9 @@ def laid_out_as(reference: Tensor, value: Tensor) -> Tensor:
         )
         value = value if same else whole(value)
     if isinstance(reference, DTensor) and not isinstance(value, DTensor):
+        if value.shape == reference.shape and not any(placement.is_partial() for placement in reference.placements):
+            # `distribute_tensor` would first move all of it to the mesh's device.
+            part = value.detach()[own_slices(reference)]
+            return like(reference, part.to(device, copy=True, memory_format=torch.contiguous_format))
         value = distribute_tensor(value.detach(), reference.device_mesh, reference.placements, src_data_rank=None)
-    return value if reference.is_meta else value.to(reference.device)
+    return value if reference.is_meta else value.to(device)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch.overrides import TorchFunctionMode
 
+from lightning_mixedprec._private.devices import AUTOCAST_DEVICE_TYPES
 from lightning_mixedprec.precision.regions import cast_halves
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,7 +43,7 @@ class _FullPrecision:
 
     def __enter__(self) -> None:
         self._entered.append(stack := ExitStack())
-        for device_type in ("cpu", "cuda"):
+        for device_type in AUTOCAST_DEVICE_TYPES:
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         stack.enter_context(_Widen())

@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec._private.trainer import layer_sync_of
-from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.optim.engine_guard import check_kernels_reach, guard_engine
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.safety import find_exposures
 from lightning_mixedprec.planning.names import parameter_names
@@ -79,6 +80,9 @@ def check_callbacks(trainer: Trainer, sharded: bool) -> None:
 
 
 def check_fits_shards(optimizer: Optimizer) -> None:
+    guard_engine(optimizer)
+    with as_setup_error():
+        check_kernels_reach(optimizer)
     shards = [parameter for parameter in parameters_of(optimizer) if isinstance(parameter, DTensor)]
     if shards and isinstance(optimizer, torch.optim.Adafactor):
         raise SetupError(

@@ -40,6 +40,7 @@ def _multi_tensor_adam(_chunk, _flag, lists, *settings):
 @torch.no_grad()
 def _multi_tensor_adam_param_remainder(_chunk, _flag, lists, *settings):
     for grad, weight, exp_avg, exp_avg_sq, remainder in zip(*lists, strict=True):
+        # As in the real kernel, nothing stops this borrow under a zero weight.
         high = weight.view(torch.int16) - (remainder < 0).short()
         master = torch.stack([remainder, high], -1).view(torch.float32).squeeze(-1)
         low, high = _adam(master, grad, exp_avg, exp_avg_sq, *settings)[..., None].view(torch.int16).unbind(-1)
@@ -75,18 +76,25 @@ def _fused_adam():
     ]
     importlib.import_module("torch.distributed._tensor")
     with mock.patch.dict(sys.modules, {module.__name__: module for module in modules}):
+        # Where the library is whole it may have been imported already, over its real kernels.
+        sys.modules.pop(f"{top}.optimizers.fused_adam", None)
         return importlib.import_module(f"{top}.optimizers.fused_adam").FusedAdam
 
 
-class _OnCpu(TorchFunctionMode):
+class _InPlaceOfCuda(TorchFunctionMode):
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
     def __torch_function__(self, function, _types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
         if kwargs.get("device") == "cuda":
-            kwargs["device"] = "cpu"
+            kwargs["device"] = self.device
         return function(*args, **kwargs)
 
 
-def fused_adam(params, **settings):
+def fused_adam(params, kernels_on="cpu", **settings):
+    """With `kernels_on="meta"`, host memory is as foreign to it as it is to the real one."""
     kind = _fused_adam()
-    with _OnCpu():
+    with _InPlaceOfCuda(kernels_on):
         return kind(params, **{"master_weights": True, "store_param_remainders": True, **settings})

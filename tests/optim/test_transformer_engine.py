@@ -1,4 +1,5 @@
 import copy
+import importlib
 from functools import partial
 
 import pytest
@@ -8,9 +9,12 @@ from torch import nn
 from lightning_mixedprec.optim import MasterAdamW, transformer_engine_adam
 from lightning_mixedprec.optim.masters import keeps_master, load_state, master_of, seed_master
 from lightning_mixedprec.optim.safety import find_exposures, unscales_in_fp32
+from tests.device import CUDA
 from tests.optim.cases import BF16, BF16_MOMENTS, FP16, FP32
 from tests.optim.engine_on_cpu import SPEC, fused_adam
 from tests.optim.runs import SETTINGS, assert_close, fit, oracle
+from tests.training import Task, assert_same_training, batches, loader, sharded_trainer
+from tests.training import weights as weights_of
 
 needs_the_class = pytest.mark.skipif(SPEC is None, reason="needs `pip install --no-deps transformer-engine`")
 ENGINES = {
@@ -151,3 +155,41 @@ def test_load_state_dict_alone_takes_its_real_masters_and_leaves_the_stale_ones(
     widened, ours = start(MasterAdamW, FP32, weights)
     ours.load_state_dict(optimizer.state_dict())
     torch.testing.assert_close(train(widened, ours, []), masters, rtol=0, atol=0)
+
+
+def built_by_the_user(params, kernels_on="cpu", **settings):
+    """On a GPU, over the real kernels."""
+    if not CUDA:
+        return fused_adam(params, kernels_on, **settings)
+    kind = importlib.import_module("transformer_engine.pytorch.optimizers").FusedAdam
+    return kind(params, master_weights=True, **settings)
+
+
+class Pruned(Task):
+    def on_train_batch_end(self, *unused):
+        if self.global_step == 2:
+            self.model.stem.weight.data.mul_(0)  # leaves zeros of both signs, and no mark of the edit
+
+
+def _train_pruned(make, **settings):
+    module = Pruned(optimizer=partial(make, **SETTINGS, **settings))
+    sharded_trainer("bf16-true").fit(module, loader(batches(4)))
+    return {"stem": weights_of(module)["model.stem.weight"].float()}
+
+
+@needs_the_class
+@pytest.mark.parametrize("remainders", [True, False])
+def test_a_zeroed_weight_goes_on_from_zero(pool, remainders):
+    results = pool.run(_train_pruned, built_by_the_user, store_param_remainders=remainders)
+    assert_same_training(results, pool.run(_train_pruned, MasterAdamW)[0], {"stem": 0}, share=0.05)
+
+
+def _train_offloaded():
+    module = Task(optimizer=partial(built_by_the_user, kernels_on="meta"))
+    with pytest.raises(ValueError, match="FusedAdam has kernels only for the GPU.*cpu_offload.*MasterAdamW"):
+        sharded_trainer("bf16-true", {"cpu_offload": True}).fit(module, loader(batches(1)))
+
+
+@needs_the_class
+def test_offload_is_refused_before_a_gpu_kernel_gets_host_memory(alone):
+    alone.run(_train_offloaded)

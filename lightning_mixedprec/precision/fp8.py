@@ -2,10 +2,17 @@
 
 No module is swapped: a layer keeps its class, its name and its fp32 weight, and only its `forward` changes. So the
 plan, the guard, checkpoints and export see the same model as under bf16.
+
+Note [Delayed scaling]
+    Transformer Engine all-reduces the maxima of all layers as one tensor. Left alone, it lists a layer at its first
+    call, and reduces whenever an outermost `autocast` ends and in the backward pass of whichever layer ran first. All
+    three depend on which layers a rank runs, and an expert may be idle. So we list every layer at set-up, and reduce
+    twice in each training step and nowhere else.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -43,6 +50,9 @@ class Fp8:
     def context(self) -> AbstractContextManager[None]:
         """Surrounds a step method."""
         return nullcontext()
+
+    def end_backward(self) -> None:
+        """Finish the last step's scaling, on every rank. The next step or `state_dict` does, if nobody has."""
 
     def checkpoint(self, function: Forward, *args: Any) -> Any:
         """Activation checkpointing whose second run scales as the first did."""
@@ -104,6 +114,20 @@ class _Torchao(Fp8):
         return output if bias is None else output + bias
 
 
+class _Reusable(AbstractContextManager[None]):
+    """A new context at each entry: with `retain_graph`, a block is recomputed more than once."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._make = make
+
+    def __enter__(self) -> None:
+        self._entered = self._make()
+        self._entered.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entered.__exit__(*exception)
+
+
 class _Engine(Fp8):
     _RECIPES = {
         "tensorwise": "Float8CurrentScaling",
@@ -111,14 +135,27 @@ class _Engine(Fp8):
         "mxfp8": "MXFP8BlockScaling",
         "blockwise": "Float8BlockScaling",
     }
+    # Kinds of recipe that need more of a GPU than plain FP8 does.
+    _SUPPORT = {
+        "mxfp8": "is_mxfp8_available",
+        "float8_block_scaling": "is_fp8_block_scaling_available",
+        "nvfp4": "is_nvfp4_available",
+    }
 
     def __init__(self, recipe: Any) -> None:
         self._engine: Any = import_module("transformer_engine.pytorch")
         recipes = import_module("transformer_engine.common.recipe")
         self._recipe = getattr(recipes, self._RECIPES[recipe])() if isinstance(recipe, str) else recipe
+        for kind, query in self._SUPPORT.items():
+            if getattr(self._recipe, kind)() and not (answer := getattr(self._engine, query)(return_reason=True))[0]:
+                raise ValueError(
+                    f"Transformer Engine cannot run {type(self._recipe).__name__} here: {answer[1].rstrip('.')}. "
+                    'Use fp8_recipe="tensorwise" or "delayed".'
+                )
         self.multiple = 32 if self._recipe.mxfp8() else 128 if self._recipe.float8_block_scaling() else 16
         self._layers: dict[str, nn.Module] = {}
-        self._inside = False
+        self._scales = fp8_engine.GlobalScales()
+        self._inside = self._backward_pending = False
 
     def install(self, root: nn.Module, plan: Plan) -> None:
         super().install(root, plan)
@@ -127,9 +164,13 @@ class _Engine(Fp8):
             if is_engine_layer(module):
                 self._layers[path] = module
                 override_forward(module, self._own_layer, path in chosen)
+        if self._recipe.delayed():
+            with self._enabled():
+                for path in sorted(chosen & self._layers.keys()):
+                    self._scales.enlist(self._layers[path])
 
     def _own_layer(self, forward: Forward, in_fp8: bool, /, *args: Any, **kwargs: Any) -> Any:
-        with self.context() if in_fp8 else self._engine.autocast(enabled=False, recipe=self._recipe):
+        with self._enabled() if in_fp8 else self._engine.autocast(enabled=False, recipe=self._recipe):
             return forward(*args, **kwargs)
 
     def _linear_for(self, module: Any, path: str, plan: Plan) -> Linear:
@@ -142,29 +183,49 @@ class _Engine(Fp8):
         def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             if isinstance(weight, DTensor):
                 raise ValueError(f'{path} is tensor-parallel, which in FP8 needs fp8_backend="torchao".')
-            with self.context():
+            with self._enabled():
                 return fp8_engine.call_with(layer, inputs, weight.contiguous(), bias)
 
         return linear
 
     @contextmanager
     def context(self) -> Iterator[None]:
-        # Delayed scaling moves every layer's scale when the outermost context ends, so a step has only one.
+        """See Note [Delayed scaling]."""
+        self.end_backward()
+        with self._enabled():
+            yield
+        self._scales.update(forward=True)
+        self._backward_pending = True
+
+    def end_backward(self) -> None:
+        if self._backward_pending:
+            self._backward_pending = False
+            self._scales.update(forward=False)
+
+    @contextmanager
+    def _enabled(self) -> Iterator[None]:
         if self._inside:
             yield
             return
         self._inside = True
         try:
-            with self._engine.autocast(enabled=True, recipe=self._recipe):
-                yield
+            # An `autocast` inside another reduces nothing, and neither does one that is off.
+            with self._engine.autocast(enabled=False, recipe=self._recipe):
+                self._scales.claim_backward_update()
+                with self._engine.autocast(enabled=True, recipe=self._recipe):
+                    yield
         finally:
             self._inside = False
 
     def checkpoint(self, function: Forward, *args: Any) -> Any:
-        with self.context():
-            return self._engine.checkpoint(function, *args, use_reentrant=False)
+        second_run = _Reusable(partial(self._engine.autocast, enabled=False, recipe=self._recipe))
+        with self._enabled():
+            return self._engine.checkpoint(
+                function, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), second_run)
+            )
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        self.end_backward()
         return {path: state for path, layer in self._layers.items() if (state := fp8_engine.scaling_state(layer))}
 
     def load_state_dict(self, state: Mapping[str, dict[str, Tensor]]) -> None:

@@ -58,7 +58,18 @@ def dump_metadata(items: Mapping[str, "Stored"], paths: Mapping[str, Sequence[st
             index = dcp.MetadataIndex(key, None if item.dtype is None else chunk.offsets)
             places[index] = _StorageInfo(chunk.file, chunk.start, chunk.length)
     nesting = {key: tuple(path) for key, path in paths.items()}
-    return pickle.dumps(dcp.Metadata(entries, nesting, places, dcp.StorageMeta(), CURRENT_DCP_VERSION), protocol=4)
+    data = io.BytesIO()
+    _MetadataPickler(data, 4).dump(dcp.Metadata(entries, nesting, places, dcp.StorageMeta(), CURRENT_DCP_VERSION))
+    return data.getvalue()
+
+
+class _MetadataPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value).__name__ != "TensorProperties":
+            return NotImplemented
+        # Torch 2.15 added a sixth field, which is optional to it and unreadable to earlier releases.
+        build, arguments, state, *_ = value.__reduce_ex__(4)
+        return build, arguments, state[:5]
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-from torchao.float8.float8_linear import matmul_with_hp_or_float8_args
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training, float8_linear
+
+from lightning_mixedprec._private.versions import require, require_parameters
 
 
 def make_matmul(recipe: Any, emulate: bool) -> Callable[[Tensor, Tensor], Tensor]:
@@ -17,9 +18,13 @@ def make_matmul(recipe: Any, emulate: bool) -> Callable[[Tensor, Tensor], Tensor
             "FSDP2Strategy gathers weights in bf16. Leave enable_fsdp_float8_all_gather out of fp8_recipe."
         )
     config = replace(config, emulate=config.emulate or emulate)
-    settings = convert_to_float8_training(nn.Linear(16, 16, device="meta"), config=config).linear_mm_config
+    layer = convert_to_float8_training(nn.Linear(16, 16, device="meta"), config=config)
+    require(layer, "linear_mm_config")
+    require(float8_linear, "matmul_with_hp_or_float8_args")
+    function, settings = float8_linear.matmul_with_hp_or_float8_args, layer.linear_mm_config
+    require_parameters(function.forward, "ctx", "input_hp", "weight_hp_t", "linear_mm_config", "config")
 
     def matmul(inputs: Tensor, weight: Tensor) -> Tensor:
-        return matmul_with_hp_or_float8_args.apply(inputs, weight.t(), settings, config)
+        return function.apply(inputs, weight.t(), settings, config)
 
     return matmul

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_mixedprec._private.versions import require
+
 
 def from_config(kind: Any, config: Any, **kwargs: Any) -> nn.Module:
     with torch.device("meta"):
@@ -22,6 +24,7 @@ def instead_of_loading(build: Callable[..., nn.Module]) -> Iterator[None]:
         return
     from transformers import PreTrainedModel as base
 
+    require(base, "from_pretrained", "_from_config")
     original, base.from_pretrained = vars(base)["from_pretrained"], classmethod(build)
     try:
         yield

@@ -5,11 +5,35 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from lightning_mixedprec._private.versions import require, require_parameters, warn_if_untested
 
 # Takes the model, its files, a state dict that was given instead, and transformers' own loader of state dicts.
 Loader = Callable[[Any, list[str], Mapping[str, Tensor] | None, Callable[[Mapping[str, Tensor]], Any]], Any]
 _PATCHING = threading.RLock()
+
+
+def _check_transformers() -> None:
+    from transformers import PreTrainedModel, initialization, modeling_utils
+
+    warn_if_untested("transformers")
+    require(PreTrainedModel, "_load_pretrained_model")
+    require_parameters(
+        PreTrainedModel._load_pretrained_model,
+        "model",
+        "state_dict",
+        "checkpoint_files",
+        "load_config",
+        "expected_keys",
+    )
+    require(modeling_utils, "load_state_dict", "LoadStateDictConfig")
+    require(modeling_utils.LoadStateDictConfig, "hf_quantizer")
+    # No class declares the mark on a loaded tensor, so only a trial shows that it is still read.
+    install_loaded(holder := nn.Module(), "loaded", torch.ones(1, device="cpu"))
+    if not initialization.zeros_(holder.loaded).item():
+        require(initialization, "_is_hf_initialized")
 
 
 @contextmanager
@@ -28,6 +52,7 @@ def loading_through(loader: Loader) -> Iterator[None]:
         return loader(model, checkpoint_files or [], state_dict, stock)
 
     with _PATCHING:
+        _check_transformers()
         original = PreTrainedModel._load_pretrained_model
         PreTrainedModel._load_pretrained_model = staticmethod(load)
         try:

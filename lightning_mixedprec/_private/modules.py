@@ -21,11 +21,18 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value if unchanged else _pytree.tree_unflatten(mapped, structure)
 
 
-def allow_compilations(blocks: int) -> None:
-    """Blocks share one code object, and past its limit dynamo would run those that differ without compiling them."""
-    from torch._dynamo import config
+def allow_compilations(blocks: int) -> int:
+    """Blocks share one code object, and past its limit dynamo would run those that differ without compiling them.
 
-    config.recompile_limit = max(config.recompile_limit, 8 + 2 * blocks)
+    Returns the limit to put back.
+    """
+    before = torch._dynamo.config.recompile_limit
+    limit_compilations(max(before, 8 + 2 * blocks))
+    return before
+
+
+def limit_compilations(limit: int) -> None:
+    torch._dynamo.config.recompile_limit = limit
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -4,20 +4,30 @@ Note [Whole semantics]
     On a DTensor `w.norm().item()` is one rank's part, `w[0].zero_()` changes a temporary copy, `w.normal_()` can draw
     the same numbers on every rank, and `torch.save` writes one shard, all without a word. A DTensor cannot be
     subclassed without losing torch's fused paths, so these methods are replaced on the class. They differ from
-    torch's only for tensors on the mesh of a live sharded model, and not inside an optimizer's step.
+    torch's only for our shards and what is computed from them, and not inside an optimizer's step. They stay for good:
+    a value can outlive its model, and torch's caches keep its mesh alive, so nothing tells when the last one is gone.
+
+Note [Our meshes]
+    A computed value shows where it came from only by its mesh. Torch takes that from a cache, which hands back the
+    first of all equal meshes that it met. So shards lie on a copy of the mesh that is equal, and so mixes with the
+    user's, but hashes differently, which keeps the two apart in every cache. The result of an operation on both may
+    lie on either. From the first such operation on, both count as ours.
 """
 
+import copy
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from dataclasses import dataclass, field
+from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -27,7 +37,20 @@ from lightning_mixedprec.planning.layout import laid_out_as, local, whole
 
 Meet = Callable[[str], None]
 
-_MEETINGS: dict[DeviceMesh, weakref.WeakMethod[Meet]] = {}
+
+@dataclass
+class _Meeting:
+    """Any of these makes the same collective, so ranks need not agree on which models have been collected."""
+
+    models: list[weakref.WeakMethod[Meet]] = field(default_factory=list)
+    without_model: Meet | None = None
+
+    def __call__(self, activity: str) -> None:
+        if meet := next(filter(None, (model() for model in self.models)), self.without_model):
+            meet(activity)
+
+
+_MEETINGS: dict[DeviceMesh, _Meeting] = {}
 
 
 class _Switch(threading.local):
@@ -37,13 +60,47 @@ class _Switch(threading.local):
 _switch = _Switch()
 
 
-def give_whole_semantics(meshes: set[DeviceMesh], meet: Meet) -> None:
-    """`meet` raises unless all ranks have come; it precedes each gather. It is held weakly."""
-    if not _MEETINGS:
-        for replacement, names in _REPLACEMENTS.items():
-            for name in names.split():
-                setattr(DTensor, name, _dispatching(getattr(DTensor, name), replacement, name))
-    _MEETINGS.update(dict.fromkeys(meshes, weakref.WeakMethod(meet)))
+def set_apart(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh to shard on. See Note [Our meshes]."""
+    ours = copy.copy(mesh)
+    ours._hash = hash((hash(mesh), 1))
+    if hash(ours) == hash(mesh):
+        raise RuntimeError(f"torch {torch.__version__} no longer has DeviceMesh._hash. Install an earlier release.")
+    _patch_dtensor()
+    _MEETINGS.setdefault(ours, _Meeting())
+    return ours
+
+
+def give_whole_semantics(meshes: set[DeviceMesh], meet: Meet, without_model: Meet | None = None) -> None:
+    """`meet` raises unless all ranks have come; it precedes each gather.
+
+    It is a model's method and is held weakly. The latest one that is alive is used, or else `without_model`.
+    """
+    _patch_dtensor()
+    for mesh in meshes:
+        meeting = _MEETINGS.setdefault(mesh, _Meeting())
+        others = [model for model in meeting.models if model() not in (None, meet)]
+        meeting.models = [weakref.WeakMethod(meet), *others]
+        meeting.without_model = without_model or meeting.without_model
+
+
+@cache
+def _patch_dtensor() -> None:
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    propagate = propagator._propagate_tensor_meta_non_cached
+
+    def noting_mixed_meshes(schema: Any) -> Any:
+        """Torch calls this once for each kind of operation that its caches lack."""
+        leaves = tree_leaves((schema.args_schema, schema.kwargs_schema))
+        meshes = {leaf.mesh for leaf in leaves if isinstance(leaf, DTensorSpec)}
+        for ours in meshes & _MEETINGS.keys():
+            _MEETINGS.update({mesh: _MEETINGS[ours] for mesh in meshes if mesh == ours})
+        return propagate(schema)
+
+    vars(propagator)["_propagate_tensor_meta_non_cached"] = noting_mixed_meshes
+    for replacement, names in _REPLACEMENTS.items():
+        for name in names.split():
+            setattr(DTensor, name, _dispatching(getattr(DTensor, name), replacement, name))
 
 
 @contextmanager
@@ -67,8 +124,8 @@ def _dispatching(original: Any, replacement: Any, name: str) -> Any:
     def method(tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _switch.native:
             return original(tensor, *args, **kwargs)
-        meet = _MEETINGS.get(tensor.device_mesh, lambda: None)()
-        if meet is None or all(placement.is_replicate() for placement in tensor.placements):
+        meet = _MEETINGS.get(tensor.device_mesh)
+        if meet is None or not meet.models or all(placement.is_replicate() for placement in tensor.placements):
             return original(tensor, *args, **kwargs)
 
         def gather() -> Tensor:

@@ -3,9 +3,22 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+
+def device_for(module: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
+    """Where a call computes. It is not known ahead: Lightning's teardown, or the user, moves a model that is whole."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return value.device
+    for tensor in chain(module.parameters(), module.buffers()) if module is not None else ():
+        return torch.device(tensor.device_mesh.device_type) if isinstance(tensor, DTensor) else tensor.device
+    return torch.device("cpu")
 
 
 def computing_in(dtype: torch.dtype | None, device_type: str) -> AbstractContextManager[Any]:

@@ -1,12 +1,14 @@
 """Bringing tensors into their storage dtype, and keeping what that rounds away until an optimizer can hold it."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_mixedprec._private.modules import map_tensors
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.masters import keeps_master, master_of, seed_master
 from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, holds_exactly
@@ -101,8 +103,10 @@ def exact_values(parameter: Tensor, seed: Tensor, rounded_to: torch.dtype) -> Te
 
 
 def harvest_seeds(seeds: dict[str, Tensor], names: Mapping[Tensor, str], optimizers: Iterable[Optimizer]) -> None:
-    """Save the masters of optimizers that a new `fit` is about to replace."""
+    """Save the masters of optimizers that a new `fit` or a new layout is about to drop."""
     for optimizer in optimizers:
         for parameter in parameters_of(optimizer):
             if parameter in names and optimizer.state.get(parameter) and keeps_master(optimizer, parameter):
-                seeds.setdefault(names[parameter], master_of(parameter, optimizer.state[parameter]))
+                # Lightning's teardown moves both to the CPU, and the user may have moved the weight alone since.
+                state = map_tensors(partial(Tensor.to, device=parameter.device), optimizer.state[parameter])
+                seeds.setdefault(names[parameter], master_of(parameter, state))

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec._private.distributed import report_device
 from lightning_mixedprec._private.modules import carry_over
+from lightning_mixedprec._private.whole_semantics import give_whole_semantics, set_apart
 from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.layout import whole
 from lightning_mixedprec.planning.matching import Matcher
@@ -21,14 +24,15 @@ from lightning_mixedprec.planning.settings import Settings
 from lightning_mixedprec.precision.fp8 import Fp8
 from lightning_mixedprec.precision.overrides import remove_overrides
 from lightning_mixedprec.precision.regions import install_regions
-from lightning_mixedprec.precision.storage import store_buffers
+from lightning_mixedprec.precision.storage import harvest_seeds, store_buffers
 from lightning_mixedprec.strategy.activation_checkpointing import apply_activation_checkpointing, checkpoint_targets
 from lightning_mixedprec.strategy.buffers import BufferSync, move_buffers, move_other_state
 from lightning_mixedprec.strategy.compile import apply_compile, share_compiled_code
 from lightning_mixedprec.strategy.experts import install_expert_averaging
 from lightning_mixedprec.strategy.filling import fill_blanks
-from lightning_mixedprec.strategy.gates import DirectCalls, install_autocast_gates, install_session_gates
+from lightning_mixedprec.strategy.gates import DirectCalls, disown_gates, install_autocast_gates, install_session_gates
 from lightning_mixedprec.strategy.leaving import install_exits
+from lightning_mixedprec.strategy.meeting import meet_without_model
 from lightning_mixedprec.strategy.mesh import Meshes
 from lightning_mixedprec.strategy.own_layout import NO_LAYOUT, OwnLayout
 from lightning_mixedprec.strategy.prefetch import apply_prefetch
@@ -43,6 +47,12 @@ from lightning_mixedprec.strategy.sharding import (
 )
 
 _ATTRIBUTE = "_mixedprec_applied"
+# A released model's masters, whole and on the CPU, wait here for its next layout. The model itself stays ordinary.
+_MASTERS: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
+
+
+def take_masters(root: nn.Module) -> dict[str, Tensor]:
+    return _MASTERS.pop(root, {})
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class Applied:
         self.direct_calls: DirectCalls | None = None
         self.buffers: BufferSync | None = None
         self.optimizers: list[Optimizer] = []  # of the latest fit
+        self._side_group = side_group
         self._undo: list[Callable[[], Any]] = []
         device, meshes = recipe.device, recipe.meshes
 
@@ -78,6 +89,7 @@ class Applied:
             check_same_model(plan, side_group)
         checkpointed = checkpoint_targets(root, plan, recipe.activation_checkpointing)
         remove_overrides(root)
+        disown_gates(root)
         fp8.install(root, plan)
         install_expert_averaging(root, recipe.own, meshes)
         install_regions(root, plan, device.type)
@@ -92,7 +104,8 @@ class Applied:
             place_whole(root, plan, device, placed)
         else:
             options = {"reshard_after_forward": recipe.reshard_after_forward, "cpu_offload": recipe.cpu_offload}
-            shard(root, plan, meshes, device, placed, own=recipe.own, **options)  # type: ignore[arg-type]
+            ours = replace(meshes, data=set_apart(meshes.data))
+            shard(root, plan, ours, device, placed, own=recipe.own, **options)  # type: ignore[arg-type]
             apply_prefetch(root, plan, recipe.prefetch)
         self.replaced, self.seeds = placed.replaced, placed.seeds
         redirect_attributes(root.modules(), self.replaced)
@@ -101,7 +114,7 @@ class Applied:
         report_device(root, device)
 
         if meshes is None:
-            self.direct_calls = install_autocast_gates(root, plan, device.type)
+            self.direct_calls = install_autocast_gates(root, plan)
         else:
             self.buffers = BufferSync(root)
             self.buffers.at_start()
@@ -113,6 +126,14 @@ class Applied:
             share_compiled_code(root, plan)
         self.names = parameter_names(root)
         vars(root)[_ATTRIBUTE] = self
+        self.claim_meshes()
+
+    def claim_meshes(self) -> None:
+        """Of all models on a mesh, the one that runs must be the one that meets the other ranks."""
+        if self.session is not None:
+            meshes = {p.device_mesh for p in self.names if isinstance(p, DTensor)}
+            later = meet_without_model(self._side_group, self.recipe.device, self.session.patience)
+            give_whole_semantics(meshes, self.session.meet, later)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model starts afresh."""
@@ -167,8 +188,11 @@ class Applied:
 
         Returns the new parameter for each old one.
         """
+        harvest_seeds(self.seeds, self.names, self.optimizers)
+        _MASTERS[self.root] = {name: whole(seed).cpu() for name, seed in self.seeds.items()}
         del vars(self.root)[_ATTRIBUTE]
         remove_overrides(self.root)
+        disown_gates(self.root)
         for undo in self._undo:
             undo()
         now: dict[Tensor, Tensor] = {}

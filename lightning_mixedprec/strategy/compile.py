@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_mixedprec._private.modules import allow_compilations
+from lightning_mixedprec._private.modules import allow_compilations, limit_compilations
 from lightning_mixedprec.planning.names import modules_by_path
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.values import parse_bool, parse_fields
@@ -33,11 +33,28 @@ def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any]) -> No
     if not plan.blocks:
         raise ValueError('compile_blocks found no blocks in this model. Name them, such as blocks=["EncoderLayer"].')
     modules = modules_by_path(root)
-    allow_compilations(len(plan.blocks))
     # One compiled function for all, so that blocks which are alike share their code.
-    compiled = torch.compile(_call, **options)
+    compiled = _Compiled(dict(options), len(plan.blocks))
     for block in dict.fromkeys(modules[path] for path in plan.blocks):
         override_forward(block, compiled)
+
+
+class _Compiled:
+    def __init__(self, options: dict[str, Any], blocks: int) -> None:
+        self._options, self._blocks = options, blocks
+        self._function = torch.compile(_call, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Compiled, (self._options, self._blocks)
+
+    def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        before = allow_compilations(self._blocks)
+        try:
+            return self._function(forward, *args, **kwargs)
+        finally:
+            limit_compilations(before)
 
 
 def share_compiled_code(root: nn.Module, plan: Plan) -> None:

@@ -1,0 +1,21 @@
+"""Where ranks meet before they gather a shard whose model is gone."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_mixedprec.strategy.lockstep import Lockstep, Word
+
+
+class _NoModel:
+    def describe(self, code: int) -> str:
+        return "running a sharded model"
+
+
+def meet_without_model(side_group: Any, device: torch.device, patience: timedelta) -> Callable[[str], None]:
+    """As `Session.meet`, but it keeps no model alive."""
+    lockstep = Lockstep(_NoModel(), side_group, device)  # type: ignore[arg-type]
+    return partial(lockstep.insist_outside_steps, patience, word=Word.MEETING)

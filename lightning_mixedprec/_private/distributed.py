@@ -1,8 +1,8 @@
 """Private helpers of Lightning and torch for starting processes and talking between them."""
 
 import signal
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -22,12 +22,26 @@ init_process_group = _init_dist_connection
 reduce_tensor = _sync_ddp_if_available
 
 
-def default_store() -> dist.Store:
-    return distributed_c10d._get_default_store()
+@contextmanager
+def naming_gloo_interface() -> Iterator[None]:
+    """Surrounds the making of a group. Gloo finds its own address, and may fail where NCCL works."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise RuntimeError(
+            "The ranks could not connect over gloo, which FSDP2Strategy uses between hosts, also beside NCCL. Gloo "
+            "ignores NCCL_SOCKET_IFNAME and takes the address of the host's name, which may be a loopback address.\n"
+            "On every node, set GLOO_SOCKET_IFNAME to a network interface that the other nodes can reach, as in "
+            f"GLOO_SOCKET_IFNAME=eth0; `ip addr` lists them.\nThe error was: {error}"
+        ) from error
 
 
-def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    distributed_c10d._set_pg_timeout(timeout, group)
+def new_host_group(timeout: timedelta | None) -> dist.ProcessGroup:
+    # Torch's fake backend plays one rank of many, and has no peers for gloo to connect to.
+    with naming_gloo_interface():
+        return dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo", timeout=timeout)
 
 
 def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
@@ -67,12 +81,6 @@ def set_launcher(strategy: Any, start_method: str) -> None:
         strategy._launcher = _ReturningLauncher(strategy, start_method=start_method)  # type: ignore[arg-type]
     elif not environment.creates_processes_externally:
         strategy._launcher = _SubprocessScriptLauncher(environment, strategy.num_processes, strategy.num_nodes)
-
-
-def abort_groups() -> None:
-    """Give up NCCL's pending collectives, which would keep this process from exiting."""
-    with suppress(RuntimeError):
-        distributed_c10d._abort_process_group()
 
 
 def report_device(root: torch.nn.Module, device: torch.device) -> None:

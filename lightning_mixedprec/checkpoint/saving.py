@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_mixedprec._private.distributed import new_host_group
 from lightning_mixedprec.checkpoint import atomic, full, links, sharded
 from lightning_mixedprec.checkpoint.memory import Staging
 from lightning_mixedprec.checkpoint.place import Place
@@ -48,7 +49,7 @@ class Saver:
             self.wait()
         if self._worker is None:
             # Collectives of two threads on one group would interleave differently on each rank.
-            self._team = Team(dist.new_group(backend="gloo", timeout=timeout) if team.size > 1 else None)
+            self._team = Team(new_host_group(timeout) if team.size > 1 else None)
             self._worker = ThreadPoolExecutor(1, "checkpoint")
             self._stagings = [Staging() for _ in range(_SAVES_IN_FLIGHT)]
         target = _agreed(path, team)

@@ -40,8 +40,3 @@ def advice_for(error: BaseException, sharded: bool) -> str | None:
 
 def _is_ours(error: BaseException) -> bool:
     return "FSDP2Strategy(" in str(error) or "The error was: " in str(error)
-
-
-def is_lost_contact(error: BaseException) -> bool:
-    pattern = r"Timed out|timed out|Connection (closed|reset)|pair closure|Broken pipe|NCCL"
-    return isinstance(error, RuntimeError) and re.search(pattern, str(error)) is not None

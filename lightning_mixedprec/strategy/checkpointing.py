@@ -1,6 +1,7 @@
 """Lightning's checkpoint hooks, passed on to the `checkpoint` package."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -29,6 +30,8 @@ from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choice
 
+SAVING = "saving a checkpoint"
+
 
 class CheckpointingStrategy(ParallelStrategy):
     """The checkpoint half of `FSDP2Strategy`."""
@@ -46,6 +49,8 @@ class CheckpointingStrategy(ParallelStrategy):
         def plan(self) -> Plan | None: ...
 
         def prepare_model(self) -> None: ...
+
+        def _collective(self, activity: str | None, poll: bool = False) -> AbstractContextManager[None]: ...
 
     def __init__(
         self,
@@ -91,6 +96,10 @@ class CheckpointingStrategy(ParallelStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
         if storage_options is not None and not self._has_own_io():
             raise SetupError("storage_options is only for a CheckpointIO plugin. Configure fsspec itself instead.")
+        with self._collective(SAVING, poll=True):
+            self._save(checkpoint, filepath, storage_options)
+
+    def _save(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any) -> None:
         team = self._team()
         checkpoint = self._with_record(checkpoint, team)
         if self._has_own_io():
@@ -117,6 +126,10 @@ class CheckpointingStrategy(ParallelStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
+        with self._collective("loading a checkpoint", poll=True):
+            return self._load(checkpoint_path, weights_only)
+
+    def _load(self, checkpoint_path: _PATH, weights_only: bool | None) -> dict[str, Any]:
         self._saver.wait()
         team, fitting = self._team(), self._trainer.state.fn == TrainerFn.FITTING
         if self._has_own_io():

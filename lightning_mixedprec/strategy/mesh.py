@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from lightning_mixedprec._private.distributed import new_host_group
 from lightning_mixedprec._private.own_sharding import merged_mesh
 from lightning_mixedprec.planning.settings import MeshShape
 from lightning_mixedprec.planning.values import is_unset, parse_count
@@ -149,8 +150,7 @@ def side_group(timeout: timedelta) -> dist.ProcessGroup:
     """A group over all ranks' hosts, for agreements that need not wait for the device."""
     made = _made()
     if "side" not in made:
-        # Torch's fake backend plays one rank of many, and has no peers for gloo to connect to.
-        made["side"] = dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo", timeout=timeout)
+        made["side"] = new_host_group(timeout)
     return made["side"]
 
 

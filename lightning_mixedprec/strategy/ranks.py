@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -21,11 +21,11 @@ from lightning_mixedprec._private.trainer import set_device_mesh
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.planning.settings import MeshShape
 from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choice, parse_count, parse_duration
-from lightning_mixedprec.strategy.advice import is_lost_contact
 from lightning_mixedprec.strategy.checkpointing import CheckpointingStrategy
-from lightning_mixedprec.strategy.failures import FailureRelay
 from lightning_mixedprec.strategy.mesh import Meshes, MeshRequest, make_meshes, side_group
 from lightning_mixedprec.strategy.own_layout import mentions_mesh
+from lightning_mixedprec.strategy.roll_call import RollCall
+from lightning_mixedprec.strategy.watchdog import Watchdog
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 
@@ -65,7 +65,8 @@ class RanksStrategy(CheckpointingStrategy):
         self.num_nodes = 1
         self.meshes: Meshes | None = None
         self._cpu_group: dist.ProcessGroup | None = None
-        self._relay: FailureRelay | None = None
+        self._roll_call: RollCall | None = None
+        self._watchdog: Watchdog | None = None
 
     @property
     @override
@@ -127,9 +128,10 @@ class RanksStrategy(CheckpointingStrategy):
     @override
     def setup_environment(self) -> None:
         super().setup_environment()
+        self._forget_run()  # one whose own clean-up raised
         self.set_world_ranks()
         if not self.mesh_shape.sharded:
-            self.meshes = self._cpu_group = None
+            self.meshes = self._cpu_group = self._roll_call = None
             return
         device, timeout = self.root_device, self.timeout or _DEFAULT_TIMEOUT
         if device.type not in ("cpu", "cuda"):
@@ -141,7 +143,8 @@ class RanksStrategy(CheckpointingStrategy):
         backend = self.process_group_backend or (on_cuda if device.type == "cuda" else "gloo")
         assert self.cluster_environment is not None and self.lightning_module is not None
         device_id = device if backend == "nccl" else None
-        private.init_process_group(self.cluster_environment, backend, timeout=timeout, device_id=device_id)
+        with private.naming_gloo_interface():
+            private.init_process_group(self.cluster_environment, backend, timeout=timeout, device_id=device_id)
         if dist.get_world_size() != self.world_size:
             raise SetupError(
                 f"The process group has {dist.get_world_size()} ranks, but devices times num_nodes is "
@@ -149,30 +152,31 @@ class RanksStrategy(CheckpointingStrategy):
             )
         with as_setup_error():
             self.meshes, self._cpu_group = make_meshes(self._mesh_request, device.type), side_group(timeout)
-        groups = [dist.group.WORLD, self._cpu_group, *self.meshes.groups]
+        groups: list[Any] = [dist.group.WORLD, self._cpu_group, *self.meshes.groups]
         # A mesh makes its groups with the backend's own time-out, which for NCCL is a third of ours.
         for group in groups if self.timeout or "nccl" in backend else ():
-            private.set_timeout(group, timeout)  # type: ignore[arg-type]
-        self._relay = FailureRelay(groups)  # type: ignore[arg-type]
+            if any(name in dist.get_backend(group) for name in ("gloo", "nccl")):  # others cannot change theirs
+                group.set_timeout(timeout)
+        self._roll_call = RollCall.of(self._cpu_group, device)
+        self._watchdog = self._roll_call.begin_run(groups, device)
         set_device_mesh(self.lightning_module, self.meshes.whole)
 
-    def _collective(self) -> AbstractContextManager[None]:
-        """Surrounds each collective that Lightning or the user asks the strategy for."""
-        return self._naming_lost_contact("a collective outside the model")
-
     @contextmanager
-    def _naming_lost_contact(self, activity: Any) -> Iterator[None]:
-        try:
+    def _collective(self, activity: str | None, poll: bool = False) -> Iterator[None]:
+        """Surrounds each collective that Lightning or the user asks for. One among some ranks has no `activity`."""
+        if (roll_call := self._roll_call) is None or not self._connected:
             yield
-        except RuntimeError as error:
-            if self._relay is None or not is_lost_contact(error) or error.__cause__ is not None:
-                raise
-            cause = self._relay.first_failure() or (
-                "Another rank has died, or is running other blocks or collectives than this one. Every rank must run "
-                "the same blocks in the same order; see FSDP2Strategy(blocks=..., timeout=...)."
-            )
-            doing = activity() if callable(activity) else activity
-            raise RuntimeError(f"Rank {self.global_rank} lost contact with the others at {doing}. {cause}") from error
+            return
+        with roll_call.naming_lost_contact():
+            if activity is not None:
+                roll_call.poll(activity) if poll else roll_call.announce(activity)
+            try:
+                yield
+            finally:
+                roll_call.check()  # an aborted collective returns garbage
+
+    def _naming_lost_contact(self) -> AbstractContextManager[None]:
+        return self._roll_call.naming_lost_contact() if self._roll_call else nullcontext()
 
     @property
     def _connected(self) -> bool:
@@ -181,14 +185,14 @@ class RanksStrategy(CheckpointingStrategy):
     @override
     def barrier(self, name: str | None = None) -> None:
         if self._connected:
-            with self._collective():
+            with self._collective("waiting at a barrier"):
                 dist.barrier(device_ids=[self.root_device.index] if "nccl" in dist.get_backend() else None)
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         box = [obj]
         if self._connected:
-            with self._collective():
+            with self._collective(f"broadcasting an object from rank {src}"):
                 dist.broadcast_object_list(box, src)
         return box[0]
 
@@ -196,7 +200,7 @@ class RanksStrategy(CheckpointingStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not (self._connected and isinstance(tensor, Tensor)):
             return tensor
-        with self._collective():
+        with self._collective(_if_all_ranks(group, "reducing a value, as self.log(sync_dist=True) does")):
             value = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             return private.reduce_tensor(value.to(self.root_device), group, reduce_op=reduce_op)
 
@@ -204,15 +208,31 @@ class RanksStrategy(CheckpointingStrategy):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not self._connected:
             return tensor
-        with self._collective():
+        with self._collective(_if_all_ranks(group, "calling all_gather")):
             return super().all_gather(tensor, group, sync_grads)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        relay, self._relay = self._relay, None
-        if relay is None or not self._connected or not isinstance(exception, Exception):
+        if (watchdog := self._watchdog) is None:
             return
-        # NCCL cannot be hung up on, so processes that Lightning started would wait for their time-out.
-        if not relay.report(exception) and dist.get_backend() != "gloo":
-            private.kill_launched_processes(self)
-            private.abort_groups()
+        try:
+            if not isinstance(exception, Exception):
+                watchdog.leave()
+            elif not watchdog.fail(exception) and self.root_device.type == "cuda":
+                private.kill_launched_processes(self)  # they may be blocked where no abort reaches
+        finally:
+            self._forget_run()
+
+    def _finish_run(self) -> None:
+        if self._roll_call and self._watchdog and self._connected:
+            self._roll_call.finish_run()  # if it raises, Lightning calls `on_exception`
+        self._forget_run()
+
+    def _forget_run(self) -> None:
+        watchdog, self._watchdog = self._watchdog, None
+        if self._roll_call and watchdog:
+            self._roll_call.forget_run(watchdog)
+
+
+def _if_all_ranks(group: Any, activity: str) -> str | None:
+    return activity if group is None or group is dist.group.WORLD else None

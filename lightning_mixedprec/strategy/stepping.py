@@ -16,6 +16,7 @@ from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.advice import advice_for
 from lightning_mixedprec.strategy.applied import Applied
+from lightning_mixedprec.strategy.checkpointing import SAVING
 from lightning_mixedprec.strategy.checks import as_our_plugin
 from lightning_mixedprec.strategy.ranks import RanksStrategy
 from lightning_mixedprec.strategy.session import Session
@@ -78,7 +79,7 @@ class SteppingStrategy(RanksStrategy):
     def _explaining(self) -> Iterator[None]:
         session = self._session
         try:
-            with self._naming_lost_contact(lambda: session.model.last_collective if session else "a collective"):
+            with self._naming_lost_contact():
                 yield
         except Exception as error:
             if advice := advice_for(error, session is not None):
@@ -97,6 +98,8 @@ class SteppingStrategy(RanksStrategy):
         if private.starts_accumulation_window(self._trainer) and not self.precision_plugin.reads_old_gradients:
             # Lightning clears them after the forward pass, when they have added to its peak.
             self._checkpointed.optimizer_zero_grad(self._trainer.current_epoch, 0, self.optimizers[0])
+        if self._roll_call is not None:
+            self._roll_call.announce("starting a training step")  # whose first collective may be for the buffers
         return self._run_step(super().training_step, args, kwargs, training=True)
 
     @override
@@ -119,7 +122,7 @@ class SteppingStrategy(RanksStrategy):
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        with self._explaining(), self._naming_lost_contact("the all-reduce before the update"):
+        with self._explaining():
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
@@ -138,15 +141,15 @@ class SteppingStrategy(RanksStrategy):
             session.reduce = True
 
     @override
-    def _collective(self) -> AbstractContextManager[None]:
+    def _collective(self, activity: str | None, poll: bool = False) -> AbstractContextManager[None]:
         if self._session is not None:
             with self._explaining():
                 self._session.serve_others()
-        return super()._collective()
+        return super()._collective(activity, poll)
 
-    def _sync_buffers(self) -> None:
+    def _sync_buffers(self, activity: str = "starting to evaluate", poll: bool = False) -> None:
         if self._applied is not None and self._applied.buffers is not None:
-            with self._collective():
+            with self._collective(activity, poll):
                 self._applied.buffers.before_reading()
 
     def _begin_evaluation(self) -> None:
@@ -158,16 +161,17 @@ class SteppingStrategy(RanksStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._sync_buffers()
+        self._sync_buffers(SAVING, poll=True)
         return super().lightning_module_state_dict()
 
     @override
     def on_train_end(self) -> None:
-        self._sync_buffers()
+        self._sync_buffers("ending training")
         super().on_train_end()
 
     @override
     def teardown(self) -> None:
+        self._finish_run()
         self._until_teardown.close()
         self._counted_epoch = None
         # Shards stay on their devices, where the next run or a direct call finds them.

@@ -16,11 +16,12 @@ from lightning_mixedprec._private.distributed import new_host_group
 from lightning_mixedprec.strategy import roll_call, watchdog
 from lightning_mixedprec.strategy.failures import is_lost_contact
 from lightning_mixedprec.strategy.logbook import Logbook, Page
+from tests.device import CUDA
 from tests.ranks import rank
 from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop
 
 STEP = 3  # past those that every backend polls
-PROMPTLY = 40  # the pool's collectives time out at 60 s
+PROMPTLY = 30  # seconds; the pool's collectives time out later
 
 
 @contextlib.contextmanager
@@ -143,25 +144,22 @@ def test_ranks_that_fail_in_different_blocks_all_print_why(ranks):
 
         def fail(*unused):
             if module.global_step == STEP:
+                time.sleep(0 if CUDA else 2 * rank())
                 raise torch.OutOfMemoryError(f"no memory on rank {rank()}")
 
-        # Gloo blocks in the next gather, so only on NCCL does a rank get further than the one that failed.
-        block = module.model.layers[2 * rank() if "nccl" in dist.get_backend() else 0]
-        (block.down if rank() else block.up).register_forward_hook(fail)
-        module.model.layers[0].norm.register_forward_hook(
-            lambda *_: time.sleep(2 * rank() * (module.global_step == STEP))
-        )
+        # Gloo blocks in the next gather, so there rank 1 cannot get further than rank 0, but only be later.
+        module.model.layers[2 * rank() if CUDA else 0].up.register_forward_hook(fail)
         with impatient(), contextlib.redirect_stderr(io.StringIO()) as printed, pytest.raises(RuntimeError):
             make_trainer().fit(module, loader(batches(STEP + 1)))
         assert time.monotonic() - started < PROMPTLY
         return printed.getvalue()
 
     try:
-        first, second = ranks(2, run)
+        printed = ranks(2, run)
     finally:
         ranks.pools[2].close()
-    assert "Traceback" in first and "no memory on rank 0" in first
-    assert "no memory on rank 0" in second or "no memory on rank 1" in second
+    for index, text in enumerate(printed):
+        assert "Traceback" in text and f"OutOfMemoryError: no memory on rank {index}" in text
 
 
 def written(rank, activities, **options):

@@ -7,15 +7,10 @@ from typing import Any
 
 import torch
 
-from lightning_mixedprec.strategy.lockstep import Lockstep, Word
-
-
-class _NoModel:
-    def describe(self, code: int) -> str:
-        return "running a sharded model"
+from lightning_mixedprec.strategy.lockstep import Lockstep
 
 
 def meet_without_model(side_group: Any, device: torch.device, patience: timedelta) -> Callable[[str], None]:
     """As `Session.meet`, but it keeps no model alive."""
-    lockstep = Lockstep(_NoModel(), side_group, device)  # type: ignore[arg-type]
-    return partial(lockstep.insist_outside_steps, patience, word=Word.MEETING)
+    lockstep = Lockstep(None, side_group, device)  # type: ignore[arg-type]
+    return partial(lockstep.insist_outside_steps, patience)

@@ -1,7 +1,7 @@
 """The part of the strategy that runs steps, and keeps the ranks together between them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -141,11 +141,13 @@ class SteppingStrategy(RanksStrategy):
             session.reduce = True
 
     @override
-    def _collective(self, activity: str | None, poll: bool = False) -> AbstractContextManager[None]:
+    @contextmanager
+    def _collective(self, activity: str | None, poll: bool = False) -> Iterator[None]:
         if self._session is not None:
             with self._explaining():
                 self._session.serve_others()
-        return super()._collective(activity, poll)
+        with super()._collective(activity, poll):
+            yield
 
     def _sync_buffers(self, activity: str = "starting to evaluate", poll: bool = False) -> None:
         if self._applied is not None and self._applied.buffers is not None:

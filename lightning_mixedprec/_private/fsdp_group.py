@@ -37,6 +37,8 @@ class PlannedGroup(FSDPParamGroup):
     def unshard(self, async_op: bool = False) -> None:
         if self._all_gather_result is None and not self.is_unsharded:
             self.model.announce(self, reducing=False)
+            if self.model.in_backward:
+                self.model.edits.before_backward_gather(self)
             with torch.inference_mode(False), torch.no_grad():
                 super().unshard(async_op)
 

@@ -34,8 +34,7 @@ class ShardEdits:
 
     def wait(self) -> None:
         """Later gathers see everything that is queued so far."""
-        context, compute = self._root._comm_ctx, self._root._device_handle.current_stream()
-        context.all_gather_copy_in_stream.wait_stream(compute)  # the gather's own stream follows this one
+        self._follow_compute()
         self._versions = {group: _version(group) for group in self._groups}
         self._list, self._ran = None, set()
 
@@ -50,9 +49,21 @@ class ShardEdits:
             self._list = outer if in_list is None else in_list
         self._ran.update(groups)
 
+    def before_backward_gather(self, group: Any) -> None:
+        """A block that edits its own weight does so again when it is recomputed."""
+        if self._is_edited(group):
+            self._follow_compute()
+            self._versions[group] = _version(group)
+
+    def _follow_compute(self) -> None:
+        context, compute = self._root._comm_ctx, self._root._device_handle.current_stream()
+        context.all_gather_copy_in_stream.wait_stream(compute)  # the gather's own stream follows this one
+
     def _is_edited(self, group: Any) -> bool:
         return _version(group) != self._versions.get(group)
 
 
 def _version(group: Any) -> int:
-    return sum(param.sharded_param._version + param._sharded_param_data._version for param in group.fsdp_params)
+    """A DTensor and its local part count their edits separately."""
+    shards = (param.sharded_param for param in group.fsdp_params)
+    return sum(shard._version + shard._local_tensor._version for shard in shards)

@@ -1,5 +1,8 @@
 """Private torch APIs that the optimizer layer needs."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -15,6 +18,11 @@ def kernel_device(optimizer: Optimizer) -> torch.device | None:
     """Where a descendant of Apex's optimizers, such as Transformer Engine's or DeepSpeed's, runs its kernels."""
     flag = getattr(optimizer, "_dummy_overflow_buf", None)
     return None if flag is None else flag.device
+
+
+def casting_state_on_load() -> AbstractContextManager[Any]:
+    """Keep `load_state_dict` as it is up to torch 2.15. From 2.16 it warns of casts that we undo, or can omit them."""
+    return getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False)
 
 
 def shard_corner(tensor: DTensor) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec._private.optim import casting_state_on_load
 from lightning_mixedprec.optim.conversion import Conversion, exact_value, shard_for
 from lightning_mixedprec.optim.families import Family, family_of, group_of, master_dtype
 from lightning_mixedprec.optim.formats import MASTER, split
@@ -56,12 +57,14 @@ def load_state(
     """
     conversion = Conversion(optimizer, state_dict, saved_weights_by_index)
     if family_of(optimizer) is Family.TRANSFORMER_ENGINE:
-        optimizer.load_state_dict(conversion.state_dict)
+        with casting_state_on_load():
+            optimizer.load_state_dict(conversion.state_dict)
     elif family_of(optimizer) is Family.OURS:
         Optimizer.load_state_dict(optimizer, {**conversion.state_dict, "state": {}})
         conversion.install_state()
     else:
-        optimizer.load_state_dict(conversion.state_dict)
+        with casting_state_on_load():
+            optimizer.load_state_dict(conversion.state_dict)
         conversion.undo_casts()
     conversion.install_weights()
     return conversion.lines()

@@ -83,8 +83,9 @@ def test_an_unsharded_model_scripts_and_exports_without_autocast(ranks, size):
         plain, x = Net(), torch.randn(2, WIDTH)
         plain.load_state_dict(module.model.state_dict())
         assert b"lightning_mixedprec" not in pickled(module.model)
-        for converted in (torch.jit.script(module.model), torch.export.export(module.model, (x,)).module()):
-            torch.testing.assert_close(converted(x), plain(x))
+        torch.testing.assert_close(torch.export.export(module.model, (x,)).module()(x), plain(x))
+        if hasattr(torch.jit, "script"):  # torch 2.16 has none
+            torch.testing.assert_close(torch.jit.script(module.model)(x), plain(x))
 
     ranks(size, run)
 

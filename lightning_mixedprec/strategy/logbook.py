@@ -67,6 +67,7 @@ class Logbook:
 
     def __init__(self, rank: int, count: Callable[[], int] = int, exact_gaps: bool = False) -> None:
         self.rank, self._count, self._exact_gaps = rank, count, exact_gaps
+        self._updates = deque([0, 0], 2)  # the numbers at which the last two began
         self.start_afresh(0)
 
     @property
@@ -77,6 +78,10 @@ class Logbook:
         last, counted = self.last, self._count()
         digest = zlib.crc32(activity.encode(), last.digest)
         self._entries.append(Entry(last.number + 1, activity, counted, counted - last.counted, digest))
+
+    def note_update(self) -> None:
+        """By the time of the next update, all ranks have finished the collectives noted so far."""
+        self._updates.append(self.last.number)
 
     def start_afresh(self, number: int) -> None:
         """For ranks that have all learnt of their difference, and may now go on together."""
@@ -92,10 +97,12 @@ class Logbook:
     def difference(self, page: Page) -> str | None:
         """The message, if `page` proves a divergence. Of two ranks, the one that is further on can always tell."""
         mine = {entry.number: entry for entry in list(self._entries)}
-        for number, (activity, gap) in enumerate(page.entries, page.number + 1 - len(page.entries)):
-            if (entry := mine.get(number)) is None:
-                continue
-            if self._exact_gaps and gap != entry.gap:
+        numbered = enumerate(page.entries, page.number + 1 - len(page.entries))
+        shared = [(mine[number], activity, gap) for number, (activity, gap) in numbered if number in mine]
+        # Unequal gaps that the ranks got past are sends and receives, which some backends count. Then gaps say nothing.
+        telling = all(gap == entry.gap for entry, _, gap in shared if entry.number <= self._updates[0])
+        for entry, activity, gap in shared:
+            if telling and self._exact_gaps and gap != entry.gap:
                 ours, theirs = (_UNLISTED, activity) if entry.gap > gap else (entry.activity, _UNLISTED)
                 return divergence([(self.rank, ours), (page.rank, theirs)])
             if activity != entry.activity:
@@ -103,6 +110,6 @@ class Logbook:
         if page.number in mine and mine[page.number].digest != page.digest:
             earlier = f"on another path, over {len(page.entries)} collectives before {page.entries[-1][0]}"
             return divergence([(self.rank, "on one path"), (page.rank, earlier)])
-        if (following := mine.get(page.number + 1)) and page.number in mine and page.gap > following.gap:
+        if telling and (following := mine.get(page.number + 1)) and page.gap > following.gap:
             return divergence([(self.rank, following.activity), (page.rank, _UNLISTED)])
         return None

@@ -76,6 +76,7 @@ class RollCall:
 
     def note_update(self) -> None:
         self._polled_updates_left -= 1
+        self.logbook.note_update()
 
     def check(self) -> None:
         """Raise if the watchdog has broken off the collectives."""
@@ -144,7 +145,9 @@ class RollCall:
         try:
             yield
         except RuntimeError as error:
-            if not is_lost_contact(error):
+            # What NCCL says once it is aborted depends on the release.
+            aborted = self._runs and self._runs[-1].verdict and "NCCL" in str(error)
+            if isinstance(error, OutOfStepError) or not (aborted or is_lost_contact(error)):
                 raise
             cause = (self._runs and self._runs[-1].cause()) or (
                 "Another rank has died or ended, or did not come within FSDP2Strategy(timeout=...). Every rank must "

@@ -193,6 +193,14 @@ def test_a_host_that_ran_ahead_finds_the_first_difference_and_none_in_a_shorter_
     assert message is None if found is None else re.search(found, message)
 
 
+def test_uneven_sends_that_the_ranks_got_past_accuse_nobody():
+    logbook, page = written(0, "abcd", exact_gaps=True), written(1, ["a", None, "b", "c", None]).page()
+    assert logbook.difference(page) is not None
+    for _ in range(2):
+        logbook.note_update()
+    assert logbook.difference(page) is None
+
+
 @pytest.mark.parametrize(
     ("text", "lost"),
     [

@@ -77,7 +77,11 @@ def last_step(loop, **options):
     with Checker(logged=KINDS.__contains__) as checker:
         loop(**options)
     assert not checker.faults, "\n".join(checker.faults)
-    launches = checker.launches[-len(checker.launches) // STEPS :]
+    # Set-up has collectives of its own, but no copy-in.
+    first = next(at for at, launch in enumerate(checker.launches) if KINDS[launch.operation] == "copy-in")
+    launches = checker.launches[first:]
+    assert len(launches) % STEPS == 0
+    launches = launches[-len(launches) // STEPS :]
     streams = list(dict.fromkeys(launch.queue for launch in launches))
     names = [f"{KINDS[one.operation]} of {one.elements} on stream {streams.index(one.queue)}" for one in launches]
     waits = [

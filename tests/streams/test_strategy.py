@@ -11,7 +11,11 @@ from tests.streams.waits import waits_in
 pytestmark = [pytest.mark.core, pytest.mark.cpu_only]
 
 # Functions whose wait is not there to protect memory.
-OTHER_PURPOSES = {"seconds": "`compare` stops its clock when the GPU has finished"}
+OTHER_PURPOSES = {
+    "seconds": "`compare` stops its clock when the GPU has finished",
+    "finish_run": "a stuck collective must show while the watchdog still runs",
+    "drains": "after an error, it asks whether the GPU is stuck",
+}
 
 
 def watch(name, folder, waits):

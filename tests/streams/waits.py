@@ -36,7 +36,8 @@ def waits_in(path=PACKAGE):
 
 def _calls(node, function):
     for child in ast.iter_child_nodes(node):
-        if _called(child) in STREAM_CALLS | AMBIGUOUS_CALLS:
+        handed_on = getattr(child, "attr", None) in STREAM_CALLS and child is not getattr(node, "func", None)
+        if handed_on or _called(child) in STREAM_CALLS | AMBIGUOUS_CALLS:
             yield function, child
         yield from _calls(child, child.name if isinstance(child, ast.FunctionDef) else function)
 
@@ -46,4 +47,4 @@ def _called(node):
 
 
 def _is_certain(node):
-    return _called(node) in STREAM_CALLS
+    return _called(node) not in AMBIGUOUS_CALLS

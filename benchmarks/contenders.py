@@ -178,7 +178,7 @@ def ours(job, probe, *, pattern="B", masters=False, precision=None, strategy=Non
 def ours_in_fp8(job, probe, backend):
     if job.device.type != "cuda" or torch.cuda.get_device_capability() < (8, 9):
         raise Unavailable("there is no FP8 hardware")
-    if importlib.util.find_spec("torchao" if backend == "torchao" else "transformer_engine_torch") is None:
+    if importlib.util.find_spec("torchao" if backend == "torchao" else "transformer_engine") is None:
         raise Unavailable(f"{backend} is not installed")
     # torchao's casts are fused only by the compiler.
     strategy = {"compile_blocks": backend == "torchao"}

@@ -58,7 +58,7 @@ CONTENDERS = {
     "reference": ("MasterAdamW, fused=False", BF16, partial(MasterAdamW, fused=False), 26, "torch"),
     "optimi": ("optimi AdamW, Kahan summation", BF16, optimi_adamw, 18, "optimi"),
     "torchao": ("torchao AdamW, stochastic rounding", BF16, torchao_adamw, 14, "torchao"),
-    "te": ("Transformer Engine FusedAdam", BF16, transformer_engine_adam, 26, "transformer_engine_torch"),
+    "te": ("Transformer Engine FusedAdam", BF16, transformer_engine_adam, 26, "transformer_engine"),
 }
 
 

@@ -27,7 +27,12 @@ def make_data_assignable(shard: Tensor) -> None:
     """`shard.data = value`, the usual way to write an EMA, silently does nothing on a DTensor. Make it copy."""
     vars(shard)["_assign_by_copy"] = True
     if "data" not in vars(DTensor):
-        DTensor.data = property(TENSOR_DATA.__get__, _assign)  # type: ignore[assignment]
+        DTensor.data = property(_alias, _assign)  # type: ignore[assignment]
+
+
+def _alias(tensor: DTensor) -> Tensor:
+    # Torch's `.data` has a version counter of its own, so an edit through it would leave no trace.
+    return tensor.detach() if vars(tensor).get("_assign_by_copy") else TENSOR_DATA.__get__(tensor)
 
 
 def _assign(tensor: DTensor, value: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,8 +24,8 @@ def make_matmul(recipe: Any, emulate: bool) -> Callable[[Tensor, Tensor], Tensor
     require(float8_linear, "matmul_with_hp_or_float8_args")
     function, settings = float8_linear.matmul_with_hp_or_float8_args, layer.linear_mm_config
     require_parameters(function.forward, "ctx", "input_hp", "weight_hp_t", "linear_mm_config", "config")
+    return partial(_matmul, settings, config)
 
-    def matmul(inputs: Tensor, weight: Tensor) -> Tensor:
-        return function.apply(inputs, weight.t(), settings, config)
 
-    return matmul
+def _matmul(settings: Any, config: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    return float8_linear.matmul_with_hp_or_float8_args.apply(inputs, weight.t(), settings, config)

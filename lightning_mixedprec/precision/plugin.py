@@ -222,6 +222,7 @@ class MixedPrecisionPlugin(Precision):
             model.backward(tensor, *args, **kwargs)
         else:
             self._updater.backward(tensor, *args, **kwargs)
+            self.fp8.end_backward()
 
     @override
     def clip_gradients(

@@ -5,22 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_mixedprec._private.old_namespace import explain_old_namespace
+from lightning_mixedprec._moved import keep_moved_paths
+from lightning_mixedprec.compat.old_namespace import explain_old_namespace
 
 if TYPE_CHECKING:
     from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
     from lightning_mixedprec.callbacks.gradient_monitor import GradientMonitor
     from lightning_mixedprec.callbacks.master_weight_guard import MasterWeightGuard
-    from lightning_mixedprec.callbacks.non_finite_tracer import NonFiniteTracer
-    from lightning_mixedprec.callbacks.precision_audit import PrecisionAudit
     from lightning_mixedprec.checkpoint import consolidate, export
+    from lightning_mixedprec.diagnostics.audit.callback import PrecisionAudit
+    from lightning_mixedprec.diagnostics.tracer.callback import NonFiniteTracer
     from lightning_mixedprec.optim import MasterAdamW
     from lightning_mixedprec.planning.freeze import FreezeConfig, ModuleSelector
     from lightning_mixedprec.planning.rules import make_plan
     from lightning_mixedprec.precision.full_precision import full_precision
     from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
     from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
-    from lightning_mixedprec.strategy.pretrained import from_pretrained
+    from lightning_mixedprec.weights.pretrained import from_pretrained
 
 # Each name is imported on first use, because torch's FSDP2 and DTensor are slow to import.
 _HOMES = {
@@ -32,11 +33,11 @@ _HOMES = {
     "MasterWeightGuard": "callbacks.master_weight_guard",
     "MixedPrecisionPlugin": "precision.plugin",
     "ModuleSelector": "planning.freeze",
-    "NonFiniteTracer": "callbacks.non_finite_tracer",
-    "PrecisionAudit": "callbacks.precision_audit",
+    "NonFiniteTracer": "diagnostics.tracer.callback",
+    "PrecisionAudit": "diagnostics.audit.callback",
     "consolidate": "checkpoint",
     "export": "checkpoint",
-    "from_pretrained": "strategy.pretrained",
+    "from_pretrained": "weights.pretrained",
     "full_precision": "precision.full_precision",
     "make_plan": "planning.rules",
 }
@@ -70,6 +71,7 @@ def __dir__() -> list[str]:
     return [*globals(), *_HOMES]
 
 
+keep_moved_paths()
 explain_old_namespace()
 StrategyRegistry.register(
     "mixedprec_fsdp2",

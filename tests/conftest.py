@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -97,3 +98,18 @@ def _restore_environment():
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """`published("llama", torch.bfloat16)` is a folder with that model of the zoo in it."""
+
+    from tests.weights.zoo import build  # transformers is slow to import
+
+    @cache
+    def publish(name, dtype=torch.float32, **overrides):
+        folder = tmp_path_factory.mktemp(name)
+        build(name, **overrides).to(dtype).save_pretrained(folder, max_shard_size="10KB")
+        return str(folder)
+
+    return publish

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_mixedprec import MixedPrecisionPlugin
-from lightning_mixedprec.planning import layout
+from lightning_mixedprec.core import dtensors as layout
 from tests.device import DEVICE
 from tests.ranks import make_strategy, placement, rank, world
 

@@ -9,11 +9,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_mixedprec._private.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.core.names import parameter_names, some
+from lightning_mixedprec.core.parsing import is_unset
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.planning.freeze import FreezeConfig, Names, Selectors, apply_decisions, decide
-from lightning_mixedprec.planning.names import parameter_names, some
-from lightning_mixedprec.planning.values import is_unset
 
 
 class FreezeParameters(Callback):

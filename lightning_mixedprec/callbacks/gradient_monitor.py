@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 from typing_extensions import override
 
-from lightning_mixedprec._private.old_namespace import explain_old_namespace
-from lightning_mixedprec._private.trainer import unlog, unscales_itself
+from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.trainer import unlog, unscales_itself
+from lightning_mixedprec.core.names import parameter_names, some
+from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
 from lightning_mixedprec.errors import as_setup_error
 from lightning_mixedprec.optim.families import parameters_of
-from lightning_mixedprec.planning.names import parameter_names, some
-from lightning_mixedprec.planning.values import is_unset, parse_count, parse_float
-from lightning_mixedprec.precision.gradients import non_finite_flags, read_norm
+from lightning_mixedprec.precision.grad_norm import non_finite_flags, read_norm
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 

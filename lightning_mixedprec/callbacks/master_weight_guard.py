@@ -8,13 +8,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
-from lightning_mixedprec._private.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.core.names import canonical, lineage, nearest, parameter_aliases, parameter_names
+from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_list
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.safety import find_exposures
-from lightning_mixedprec.planning.names import canonical, lineage, nearest, parameter_aliases, parameter_names
-from lightning_mixedprec.planning.values import is_unset, parse_choice, parse_list
-from lightning_mixedprec.precision.exposures import describe_exposures
+from lightning_mixedprec.precision.master_check import describe_exposures
 
 # A stock plugin does not say whether it skipped. An optimizer with no state after this many steps keeps none.
 _PATIENCE = 32

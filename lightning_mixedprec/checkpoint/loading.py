@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec.checkpoint import atomic, full, sharded, tree
-from lightning_mixedprec.checkpoint.chunks import Stored
-from lightning_mixedprec.checkpoint.failures import CheckpointNotFoundError
-from lightning_mixedprec.checkpoint.place import Place
+from lightning_mixedprec.checkpoint.errors import CheckpointNotFoundError
+from lightning_mixedprec.checkpoint.format import full, sharded, tree
+from lightning_mixedprec.checkpoint.format.chunks import Stored
+from lightning_mixedprec.checkpoint.storage import atomic
+from lightning_mixedprec.checkpoint.storage.path import Place
 from lightning_mixedprec.checkpoint.team import Team
-from lightning_mixedprec.planning.names import canonical
+from lightning_mixedprec.core.names import canonical
 
 
 def find(path: str | os.PathLike[str]) -> Place:

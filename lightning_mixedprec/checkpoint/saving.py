@@ -8,11 +8,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_mixedprec._private.distributed import new_host_group
-from lightning_mixedprec.checkpoint import atomic, full, links, sharded
-from lightning_mixedprec.checkpoint.memory import Staging
-from lightning_mixedprec.checkpoint.place import Place
+from lightning_mixedprec.checkpoint.format import full, sharded
+from lightning_mixedprec.checkpoint.storage import atomic, links
+from lightning_mixedprec.checkpoint.storage.memory import Staging
+from lightning_mixedprec.checkpoint.storage.path import Place
 from lightning_mixedprec.checkpoint.team import Team
+from lightning_mixedprec.compat.process_groups import new_host_group
 
 FORMATS: dict[str, type[sharded.Snapshot] | type[full.Snapshot]] = {"sharded": sharded.Snapshot, "full": full.Snapshot}
 # ModelCheckpoint saves twice in a row, the best and the last, and the second must not wait for the first.

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lightning_mixedprec.checkpoint.failures import CheckpointError
+from lightning_mixedprec.checkpoint.errors import CheckpointError
 
 T = TypeVar("T")
 

@@ -14,11 +14,11 @@ from typing import Any
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from lightning_mixedprec.cli.comparing.modes import MODES
-from lightning_mixedprec.cli.comparing.results import Comparison
-from lightning_mixedprec.cli.targets.arguments import add_target_arguments, named_values
-from lightning_mixedprec.cli.targets.classes import ClassSpec
-from lightning_mixedprec.planning.values import is_unset, parse_choice, parse_count, parse_list
+from lightning_mixedprec.cli.config.arguments import add_target_arguments, named_values
+from lightning_mixedprec.cli.config.classes import ClassSpec
+from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_list
+from lightning_mixedprec.diagnostics.compare.modes import MODES
+from lightning_mixedprec.diagnostics.compare.results import Comparison
 
 
 def add_parser(subparsers: Any) -> None:
@@ -44,8 +44,8 @@ def add_parser(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     # These import FSDP2, which the other commands should not wait for.
-    from lightning_mixedprec.cli.comparing.trial import Trial
-    from lightning_mixedprec.cli.targets.target import read_target
+    from lightning_mixedprec.cli.compare_runs import Trial
+    from lightning_mixedprec.cli.config.target import read_target
 
     names = [parse_choice(name, "--modes", list(MODES)) for name in parse_list(arguments.modes) or [""]]
     warmup = parse_count(arguments.warmup, "--warmup", 2)  # memory is measured once the optimizer has its state

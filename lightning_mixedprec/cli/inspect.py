@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lightning_mixedprec.checkpoint.chunks import Stored
-from lightning_mixedprec.checkpoint.source import Source, opened
-from lightning_mixedprec.planning.dtypes import dtype_name
+from lightning_mixedprec.checkpoint.exporting.reader import Source, opened
+from lightning_mixedprec.checkpoint.format.chunks import Stored
+from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.planning.plan import format_bytes
 
 _PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}

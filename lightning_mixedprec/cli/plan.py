@@ -9,12 +9,12 @@ from contextlib import redirect_stdout
 from dataclasses import fields
 from typing import Any
 
-from lightning_mixedprec.cli.targets.arguments import add_target_arguments
+from lightning_mixedprec.cli.config.arguments import add_target_arguments
+from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.diagnostics.report.text import printable, starred, table
 from lightning_mixedprec.planning.budget import Budget
-from lightning_mixedprec.planning.dtypes import dtype_name
 from lightning_mixedprec.planning.freeze import FreezeConfig
 from lightning_mixedprec.planning.plan import Plan, Row, format_bytes
-from lightning_mixedprec.reporting.text import printable, starred, table
 
 _PATTERNS = {
     "B": "Safe (pattern B): trainable weights are stored in full precision.",
@@ -44,8 +44,8 @@ def add_parser(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # These import FSDP2, which the other commands should not wait for.
-    from lightning_mixedprec.cli.targets.planned import plan_target
-    from lightning_mixedprec.cli.targets.target import read_target
+    from lightning_mixedprec.cli.config.planned import plan_target
+    from lightning_mixedprec.cli.config.target import read_target
 
     with redirect_stdout(sys.stderr):  # what the user's code prints is not our output
         planned = plan_target(read_target(arguments), arguments)

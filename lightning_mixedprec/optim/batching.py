@@ -9,14 +9,14 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mixedprec._private.optim import shard_corner
+from lightning_mixedprec.compat.optim import shard_corner
+from lightning_mixedprec.core.dtensors import like, local
+from lightning_mixedprec.core.dtypes import dtype_name, holds_exactly
 from lightning_mixedprec.optim.families import master_dtype
 from lightning_mixedprec.optim.formats import MASTER
 from lightning_mixedprec.optim.kernels.batch import Batch, Slot
 from lightning_mixedprec.optim.kernels.pages import empty_state
 from lightning_mixedprec.optim.settings import check_weight_dtype, moment_dtype
-from lightning_mixedprec.planning.dtypes import dtype_name, holds_exactly
-from lightning_mixedprec.planning.layout import like, local
 
 _PLAIN = (Tensor, nn.Parameter)
 _offsets = WeakIdKeyDictionary()

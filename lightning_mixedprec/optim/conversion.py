@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 from torch.optim import Optimizer
 
+from lightning_mixedprec.core.dtensors import laid_out_as, like, local
+from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly
 from lightning_mixedprec.optim.families import Family, family_of, master_dtype, moment_dtypes
 from lightning_mixedprec.optim.formats import MASTER, MOMENTS, join, round_bf16, split
 from lightning_mixedprec.optim.saved_groups import live_adam_family, saved_adam_family, translate_group
-from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, holds_exactly
-from lightning_mixedprec.planning.layout import laid_out_as, like, local
 
 # torch keeps these as scalars in a dtype of their own, even for a parameter that is a scalar too.
 _COUNTERS = ("step", "mu_product", "eta", "mu")

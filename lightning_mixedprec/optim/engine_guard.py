@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_mixedprec._private.optim import kernel_device
-from lightning_mixedprec._private.versions import require
+from lightning_mixedprec.compat.optim import kernel_device
+from lightning_mixedprec.compat.versions import require
+from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.optim.families import Family, family_of, master_dtype, parameters_of
 from lightning_mixedprec.optim.formats import MASTER, join
-from lightning_mixedprec.planning.layout import local
 
 
 def guard_engine(optimizer: Optimizer) -> None:

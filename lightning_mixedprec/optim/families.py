@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.optim.formats import MOMENTS
-from lightning_mixedprec.planning.dtypes import HALF_DTYPES
 
 
 class Family(Enum):

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_mixedprec._private.optim import casting_state_on_load
+from lightning_mixedprec.compat.optim import casting_state_on_load
+from lightning_mixedprec.core.dtensors import like, local
+from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.optim.conversion import Conversion, exact_value, shard_for
 from lightning_mixedprec.optim.families import Family, family_of, group_of, master_dtype
 from lightning_mixedprec.optim.formats import MASTER, split
 from lightning_mixedprec.optim.kernels.pages import empty_state
-from lightning_mixedprec.planning.dtypes import dtype_name
-from lightning_mixedprec.planning.layout import like, local
 
 
 def keeps_master(optimizer: Optimizer, parameter: Tensor) -> bool:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.optim.families import Family, family_of, master_dtype, moment_dtypes
 from lightning_mixedprec.optim.formats import MOMENTS
-from lightning_mixedprec.planning.dtypes import HALF_DTYPES
 
 Severity = Literal["error", "warning"]
 

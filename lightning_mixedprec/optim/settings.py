@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mixedprec.planning.dtypes import dtype_name, parse_dtype
-from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_float, parse_list
+from lightning_mixedprec.core.dtypes import dtype_name, parse_dtype
+from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_float, parse_list
 
 _SWITCHES = ("maximize", "adam_w_mode", "bias_correction", "master_weights", "store_param_remainders")
 _UNSUPPORTED = {

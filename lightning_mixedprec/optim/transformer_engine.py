@@ -8,10 +8,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from lightning_mixedprec.core.dtypes import parse_dtype
+from lightning_mixedprec.core.parsing import parse_bool, parse_float
 from lightning_mixedprec.optim.engine_guard import guard_engine
 from lightning_mixedprec.optim.settings import parse_betas
-from lightning_mixedprec.planning.dtypes import parse_dtype
-from lightning_mixedprec.planning.values import parse_bool, parse_float
 
 # The first release whose optimizer state is sharded as its parameters are.
 _OLDEST = (2, 18)

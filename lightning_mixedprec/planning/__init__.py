@@ -1,1 +1,1 @@
-"""Pure decisions: dtypes, names, freeze rules and the plan. Imports no Lightning."""
+"""Pure decisions: freeze rules, the plan and its budget. No Lightning, and no process group."""

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from lightning_mixedprec.planning.kinds import declared, is_norm
+from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.planning.matching import Matcher
-from lightning_mixedprec.planning.names import lineage
+from lightning_mixedprec.planning.module_kinds import declared, is_norm
 
 # Ranks may each pick a different one of these, which only works while they share a group.
 _ALTERNATIVES = re.compile(r"head|expert|branch|task|adapter|classifier|lora_", re.IGNORECASE)

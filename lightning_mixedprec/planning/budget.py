@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name
-from lightning_mixedprec.planning.names import some
+from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
+from lightning_mixedprec.core.names import some
+from lightning_mixedprec.core.parsing import parse_choice, parse_count, parse_switch
 from lightning_mixedprec.planning.optimizer_state import OptimizerState
-from lightning_mixedprec.planning.values import parse_choice, parse_count, parse_switch
 
 if TYPE_CHECKING:
     from lightning_mixedprec.planning.plan import Plan, Row

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_mixedprec.planning.kinds import is_adapter
+from lightning_mixedprec.core.names import join, lineage, modules_by_path
+from lightning_mixedprec.core.parsing import is_unset, parse_choice
 from lightning_mixedprec.planning.matching import Matcher
-from lightning_mixedprec.planning.names import join, lineage, modules_by_path
+from lightning_mixedprec.planning.module_kinds import is_adapter
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.planning.values import is_unset, parse_choice
 
 ENGINE, TORCHAO = "transformer-engine", "torchao"
 RECIPES = {

@@ -9,8 +9,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
-from lightning_mixedprec.planning.names import canonical, join, lineage, modules_by_path, nearest, parameter_aliases
-from lightning_mixedprec.planning.values import is_unset, parse_fields, parse_list
+from lightning_mixedprec.core.names import canonical, join, lineage, modules_by_path, nearest, parameter_aliases
+from lightning_mixedprec.core.parsing import is_unset, parse_fields, parse_list
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_mixedprec.planning.names import canonical, nearest
-from lightning_mixedprec.planning.values import parse_list
+from lightning_mixedprec.core.names import canonical, nearest
+from lightning_mixedprec.core.parsing import parse_list
 
 
 @dataclass(frozen=True)

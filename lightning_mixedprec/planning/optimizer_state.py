@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, parse_dtype
-from lightning_mixedprec.planning.names import nearest
-from lightning_mixedprec.planning.values import is_unset, parse_bool
+from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, parse_dtype
+from lightning_mixedprec.core.names import nearest
+from lightning_mixedprec.core.parsing import is_unset, parse_bool
 
 # Parts of the names under which optimizers keep an exact copy of a weight, or the error of its last rounding.
 MASTER_WORDS = ("master", "fp32", "main_param", "kahan", "compensation")

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import torch
 
+from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.planning.budget import Budget, budget_for
-from lightning_mixedprec.planning.dtypes import dtype_name
 from lightning_mixedprec.planning.settings import MeshShape, Policy
 
 

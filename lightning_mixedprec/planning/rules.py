@@ -7,23 +7,23 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_mixedprec.planning import kinds
-from lightning_mixedprec.planning.blocks import find_blocks, group_of_each
-from lightning_mixedprec.planning.dtypes import HALF_DTYPES
-from lightning_mixedprec.planning.fp8 import with_fp8
-from lightning_mixedprec.planning.freeze import FreezeConfig, decide, is_quantized
-from lightning_mixedprec.planning.matching import Matcher
-from lightning_mixedprec.planning.names import (
+from lightning_mixedprec.core.dtypes import HALF_DTYPES
+from lightning_mixedprec.core.names import (
     buffer_aliases,
     lineage,
     modules_by_path,
     parameter_aliases,
     transient_buffers,
 )
+from lightning_mixedprec.core.parsing import parse_count
+from lightning_mixedprec.planning import module_kinds as kinds
+from lightning_mixedprec.planning.blocks import find_blocks, group_of_each
+from lightning_mixedprec.planning.fp8 import with_fp8
+from lightning_mixedprec.planning.freeze import FreezeConfig, decide, is_quantized
+from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.planning.precisions import parse_precision
 from lightning_mixedprec.planning.settings import MeshShape, Part, Settings
-from lightning_mixedprec.planning.values import parse_count
 
 T = TypeVar("T")
 _LARGEST_WHOLE = 2**16

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import torch
 
-from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, parse_dtype
+from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, parse_dtype
+from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_bool, parse_fields
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.precisions import PRECISIONS, Dtypes
-from lightning_mixedprec.planning.values import is_auto, is_unset, parse_bool, parse_fields
 
 Storage = torch.dtype | Literal["auto"] | None
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from lightning_mixedprec._private.foreach import multiply
-from lightning_mixedprec.planning.dtypes import HALF_DTYPES
-from lightning_mixedprec.planning.layout import like, local
-from lightning_mixedprec.precision.gradients import multiply_gradients
+from lightning_mixedprec.compat.foreach import multiply
+from lightning_mixedprec.core.dtensors import like, local
+from lightning_mixedprec.core.dtypes import HALF_DTYPES
+from lightning_mixedprec.precision.grad_norm import multiply_gradients
 
 
 class Accumulation:

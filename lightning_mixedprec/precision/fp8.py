@@ -23,11 +23,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from lightning_mixedprec._private import fp8_engine
+from lightning_mixedprec.compat import transformer_engine as fp8_engine
+from lightning_mixedprec.core.names import join, modules_by_path
+from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.planning.fp8 import ENGINE, Fp8Settings, is_engine_layer, is_transposed_linear
-from lightning_mixedprec.planning.names import join, modules_by_path
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.precision.overrides import Forward, override_forward
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -85,7 +85,7 @@ def _in_fp8(forward: Forward, module: Any, linear: Linear, multiple: int, transp
 class _Torchao(Fp8):
     def __init__(self, recipe: Any, device: torch.device) -> None:
         try:
-            make_matmul = import_module("lightning_mixedprec._private.fp8_torchao").make_matmul
+            make_matmul = import_module("lightning_mixedprec.compat.torchao").make_matmul
         except ImportError as error:
             raise ValueError(
                 f"FP8 needs torchao or Transformer Engine, and torchao does not load ({error}). Install it with "

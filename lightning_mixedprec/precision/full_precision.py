@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_mixedprec._private.devices import AUTOCAST_DEVICE_TYPES
+from lightning_mixedprec.compat.dtensor import AUTOCAST_DEVICE_TYPES
 from lightning_mixedprec.precision.regions import cast_halves
 
 F = TypeVar("F", bound=Callable[..., Any])

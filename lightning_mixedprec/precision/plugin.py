@@ -17,20 +17,20 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_mixedprec._private.modules import map_tensors
-from lightning_mixedprec._private.old_namespace import explain_old_namespace
-from lightning_mixedprec._private.trainer import run_hooks_before_step
+from lightning_mixedprec.compat.modules import map_tensors
+from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.trainer import run_hooks_before_step
+from lightning_mixedprec.core.autocast import computing_in
+from lightning_mixedprec.core.names import canonical, parameter_names
+from lightning_mixedprec.core.overrides import remove_overrides
+from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_float
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.planning.fp8 import Fp8Settings
-from lightning_mixedprec.planning.names import canonical, parameter_names
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import best_precision, parse_precision
 from lightning_mixedprec.planning.rules import make_plan
-from lightning_mixedprec.planning.values import is_unset, parse_choice, parse_count, parse_float
-from lightning_mixedprec.precision.autocast import computing_in
 from lightning_mixedprec.precision.fp8 import Fp8
-from lightning_mixedprec.precision.gradients import Peers
-from lightning_mixedprec.precision.overrides import remove_overrides
+from lightning_mixedprec.precision.grad_norm import Peers
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.regions import install_regions
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale

@@ -8,12 +8,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_mixedprec._private.modules import map_tensors
+from lightning_mixedprec.compat.modules import map_tensors
+from lightning_mixedprec.core.dtensors import laid_out_as, like, local
+from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly
+from lightning_mixedprec.core.names import buffer_aliases, parameter_names, some
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.masters import keeps_master, master_of, seed_master
-from lightning_mixedprec.planning.dtypes import HALF_DTYPES, dtype_name, holds_exactly
-from lightning_mixedprec.planning.layout import laid_out_as, like, local
-from lightning_mixedprec.planning.names import buffer_aliases, parameter_names, some
 from lightning_mixedprec.planning.plan import Plan, Row
 
 

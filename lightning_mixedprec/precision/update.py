@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_mixedprec._private.dtensor import mixing_with_plain_tensors
-from lightning_mixedprec._private.early_norm import goes_straight_to_update
-from lightning_mixedprec._private.on_shards import on_shards
-from lightning_mixedprec._private.whole_semantics import WholeScalars, torch_semantics
+from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
+from lightning_mixedprec.compat.trainer import goes_straight_to_update
+from lightning_mixedprec.core.autocast import without_autocast
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.fsdp.dtensor_patches import WholeScalars, torch_semantics
 from lightning_mixedprec.optim.families import parameters_of
+from lightning_mixedprec.optim.on_shards import on_shards
 from lightning_mixedprec.optim.stepping import step_with_factor
 from lightning_mixedprec.precision.accumulation import Accumulation
-from lightning_mixedprec.precision.autocast import without_autocast
-from lightning_mixedprec.precision.gradients import (
+from lightning_mixedprec.precision.grad_norm import (
     Peers,
     clamp_gradients,
     clip_factor,
@@ -29,10 +29,10 @@ from lightning_mixedprec.precision.gradients import (
     read_early,
     read_norm,
 )
-from lightning_mixedprec.precision.holding import BufferBackup, ScheduleHold
-from lightning_mixedprec.precision.readers import Readers, check_fp16_storage, has_fp16_gradients
+from lightning_mixedprec.precision.gradient_readers import Readers, check_fp16_storage, has_fp16_gradients
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale
+from lightning_mixedprec.precision.skipped_step import BufferBackup, ScheduleHold
 
 
 class Updater:

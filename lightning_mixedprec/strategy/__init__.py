@@ -1,1 +1,1 @@
-"""The FSDP2 strategy and the steps by which it applies a plan."""
+"""`FSDP2Strategy`, which passes Lightning's hooks on to the packages below. Start at `fsdp2.py`."""

@@ -18,17 +18,21 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_mixedprec.checkpoint import frozen, full, loading, window
-from lightning_mixedprec.checkpoint.optimizers import detached_state, load_optimizers
-from lightning_mixedprec.checkpoint.position import Position
-from lightning_mixedprec.checkpoint.record import make_record
+from lightning_mixedprec.checkpoint import loading
+from lightning_mixedprec.checkpoint.format import full
+from lightning_mixedprec.checkpoint.format.record import make_record
+from lightning_mixedprec.checkpoint.format.tree import RECORD
+from lightning_mixedprec.checkpoint.resume.position import Position
 from lightning_mixedprec.checkpoint.saving import FORMATS, Saver
+from lightning_mixedprec.checkpoint.state import frozen
+from lightning_mixedprec.checkpoint.state import gradients as window
+from lightning_mixedprec.checkpoint.state.optimizers import detached_state, load_optimizers
+from lightning_mixedprec.checkpoint.state.weights import canonical_state, check_planned, load_weights
 from lightning_mixedprec.checkpoint.team import Team
-from lightning_mixedprec.checkpoint.tree import RECORD
-from lightning_mixedprec.checkpoint.weights import canonical_state, check_planned, load_weights
+from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice
 from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.fsdp.module_methods import holds_shards
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choice
 
 SAVING = "saving a checkpoint"
 
@@ -264,3 +268,12 @@ class CheckpointingStrategy(ParallelStrategy):
             record["omitted"] = frozen.omissions(module, self._baseline, plan, team)
             checkpoint["state_dict"] = frozen.without(checkpoint["state_dict"], record["omitted"])
         return checkpoint
+
+
+def with_whole_hyperparameters(checkpoint: dict[str, Any], module: LightningModule) -> dict[str, Any]:
+    """`save_hyperparameters` keeps modules that were arguments. Save its copies from before they were sharded."""
+    saved = checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY)
+    if not isinstance(saved, dict) or not (names := [name for name, value in saved.items() if holds_shards(value)]):
+        return checkpoint
+    initial = module.hparams_initial
+    return {**checkpoint, module.CHECKPOINT_HYPER_PARAMS_KEY: {**saved, **{name: initial[name] for name in names}}}

@@ -16,13 +16,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_mixedprec._private.trainer import layer_sync_of
+from lightning_mixedprec.compat.trainer import layer_sync_of
+from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.optim.engine_guard import check_kernels_reach, guard_engine
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.safety import find_exposures
-from lightning_mixedprec.planning.names import parameter_names
-from lightning_mixedprec.precision.exposures import describe_exposures
+from lightning_mixedprec.precision.master_check import describe_exposures
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 
 _STOCK_PLUGINS = (Precision, MixedPrecision, HalfPrecision, DoublePrecision, TransformerEnginePrecision)

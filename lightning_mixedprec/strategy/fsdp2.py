@@ -15,30 +15,30 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from typing_extensions import override
 
-from lightning_mixedprec._private.averaging import lay_out_average
-from lightning_mixedprec._private.old_namespace import explain_old_namespace
-from lightning_mixedprec._private.trainer import check_lightning
-from lightning_mixedprec._private.versions import warn_if_untested
+from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.trainer import check_lightning
+from lightning_mixedprec.compat.versions import warn_if_untested
+from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice, parse_count, parse_switch
+from lightning_mixedprec.distributed.mesh import share_random_state
 from lightning_mixedprec.errors import as_setup_error
+from lightning_mixedprec.parallelize.apply import prepare
+from lightning_mixedprec.parallelize.compile import parse_compile_options
+from lightning_mixedprec.parallelize.parallelized import Applied, Recipe
+from lightning_mixedprec.parallelize.rebind import redirect_optimizer
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.settings import Settings
-from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choice, parse_count, parse_switch
-from lightning_mixedprec.strategy.applied import Applied, Recipe
+from lightning_mixedprec.strategy.checkpointing import with_whole_hyperparameters
 from lightning_mixedprec.strategy.checks import (
     check_callbacks,
     check_fits_shards,
     check_optimizers,
     convert_sync_batchnorm,
 )
-from lightning_mixedprec.strategy.compile import parse_compile_options
-from lightning_mixedprec.strategy.leaving import with_whole_hyperparameters
-from lightning_mixedprec.strategy.mesh import share_random_state
-from lightning_mixedprec.strategy.preparing import prepare
-from lightning_mixedprec.strategy.references import redirect_optimizer
-from lightning_mixedprec.strategy.scalars import log_whole_values
+from lightning_mixedprec.strategy.frozen_check import ThawCheck
+from lightning_mixedprec.strategy.logging import log_whole_values
 from lightning_mixedprec.strategy.stepping import SteppingStrategy
-from lightning_mixedprec.strategy.thawing import ThawCheck
+from lightning_mixedprec.strategy.weight_averaging import lay_out_average
 
 Dtype = str | torch.dtype | None
 Modules = str | Sequence[str | type] | type | Callable[..., bool] | None

@@ -16,16 +16,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
-from lightning_mixedprec._private import distributed as private
-from lightning_mixedprec._private.trainer import set_device_mesh
+from lightning_mixedprec.compat import launchers as private
+from lightning_mixedprec.compat.process_groups import naming_gloo_interface
+from lightning_mixedprec.compat.trainer import set_device_mesh
+from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice, parse_count, parse_duration
+from lightning_mixedprec.distributed.collective_check import RollCall
+from lightning_mixedprec.distributed.mesh import Meshes, MeshRequest, make_meshes, side_group
+from lightning_mixedprec.distributed.watchdog import Watchdog
 from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.parallelize.user_layout import mentions_mesh
 from lightning_mixedprec.planning.settings import MeshShape
-from lightning_mixedprec.planning.values import is_unset, parse_bool, parse_choice, parse_count, parse_duration
 from lightning_mixedprec.strategy.checkpointing import CheckpointingStrategy
-from lightning_mixedprec.strategy.mesh import Meshes, MeshRequest, make_meshes, side_group
-from lightning_mixedprec.strategy.own_layout import mentions_mesh
-from lightning_mixedprec.strategy.roll_call import RollCall
-from lightning_mixedprec.strategy.watchdog import Watchdog
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 
@@ -143,7 +144,7 @@ class RanksStrategy(CheckpointingStrategy):
         backend = self.process_group_backend or (on_cuda if device.type == "cuda" else "gloo")
         assert self.cluster_environment is not None and self.lightning_module is not None
         device_id = device if backend == "nccl" else None
-        with private.naming_gloo_interface():
+        with naming_gloo_interface():
             private.init_process_group(self.cluster_environment, backend, timeout=timeout, device_id=device_id)
         if dist.get_world_size() != self.world_size:
             raise SetupError(

@@ -11,16 +11,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_mixedprec._private import trainer as private
+from lightning_mixedprec.compat import trainer as private
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.fsdp.error_advice import advice_for
+from lightning_mixedprec.fsdp.runtime import Session
+from lightning_mixedprec.parallelize.parallelized import Applied
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
-from lightning_mixedprec.strategy.advice import advice_for
-from lightning_mixedprec.strategy.applied import Applied
 from lightning_mixedprec.strategy.checkpointing import SAVING
 from lightning_mixedprec.strategy.checks import as_our_plugin
+from lightning_mixedprec.strategy.frozen_check import ThawCheck
 from lightning_mixedprec.strategy.ranks import RanksStrategy
-from lightning_mixedprec.strategy.session import Session
-from lightning_mixedprec.strategy.thawing import ThawCheck
+from lightning_mixedprec.strategy.signals import take_over_sigterm
 
 
 class SteppingStrategy(RanksStrategy):
@@ -60,7 +61,7 @@ class SteppingStrategy(RanksStrategy):
             if self.reduce_every == "step" and not self._checkpointed.automatic_optimization:
                 raise SetupError('reduce_every="step" needs automatic optimization. Leave it out.')
             if session and self.is_distributed:
-                self._until_teardown.callback(session.stop.take_over(trainer))
+                self._until_teardown.callback(take_over_sigterm(session.stop, trainer))
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:

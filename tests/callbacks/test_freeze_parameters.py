@@ -5,8 +5,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lightning_mixedprec import FreezeConfig, FreezeParameters, ModuleSelector
+from lightning_mixedprec.core.names import canonical
 from lightning_mixedprec.errors import SetupError
-from lightning_mixedprec.planning.names import canonical
 from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop, weights
 
 DATA = batches(3)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_mixedprec import MixedPrecisionPlugin
-from lightning_mixedprec.planning.names import canonical
+from lightning_mixedprec.core.names import canonical
 from tests.ranks import make_strategy, placement, rank, world
 from tests.training import whole
 

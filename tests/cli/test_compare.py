@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_mixedprec.cli import main
-from lightning_mixedprec.cli.comparing.results import Comparison, Outcome
+from lightning_mixedprec.diagnostics.compare.results import Comparison, Outcome
 from tests.cli.programs import Regression
 from tests.device import CUDA, DEVICE, shares_a_card
 from tests.training import WIDTH, batches

@@ -9,10 +9,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from lightning_mixedprec import full_precision
-from lightning_mixedprec.checkpoint import full, sharded
-from lightning_mixedprec.checkpoint.memory import Staging
+from lightning_mixedprec.checkpoint.format import full, sharded
+from lightning_mixedprec.checkpoint.storage.memory import Staging
 from lightning_mixedprec.checkpoint.team import Team
-from lightning_mixedprec.planning.layout import laid_out_as, like, local
+from lightning_mixedprec.core.dtensors import laid_out_as, like, local
 from tests.device import CUDA, DEVICE, lag
 from tests.training import Task, assert_close, batches, loader, plain_loop, sharded_trainer, weights
 

@@ -6,10 +6,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from lightning_mixedprec.core.dtensors import laid_out_as
 from lightning_mixedprec.optim import MasterAdamW
 from lightning_mixedprec.optim.masters import keeps_master, load_state, master_of, seed_master
 from lightning_mixedprec.optim.stepping import step_with_factor
-from lightning_mixedprec.planning.layout import laid_out_as
 from tests.device import DEVICE
 from tests.optim.cases import BF16, BF16_MOMENTS, FP32, WEIGHTS, assert_same_bits
 from tests.ranks import rank, world

@@ -2,8 +2,8 @@ import pytest
 from torch import nn
 
 from lightning_mixedprec import make_plan
-from tests.finetuning.zoo import build, with_lora
 from tests.training import Block, Net
+from tests.weights.zoo import build, with_lora
 
 pytestmark = pytest.mark.cpu_only
 

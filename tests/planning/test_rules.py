@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from lightning_mixedprec import make_plan
-from tests.finetuning.zoo import build, with_lora
 from tests.training import Block, Net
+from tests.weights.zoo import build, with_lora
 
 pytestmark = pytest.mark.cpu_only
 

@@ -11,9 +11,9 @@ from torch import nn
 
 from lightning_mixedprec import MasterWeightGuard
 from tests.device import CUDA
+from tests.parallelize.models import Wide
 from tests.precision import engine_stand_in
 from tests.ranks import RankError, rank
-from tests.scale.models import Wide
 from tests.training import (
     Task,
     assert_close,

@@ -1,1 +1,0 @@
-"""Every use of another library's private API, one file for each part that we reach into."""

@@ -1,0 +1,129 @@
+"""Deciding what an export holds: which tensors, under which names and in which dtypes, and the files beside them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_mixedprec.checkpoint.errors import CheckpointError
+from lightning_mixedprec.checkpoint.format.chunks import Stored
+from lightning_mixedprec.checkpoint.format.record import saved_rows
+from lightning_mixedprec.core.names import canonical, join, lineage, nearest, some
+
+
+class Output(NamedTuple):
+    name: str  # in the checkpoint
+    dtype: torch.dtype
+
+
+@dataclass
+class Folder:
+    tensors: dict[str, Output]
+    documents: dict[str, Any] = field(default_factory=dict)
+    stem: str = "model"
+    # Set when transformers' files name or split the tensors otherwise than its modules do.
+    convert_with: dict[str, Any] | None = None
+
+
+def select(
+    weights: Mapping[str, Stored], summary: dict[str, Any], prefix: str | None, dtype: torch.dtype | None
+) -> dict[str, Folder]:
+    """The folders to write, by their path below the output. Only further PEFT adapters make more than one."""
+    models, rows = summary.get("models", {}), saved_rows(summary)
+    if prefix is not None:
+        path = canonical(prefix.strip().strip("."))
+    elif len(models) > 1:
+        raise CheckpointError(
+            f"The checkpoint holds several models: {', '.join(models)}. Choose one with prefix, or pass an empty prefix"
+            " for all tensors under their own names."
+        )
+    else:
+        path = next(iter(models), "")
+    inside = {name.removeprefix(f"{path}."): name for name in weights if not path or name.startswith(f"{path}.")}
+    if not inside:
+        known = dict.fromkeys(parent for name in weights for parent in lineage(name)[:-1])
+        raise CheckpointError(f"No tensor of the checkpoint is below {path!r}. {nearest(path, known)}")
+    trained = [name for name in weights if rows.get(name, {}).get("trainable")]
+    exported = {weights[name] for name in inside.values()}
+    if prefix is None and (outside := [name for name in trained if weights[name] not in exported]):
+        rank_zero_warn(f"Trained tensors outside {path!r} are not exported: {some(outside)}. An empty prefix has all.")
+
+    def output(name: str, wanted: torch.dtype | None) -> Output:
+        stored, row = weights[name].dtype, rows.get(name, {})
+        assert stored is not None
+        keep = (
+            not stored.is_floating_point or stored.itemsize == 1 or row.get("protected") or row.get("kind") == "buffer"
+        )
+        return Output(name, stored if keep or wanted is None else wanted)
+
+    model = models.get(path, {})
+    if "adapters" in model:
+        folders = _adapter_folders(model, path, inside, set(trained))
+        return {
+            place: Folder({key: output(name, dtype) for key, name in keys.items()}, documents, "adapter_model")
+            for place, (keys, documents) in folders.items()
+        }
+    if not model:
+        if omitted := [name for name in summary.get("omitted", {}) if not path or name.startswith(f"{path}.")]:
+            rank_zero_warn(f"The checkpoint leaves out frozen weights, so the export does too: {some(omitted)}.")
+        return {"": Folder({key: output(name, dtype) for key, name in inside.items()})}
+
+    parameters = [name for name, row in rows.items() if row["kind"] == "parameter" and path in lineage(name)]
+    if absent := [name for name in parameters if name not in weights]:
+        raise CheckpointError(
+            f"The checkpoint leaves out {len(absent)} of the model's weights ({some(absent)}), so the exported model"
+            " would start them at random. Save one with every weight, or pass an empty prefix for the tensors alone."
+        )
+    if dtype is None:
+        stored = [weights[name].dtype for name in inside.values() if rows.get(name, {}).get("kind") != "buffer"]
+        dtype = (
+            getattr(torch, model["published_dtype"]) if model["published_dtype"] else max(set(stored), key=stored.count)
+        )
+    protected = [*model["fp32_always"], *(model["fp32_in_fp16"] if dtype == torch.float16 else ())]
+    tied = {
+        alias
+        for alias, source in model["tied"].items()
+        if weights.get(join(path, alias)) == weights.get(join(path, source))
+    }
+    tensors = {
+        key: output(name, torch.float32 if _is_named(key, protected) else dtype)
+        for key, name in inside.items()
+        if key not in tied
+    }
+    config = _with_dtype(model["config"], str(dtype).removeprefix("torch."))
+    documents = {"config.json": config}
+    if model["generation_config"]:
+        documents["generation_config.json"] = model["generation_config"]
+    return {"": Folder(tensors, documents, convert_with=config if model["renames_on_save"] else None)}
+
+
+def _adapter_folders(
+    model: dict[str, Any], path: str, inside: Mapping[str, str], trained: set[str]
+) -> dict[str, tuple[dict[str, str], dict[str, Any]]]:
+    claimed = {key for adapter in model["adapters"].values() for key in adapter["keys"].values()}
+    if absent := [join(path, key) for key in claimed if key not in inside]:
+        raise CheckpointError(f"The checkpoint leaves out adapter weights ({some(absent)}). Save one that has them.")
+    # PEFT also loads base weights that it finds in an adapter's file, so a thawed norm travels with the adapter.
+    thawed = {model["key_prefix"] + key: name for key, name in inside.items() if name in trained and key not in claimed}
+    return {
+        "" if name == "default" or len(model["adapters"]) == 1 else name: (
+            {**{key: inside[source] for key, source in adapter["keys"].items()}, **thawed},
+            {"adapter_config.json": adapter["config"]},
+        )
+        for name, adapter in model["adapters"].items()
+    }
+
+
+def _is_named(key: str, modules: list[str]) -> bool:
+    return any(re.search(rf"(^|\.){re.escape(module)}($|\.)", key) for module in modules)
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """The parts of a composite model have a dtype each, which would win over the outer one."""
+    parts = {
+        key: _with_dtype(part, dtype) for key, part in config.items() if isinstance(part, dict) and "dtype" in part
+    }
+    return {**config, **{key: part for key, part in parts.items() if "model_type" in part}, "dtype": dtype}

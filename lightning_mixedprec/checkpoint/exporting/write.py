@@ -1,0 +1,241 @@
+"""Writing a checkpoint's weights as safetensors, in one process that holds one output shard at a time."""
+
+import contextlib
+import importlib.util
+import itertools
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_mixedprec.checkpoint.errors import CheckpointError
+from lightning_mixedprec.checkpoint.exporting.reader import Source, opened
+from lightning_mixedprec.checkpoint.exporting.selection import Folder, Output, select
+from lightning_mixedprec.checkpoint.format.chunks import Stored
+from lightning_mixedprec.checkpoint.format.record import saved_rows
+from lightning_mixedprec.checkpoint.storage import atomic
+from lightning_mixedprec.checkpoint.storage.memory import host_empty
+from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly, parse_dtype
+from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_bool
+from lightning_mixedprec.optim.formats import MASTER
+from lightning_mixedprec.optim.masters import master_of
+
+_BLOCK_ELEMENTS = 1 << 20
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+_OUR_FILES = re.compile(r".*\.safetensors(\.index\.json)?|(adapter_|generation_)?config\.json")
+
+
+def export(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    prefix: str | None = None,
+    *,
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+    weights_only: bool | None = None,
+    progress: bool = True,
+) -> str:
+    """Write the weights of a checkpoint to the folder `out` as safetensors, and return its path.
+
+    A transformers model becomes a folder for `from_pretrained`, and a PEFT model an adapter. Call this in one process.
+
+    Args:
+        dtype: For the weights. By default a transformers model gets the dtype it was published in, and anything else
+            stays as it is stored. Protected tensors and buffers always do.
+        prefix: The submodule to export, such as `"model"`. By default the only transformers or PEFT model, or else
+            everything. An empty prefix gives every tensor under its full name.
+        max_shard_size: The most bytes in one file, which is also about the memory that is needed.
+        overwrite: Whether to replace an earlier export at `out`.
+        weights_only: As for `torch.load`. Our sharded checkpoints are exported without unpickling anything.
+    """
+    wanted = None if is_unset(dtype) or is_auto(dtype) else parse_dtype(dtype, "dtype")
+    limit, target = _parse_size(max_shard_size), Place.of(out)
+    if importlib.util.find_spec("safetensors") is None:
+        raise ModuleNotFoundError("Export needs safetensors. Run: pip install safetensors")
+    _check_free(target, parse_bool(overwrite, "overwrite"))
+    with opened(checkpoint, weights_only) as source:
+        folders = select(source.weights, source.summary, prefix, wanted)
+        reader = _Values(source)
+        total = sum(reader.nbytes(output) for folder in folders.values() for output in folder.tensors.values())
+        from tqdm.auto import tqdm
+
+        bar = tqdm(
+            total=total, desc="Exporting", unit="B", unit_scale=True, disable=not parse_bool(progress, "progress")
+        )
+        with bar, _published(target) as work:
+            for place, folder in folders.items():
+                _write_folder(work / place, folder, reader, limit, bar.update)
+    return str(target)
+
+
+def _parse_size(value: int | str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*)\s*([kmg]i?|)b?", str(value).strip().lower())
+    if match is None or not (size := int(float(match[1]) * _UNITS[match[2]])):
+        raise ValueError(f'max_shard_size={value!r} is not a size. Write it like "500MB" or "5GB".')
+    return size
+
+
+def _check_free(target: Place, overwrite: bool) -> None:
+    if target.is_file():
+        raise FileExistsError(f"{target} is a file. An export is a folder, so choose another path.")
+    if target.is_local and (os.path.ismount(real := os.path.realpath(target.path)) or real == os.getcwd()):
+        raise FileExistsError(
+            f"An export replaces its folder, and {target} is the current one or a mount point. Name a folder inside it."
+        )
+    if not target.names():
+        return
+    if others := [path for path in target.fs.find(target.path) if not _OUR_FILES.fullmatch(os.path.basename(path))]:
+        raise FileExistsError(f"{target} holds other files than an export, such as {others[0]}. Choose a new folder.")
+    if not overwrite:
+        raise FileExistsError(f"{target} already holds an export. Choose a new folder, or ask to overwrite it.")
+
+
+@contextlib.contextmanager
+def _published(target: Place) -> Iterator[Path]:
+    """A local folder that becomes `target` if the block succeeds, and vanishes otherwise."""
+    target.fs.makedirs(target.parent.path, exist_ok=True)
+    if target.is_local:
+        target = Place.of(os.path.realpath(target.path))
+        atomic.clear_drafts(target)
+    draft = atomic.draft(target, atomic.new_id())
+    work = Path(draft.path if target.is_local else tempfile.mkdtemp())
+    try:
+        yield work
+        for file in (path for path in work.rglob("*") if path.is_file()):
+            if target.is_local:
+                with open(file, "rb+") as stream:
+                    os.fsync(stream.fileno())
+            else:
+                uploaded = draft / file.relative_to(work).as_posix()
+                target.fs.makedirs(uploaded.parent.path, exist_ok=True)
+                target.fs.put_file(str(file), uploaded.path)
+        atomic.sync_folder(draft)
+        atomic.swap_in(draft, target)
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+        atomic.delete(draft)
+
+
+class _Values:
+    """Reads a weight into its output dtype, from the optimizer's master if it has one."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.weights, self.rows = source, source.weights, saved_rows(source.summary)
+        # A callback such as WeightAveraging may have put other weights than the optimizer's in the state dict.
+        replaced = any(path[0] == "current_model_state" for path in source.items)
+        self.masters = {path[3]: item for path, item in source.items.items() if path[4:] == (MASTER,) and not replaced}
+
+    def nbytes(self, output: Output) -> int:
+        return math.prod(self.weights[output.name].shape) * output.dtype.itemsize
+
+    def read(self, output: Output, advance: Callable[[int], object]) -> Tensor:
+        stored = self.weights[output.name]
+        result = host_empty(stored.shape, output.dtype)
+        step = max(1, _BLOCK_ELEMENTS // max(1, math.prod(stored.shape[1:])))
+        for first in range(0, stored.shape[0] if stored.shape else 1, step):
+            block = self.source.rows(stored, first, step)
+            if (master := self._master(output, stored)) is not None:
+                block = master_of(block, {MASTER: self.source.rows(master, first, step)})
+            part = (result[first : first + step] if stored.shape else result).copy_(block)
+            if block.dtype != part.dtype and not holds_exactly(part.dtype, block.dtype):
+                _check_range(output, block, part)
+            advance(part.nbytes)
+        return result
+
+    def _master(self, output: Output, stored: Stored) -> Stored | None:
+        master = self.masters.get(self.rows.get(output.name, {}).get("name", output.name))
+        useful = stored.dtype in HALF_DTYPES and output.dtype != stored.dtype
+        return master if useful and master is not None and master.shape == stored.shape else None
+
+
+def _check_range(output: Output, block: Tensor, rounded: Tensor) -> None:
+    if rounded.isinf().any() and (lost := rounded.isinf() & block.isfinite()).any():
+        raise CheckpointError(
+            f"{output.name} holds {float(block[lost].abs().max()):g}, and the largest {dtype_name(output.dtype)}"
+            f" value is {torch.finfo(output.dtype).max:g}. Nothing was written. Export with a wider dtype."
+        )
+
+
+def _write_folder(path: Path, folder: Folder, values: _Values, limit: int, advance: Callable[[int], object]) -> None:
+    from safetensors.torch import save_file
+
+    path.mkdir(parents=True, exist_ok=True)
+    for name, document in folder.documents.items():
+        _write_json(path / name, document)
+    convert = None if folder.convert_with is None else _converter(folder.convert_with)
+    groups = [list(keys) for _, keys in itertools.groupby(folder.tensors, _layer_of if convert else None)]
+    shards: list[list[list[str]]] = []
+    size = total = 0
+    for group in groups:
+        nbytes = sum(values.nbytes(folder.tensors[key]) for key in group)
+        # PEFT reads an adapter from one file.
+        if not shards or (size + nbytes > limit and folder.stem == "model"):
+            shards.append([])
+            size = 0
+        shards[-1].append(group)
+        size, total = size + nbytes, total + nbytes
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        tensors: dict[str, Tensor] = {}
+        for group in shard:
+            read = {key: values.read(folder.tensors[key], advance) for key in group}
+            tensors.update(read if convert is None else convert(read))
+            del read
+        name = folder.stem + (f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else "") + ".safetensors"
+        try:
+            save_file(tensors, path / name, metadata={"format": "pt"})
+        except Exception as error:
+            raise CheckpointError(f"Writing {name} failed, and nothing was exported: {error}") from error
+        # safetensors makes its files private to the user, whatever the umask.
+        (path / name).chmod(path.stat().st_mode & 0o666)
+        weight_map.update(dict.fromkeys(tensors, name))
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        _write_json(path / f"{folder.stem}.safetensors.index.json", index)
+
+
+def _write_json(path: Path, document: Any) -> None:
+    path.write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _layer_of(key: str) -> str:
+    """transformers may fuse the tensors of one layer into one, so it must see them together."""
+    numbered = re.match(r".*?\.\d+\.", key)
+    return numbered[0] if numbered else key.rsplit(".", 2)[0]
+
+
+def _converter(config: dict[str, Any]) -> Callable[[dict[str, Tensor]], dict[str, Tensor]] | None:
+    """transformers' own way back to the names in published files. It also loads the names that its modules use."""
+    if importlib.util.find_spec("transformers") is None:
+        return None
+    import transformers
+    from transformers.core_model_loading import revert_weight_conversion
+
+    architecture = getattr(transformers, config["architectures"][0], None)
+    if architecture is None:
+        return None
+    with torch.device("meta"):
+        model = architecture(architecture.config_class.from_dict(json.loads(json.dumps(config))))
+
+    def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        # Parts cut from one tensor share its memory, which safetensors refuses.
+        return {
+            key: part if part.is_contiguous() and part.untyped_storage().nbytes() == part.nbytes else _own_copy(part)
+            for key, part in revert_weight_conversion(model, tensors).items()
+        }
+
+    return convert
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return host_empty(tensor.shape, tensor.dtype).copy_(tensor)

@@ -1,0 +1,1 @@
+"""Putting saved weights, optimizer state and gradients into a live run."""

@@ -1,0 +1,142 @@
+"""Training the user's module in each mode, from one seed."""
+
+import gc
+import statistics
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.cli import LightningCLI
+from torch.utils.data import Dataset, IterableDataset
+from tqdm import tqdm
+
+from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
+from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
+from lightning_mixedprec.cli.config.target import Target
+from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
+from lightning_mixedprec.diagnostics.compare.meter import Meter
+from lightning_mixedprec.diagnostics.compare.modes import Mode
+from lightning_mixedprec.diagnostics.compare.results import Outcome
+from lightning_mixedprec.diagnostics.watch.steps import from_each_rank
+from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
+from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
+
+_QUIET: dict[str, Any] = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
+
+
+@dataclass
+class Trial:
+    target: Target
+    steps: int
+    warmup: int
+    seed: int
+    devices: int
+    accelerator: str
+    progress: bool
+    hardware: str = ""
+    is_first_rank: bool = True
+
+    def __post_init__(self) -> None:
+        target = self.target
+        settings = FSDP2Strategy(**target.strategy).settings
+        if settings.policy.param_dtype or settings.policy.output_dtype or settings.autocast_dtype:
+            target.strategy["autocast_dtype"] = None
+            if not is_unset(target.strategy.get("mp_policy")):
+                target.strategy["mp_policy"] = {**vars(settings.policy), "param_dtype": None, "output_dtype": None}
+            target.notes.append("Each mode sets its own compute dtype, in place of mp_policy's or autocast_dtype.")
+        if not is_unset(storage := target.strategy.get("storage_dtype")):
+            target.notes.append(f"storage_dtype={storage} holds in every mode, fp32 included.")
+        elif str((target.plugin or target.trainer).get("precision")).lower().endswith("16-true"):
+            target.notes.append("Every mode stores weights in fp32, where the file's precision stores them in 16 bits.")
+
+    def run(self, mode: Mode) -> Outcome:
+        trainer = self._trainer(mode)
+        device = trainer.strategy.root_device
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"compare measures on CUDA or on a CPU, not on {device.type}. Pass --accelerator cpu.")
+        self.hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        self.is_first_rank = trainer.is_global_zero
+        if (support := mode.support_on(device)) == "unavailable":
+            return Outcome(mode.name, support)
+        gc.collect()  # the last mode's model must not count towards this one's peak
+        seed_everything(self.seed, workers=True, verbose=False)
+        module, data = self._module(), self._data()
+        with tqdm(
+            desc=mode.name, total=self.steps, unit="step", disable=not (self.progress and self.is_first_rank)
+        ) as bar:
+            trainer.callbacks.append(meter := Meter(self.warmup, bar.update))  # type: ignore[attr-defined]
+            try:
+                trainer.fit(module, data)
+            except torch.OutOfMemoryError:
+                if trainer.world_size > 1:  # the other ranks are in a collective
+                    raise
+                return Outcome(mode.name, "out of memory")
+        if not (meter.seconds and meter.losses):
+            raise ValueError(
+                f"The run ended after {len(meter.losses)} steps with a loss, so none was left to time after "
+                f"{self.warmup} of warm-up. Check that the data has batches, and raise --steps."
+            )
+        ranks = from_each_rank(trainer, (meter.seconds, meter.peak_bytes, meter.saved_bytes, meter.losses))
+        seconds, peaks, saved, losses = zip(*ranks, strict=True)
+        slowest = [max(step) for step in zip(*seconds, strict=True)]
+        skipped = trainer.precision_plugin.counts.skipped_steps  # type: ignore[attr-defined]
+        means = [sum(step) / len(step) for step in zip(*losses, strict=True)]
+        return Outcome(mode.name, support, statistics.median(slowest), max(peaks), max(saved), skipped, means)
+
+    def _trainer(self, mode: Mode) -> Trainer:
+        target, settings = self.target, self.target.trainer
+        scaling = {name: value for name, value in (target.plugin or {}).items() if not name.startswith("fp8")}
+        plugin = MixedPrecisionPlugin(
+            **{**scaling, "precision": mode.precision, "matmul_precision": mode.matmul_precision}
+        )
+        clip, algorithm = settings.get("gradient_clip_val"), settings.get("gradient_clip_algorithm")
+        return Trainer(
+            strategy=FSDP2Strategy(**target.strategy),
+            plugins=[plugin],
+            accelerator=self.accelerator,
+            devices=self.devices,
+            callbacks=target.callbacks(FreezeParameters),
+            accumulate_grad_batches=parse_count(settings.get("accumulate_grad_batches", 1), "accumulate_grad_batches"),
+            gradient_clip_val=None if is_unset(clip) else parse_float(clip, "gradient_clip_val"),
+            gradient_clip_algorithm=algorithm and str(algorithm).strip().lower(),
+            max_steps=self.steps,
+            max_epochs=self.steps,
+            limit_val_batches=0,
+            **_QUIET,
+        )
+
+    def _module(self) -> LightningModule:
+        assert isinstance(self.target.model, ClassSpec)
+        module = self.target.model.build()
+        if not isinstance(module, LightningModule):
+            raise ValueError(f"{self.target.model.path} gives a {type(module).__name__}, not a LightningModule.")
+        if self.target.optimizer:
+            vars(module)["configure_optimizers"] = partial(self._configure_optimizers, module)
+        return module
+
+    def _configure_optimizers(self, module: LightningModule) -> Any:
+        """From the file's `optimizer` and `lr_scheduler`, as LightningCLI does."""
+        assert self.target.optimizer is not None
+        optimizer = _built_on(module.parameters(), self.target.optimizer, "torch.optim")
+        scheduler = self.target.lr_scheduler and _built_on(
+            optimizer, self.target.lr_scheduler, "torch.optim.lr_scheduler"
+        )
+        return LightningCLI.configure_optimizers(module, optimizer, scheduler)  # type: ignore[arg-type]
+
+    def _data(self) -> Any:
+        data = self.target.data and self.target.data.build()
+        if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+            raise ValueError(
+                "--data gives a Dataset, which has no batch size. Give a DataLoader or a LightningDataModule."
+            )
+        return data
+
+
+def _built_on(first: Any, spec: ClassSpec, home: str) -> Any:
+    package = "lightning_mixedprec" if spec.path == "MasterAdamW" else home
+    kind = resolve(spec.path if "." in spec.path or ":" in spec.path else f"{package}.{spec.path}")
+    return kind(first, **spec.arguments_for(kind))

@@ -1,0 +1,99 @@
+"""Building a model with shapes and dtypes but no weights."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
+from lightning_mixedprec.compat.transformers_meta import from_config, instead_of_loading
+from lightning_mixedprec.core.dtypes import parse_dtype
+from lightning_mixedprec.core.names import nearest
+from lightning_mixedprec.core.parsing import is_unset
+
+
+def outline_of_class(spec: ClassSpec) -> nn.Module:
+    try:
+        return _built(spec, torch.device("meta"))
+    except RuntimeError:  # code that reads a tensor's values while it builds
+        pass
+    try:
+        return _built(spec, _parameters_on_meta())
+    except RuntimeError as error:
+        raise ValueError(
+            f"{spec.path} cannot be built without its weights: {error}\nBuild it yourself and call make_plan on it."
+        ) from error
+
+
+def _built(spec: ClassSpec, context: AbstractContextManager[Any]) -> nn.Module:
+    resolve(spec.path)  # imports must not happen on the meta device
+    with ExitStack() as stack:
+        stack.enter_context(instead_of_loading(_from_its_config))
+        stack.enter_context(context)
+        model = spec.build()
+        if isinstance(model, LightningModule):
+            if next(model.parameters(), None) is None:
+                model.setup("fit")
+            model.configure_model()
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"{spec.path} gives a {type(model).__name__}, not a torch module.")
+    return model
+
+
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    def to_meta(module: nn.Module, name: str, value: nn.Parameter) -> Any:
+        return None if value.is_meta else nn.Parameter(value.to("meta"), value.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def outline_of_pretrained(location: str, model_class: str | None, overrides: Mapping[str, Any]) -> nn.Module:
+    """From the model's `config.json` alone."""
+    if find_spec("transformers") is None:
+        raise ImportError(
+            f"{location!r} is neither a config file nor a module:Class. If it is a transformers model: "
+            'pip install "lightning-mixedprec[hf]".'
+        )
+    import transformers
+
+    if os.path.isdir(location) and not os.path.exists(os.path.join(location, "config.json")):
+        raise FileNotFoundError(f"{location} has no config.json, so it is not a transformers model.")
+    try:
+        config, unused = transformers.AutoConfig.from_pretrained(
+            location, return_unused_kwargs=True, **{"trust_remote_code": False, **overrides}
+        )
+    except OSError as error:
+        raise OSError(
+            f"{location!r} is not a config file, a module:Class, or a transformers model that can be read: "
+            f"{str(error).splitlines()[0]}"
+        ) from error
+    if unknown := [name for name in overrides if name in unused and name != "trust_remote_code"]:
+        raise ValueError(f"The model's config has no field {unknown[0]!r}. {nearest(unknown[0], config.to_dict())}")
+    name = (model_class or (config.architectures or ["AutoModel"])[0]).removeprefix("transformers.")
+    remote = [auto for auto, path in getattr(config, "auto_map", {}).items() if str(path).endswith(f".{name}")]
+    kind = resolve(name) if "." in name or ":" in name else getattr(transformers, remote[0] if remote else name, None)
+    if kind is None:
+        raise ValueError(f"transformers has no {name}: pass --model-class. {nearest(name, dir(transformers))}")
+    trust = {"trust_remote_code": overrides.get("trust_remote_code", False)} if hasattr(kind, "from_config") else {}
+    return from_config(kind, config, dtype=config.dtype or torch.float32, **trust)
+
+
+def _from_its_config(kind: Any, location: Any, *args: Any, config: Any = None, **kwargs: Any) -> nn.Module:
+    """Stands in for transformers' `from_pretrained`."""
+    given = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
+    if kwargs.get("quantization_config") or getattr(config, "quantization_config", None):
+        raise ValueError(
+            "A quantized model's sizes are known only once it is loaded. Load it and call make_plan on it."
+        )
+    if not hasattr(config, "to_dict"):
+        config = kind.config_class.from_pretrained(config or location, **kwargs)
+    dtype = config.dtype if is_unset(given) or given == "auto" else parse_dtype(given, "dtype")
+    return from_config(kind, config, dtype=dtype or torch.float32)

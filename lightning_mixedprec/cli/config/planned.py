@@ -1,0 +1,130 @@
+"""From a target and the command line's overrides to a plan and its budget."""
+
+import argparse
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
+from lightning_mixedprec.callbacks.master_weight_guard import MasterWeightGuard
+from lightning_mixedprec.cli.config.arguments import named_values
+from lightning_mixedprec.cli.config.classes import ClassSpec
+from lightning_mixedprec.cli.config.meta_model import outline_of_class, outline_of_pretrained
+from lightning_mixedprec.cli.config.target import Target
+from lightning_mixedprec.core.names import canonical, lineage, parameter_names
+from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
+from lightning_mixedprec.distributed.mesh import MeshRequest
+from lightning_mixedprec.planning.budget import Assignment, Budget
+from lightning_mixedprec.planning.freeze import FreezeConfig, apply_decisions, decide
+from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.precisions import parse_precision
+from lightning_mixedprec.planning.rules import plan_for
+from lightning_mixedprec.planning.settings import MeshShape
+from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
+
+FREEZE_RULES = [field.name for field in fields(FreezeConfig)]
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    budget: Budget
+    accepted: bool  # risky, but the file's guard allows each weight at risk
+    notes: list[str]
+
+
+def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
+    """Everything that can be refused without the model is refused before it is built."""
+    notes, strategy = list(target.notes), FSDP2Strategy(**target.strategy)
+    precision, mesh = _precision(target, arguments, notes), _mesh(target, strategy, arguments, notes)
+    typed = {rule: [name for text in getattr(arguments, rule) for name in parse_list(text)] for rule in FREEZE_RULES}
+    freezes = [*(callback.freeze_config for callback in target.callbacks(FreezeParameters)), FreezeConfig(**typed)]
+    globs = [canonical(glob) for guard in target.callbacks(MasterWeightGuard) for glob in guard.allow]
+    batches = arguments.accumulate_grad_batches or target.trainer.get("accumulate_grad_batches", 1)
+    options = named_values(arguments.optimizer_arg, "--optimizer-arg")
+    if isinstance(target.model, ClassSpec):
+        model = outline_of_class(target.model)
+    else:
+        model = outline_of_pretrained(target.model, arguments.model_class, named_values(arguments.arg, "--arg"))
+    if next(model.parameters(), None) is None:
+        raise ValueError(f"{type(model).__name__} has no parameters after __init__, setup and configure_model.")
+    apply_decisions(model, decisions := decide(model, freezes))
+    plan = plan_for(model, precision, strategy.settings, mesh, decisions)
+    budget = plan.budget(
+        arguments.optimizer or _optimizer(target, model, notes),
+        accumulate_grad_batches=batches,
+        reshard_after_forward=strategy.reshard_after_forward,
+        reduce_every=strategy.reduce_every,
+        prefetch=strategy.prefetch,
+        **options,
+    )
+    if strategy.cpu_offload:
+        notes.append("Under cpu_offload the resident bytes are on the host, and only the working copy on the device.")
+    if mesh.sharded and "Adafactor" in budget.optimizer:
+        notes.append("torch's own Adafactor cannot update shards, and the strategy refuses it on more than one rank.")
+    allowed = [_is_allowed(plan[name].aliases, globs) for name in budget.exposed]
+    accepted = bool(allowed) and all(allowed) and not plan.scaled
+    return Planned(plan, budget, accepted, notes)
+
+
+def _is_allowed(aliases: tuple[str, ...], globs: list[str]) -> bool:
+    return any(fnmatchcase(path, glob) for glob in globs for alias in aliases for path in lineage(alias))
+
+
+def _precision(target: Target, arguments: argparse.Namespace, notes: list[str]) -> str:
+    unstated = "32-true" if target.from_file else "bf16-mixed"
+    in_file = target.trainer.get("precision", unstated) if target.plugin is None else target.plugin.get("precision")
+    precision = parse_precision(arguments.precision or ("auto" if is_unset(in_file) else in_file), allow_auto=True)
+    if precision != "auto":
+        return precision
+    notes.append('The precision "auto" depends on the hardware. This is for compute capability 8.0 and later.')
+    return "bf16-mixed"
+
+
+def _mesh(target: Target, strategy: FSDP2Strategy, arguments: argparse.Namespace, notes: list[str]) -> MeshShape:
+    if arguments.ranks is not None:
+        ranks = parse_count(arguments.ranks, "--ranks")
+    else:
+        ranks = (target.devices or 1) * parse_count(target.trainer.get("num_nodes", 1), "trainer.num_nodes")
+        if target.from_file and target.devices is None:
+            notes.append("The file does not fix the number of devices, so this is for one a node. Pass --ranks.")
+    sizes = [target.strategy.get(name) for name in ("replicate_size", "tensor_parallel_size")]
+    request = MeshRequest.parse(
+        target.strategy.get("device_mesh"), *(1 if is_unset(n) else int(float(str(n))) for n in sizes)
+    )
+    mesh = request.shape_for(ranks, strategy.shard_single_device)
+    if mesh.tensor > 1:
+        raise ValueError(
+            "Tensor parallelism is applied by your configure_model on a live mesh, so it cannot be planned here. "
+            "Without it the resident bytes are much the same: --strategy-arg tensor_parallel_size=1."
+        )
+    return mesh
+
+
+def _optimizer(target: Target, model: nn.Module, notes: list[str]) -> Any:
+    if spec := target.optimizer:
+        if not spec.path:
+            raise ValueError("The file's optimizer has no class_path. Add it, or pass --optimizer.")
+        options = {name.lower(): value for name, value in {**spec.arguments, **spec.extra}.items()}
+        return {"class_path": spec.path, "init_args": options}
+    if not isinstance(model, LightningModule):
+        return "AdamW"
+    try:
+        found = _optimizers_in(model.configure_optimizers())
+    except Exception as error:  # often it needs the Trainer, for the length of a schedule
+        notes.append(f"configure_optimizers cannot run here ({error}), so AdamW is assumed. Pass --optimizer.")
+        return "AdamW"
+    if not found:
+        raise ValueError("configure_optimizers gives no optimizer. Choose one with --optimizer.")
+    return Assignment(found, parameter_names(model))
+
+
+def _optimizers_in(value: Any) -> list[Optimizer]:
+    if isinstance(value, Optimizer):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    return [optimizer for item in items for optimizer in _optimizers_in(item)]

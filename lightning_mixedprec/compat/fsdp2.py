@@ -1,0 +1,148 @@
+"""All that we do differently from one release of FSDP2 to the next.
+
+Torch 2.15 gave FSDP2 a dtype for each parameter, gradients of several dtypes in one reduction, and a call that ends a
+backward pass. `Current` uses those, and `Before215` does the same through internals.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
+
+from lightning_mixedprec.compat.versions import require
+
+# The real `.grad`, for tensor classes that override it.
+TENSOR_GRAD: Any = torch._C.TensorBase.grad
+
+
+class Current:
+    """`root` is the outermost `FSDPModule`, `group` an `FSDPParamGroup` and `param` an `FSDPParam`."""
+
+    def policy(self, computes: Mapping[Tensor, torch.dtype], reduce: torch.dtype) -> MixedPrecisionPolicy:
+        """For one group. FSDP2 casts to one dtype only, so a parameter that needs another must cast itself."""
+        common = commonest_cast(computes)
+        kept = {id(parameter) for parameter, dtype in computes.items() if dtype != common}
+        override: Any = {"param_dtype_override_fn": lambda p: p.dtype if id(p) in kept else None}
+        return MixedPrecisionPolicy(common, reduce, cast_forward_inputs=False, **override)
+
+    def init_dtypes(self, group: Any, stock: Callable[[], None], computes: list[torch.dtype]) -> None:
+        """`stock` is the group's own `_init_mp_dtypes`."""
+        with _frozen(group):
+            stock()
+
+    def start(self, root: Any) -> None:
+        root.set_manual_backward_finalization(True)
+        root.set_reduce_scatter_unused_params(True)
+
+    def gradient(self, param: Any) -> Tensor | None:
+        """This rank's whole gradient, not yet reduced."""
+        return TENSOR_GRAD.__get__(param._unsharded_param)
+
+    def set_gradient(self, param: Any, gradient: Tensor | None) -> None:
+        TENSOR_GRAD.__set__(param._unsharded_param, gradient)
+
+    def reduce(self, group: Any, stock: Callable[[], None]) -> None:
+        """Reduce a gradient for every trainable parameter, zeros if need be. `stock` is its `post_backward`."""
+        stock()
+
+    def wait_for_reductions(self, root: Any) -> None:
+        context = root._get_fsdp_state()._state_ctx
+        context.post_backward_final_callback_queued = False
+        root.finalize_backward()
+
+
+class Before215(Current):
+    def policy(self, computes: Mapping[Tensor, torch.dtype], reduce: torch.dtype) -> MixedPrecisionPolicy:
+        return MixedPrecisionPolicy(commonest_cast(computes), reduce, cast_forward_inputs=False)
+
+    def init_dtypes(self, group: Any, stock: Callable[[], None], computes: list[torch.dtype]) -> None:
+        super().init_dtypes(group, stock, computes)
+        require(group, "_orig_dtype", "_reduce_dtype")
+        group._reduce_dtype = group.mp_policy.reduce_dtype
+        for param, compute in zip(group.fsdp_params, computes, strict=True):
+            require(param, "param_dtype", "reduce_dtype", "unsharded_accumulated_grad")
+            param.reduce_dtype = group._reduce_dtype
+            if compute != param.param_dtype:
+                param.param_dtype = None
+
+    def start(self, root: Any) -> None:
+        pass
+
+    def gradient(self, param: Any) -> Tensor | None:
+        param.accumulate_unsharded_grad_if_needed()
+        accumulated = param.unsharded_accumulated_grad
+        return super().gradient(param) if accumulated is None else accumulated
+
+    def set_gradient(self, param: Any, gradient: Tensor | None) -> None:
+        super().set_gradient(param, None)
+        param.unsharded_accumulated_grad = gradient
+
+    def reduce(self, group: Any, stock: Callable[[], None]) -> None:
+        """A reduction takes one dtype in and one out, so each pair has its own. Widening all would triple memory."""
+        kinds: dict[tuple[torch.dtype, torch.dtype], dict[Any, Tensor | None]] = {}
+        for param in group.fsdp_params:
+            if param.sharded_param.requires_grad:
+                kind = param._unsharded_param.dtype, param.orig_dtype
+                kinds.setdefault(kind, {})[param] = self.gradient(param)
+                self.set_gradient(param, None)
+        # Each waits for the one before, so the largest goes last and overlaps the rest of the backward pass.
+        for kind in sorted(kinds, key=lambda kind: sum(param._orig_size.numel() for param in kinds[kind])):
+            self._set_alike(kinds.pop(kind), kind[0], group._reduce_dtype)
+            group._orig_dtype = kind[1]
+            stock()
+
+    def _set_alike(self, gradients: dict[Any, Tensor | None], compute: torch.dtype, reduce: torch.dtype) -> None:
+        # Those that were held back under accumulation are in the reduce dtype already.
+        fresh = all(gradient is None or gradient.dtype == compute for gradient in gradients.values())
+        dtype = compute if fresh else reduce
+        for param, gradient in gradients.items():
+            if gradient is None:
+                gradient = torch.zeros_like(param._unsharded_param, dtype=dtype)
+            self.set_gradient(param, gradient.to(dtype))
+
+    def wait_for_reductions(self, root: Any) -> None:
+        root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def commonest_cast(computes: Mapping[Tensor, torch.dtype]) -> torch.dtype | None:
+    casts = [dtype for parameter, dtype in computes.items() if dtype != parameter.dtype]
+    return max(casts, key=casts.count, default=None)
+
+
+def groups_of(state: Any) -> list[Any]:
+    """An FSDP2 state has a list of groups, or in torch 2.11 at most one."""
+    return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
+
+
+def reshard_over(module: Any, mesh: DeviceMesh) -> None:
+    """As `reshard_after_forward=mesh.shape[1]`, for which `fully_shard` makes new process groups at every call."""
+    info = HSDPMeshInfo(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+    for group in groups_of(module._get_fsdp_state()):
+        for owner in (group, *group.fsdp_params):
+            require(owner, "post_forward_mesh_info")
+            owner.post_forward_mesh_info = info
+        for param in group.fsdp_params:
+            param._init_sharded_post_forward_param_metadata(torch.empty(param._orig_size, device="meta"))
+
+
+@contextmanager
+def _frozen(group: Any) -> Iterator[None]:
+    """FSDP2 refuses trainable weights of two storage dtypes in a group, though it can gather and reduce them."""
+    trainable = [param.sharded_param for param in group.fsdp_params if param.sharded_param.requires_grad]
+    for shard in trainable:
+        shard.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for shard in trainable:
+            shard.requires_grad_(True)
+
+
+_POLICY_FIELDS = {field.name for field in dataclasses.fields(MixedPrecisionPolicy)}
+FSDP2 = Current() if "param_dtype_override_fn" in _POLICY_FIELDS else Before215()

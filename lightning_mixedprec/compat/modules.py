@@ -1,0 +1,99 @@
+"""Private attributes of torch's modules and tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+# The real `.data`, for tensor classes that override it.
+TENSOR_DATA: Any = torch._C.TensorBase.data
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in it. Where nothing changes it is the same object."""
+    if isinstance(value, Tensor):
+        return function(value)
+    leaves, structure = _pytree.tree_flatten(value)
+    mapped = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    unchanged = all(new is old for new, old in zip(mapped, leaves, strict=True))
+    return value if unchanged else _pytree.tree_unflatten(mapped, structure)
+
+
+def allow_compilations(blocks: int) -> int:
+    """Blocks share one code object, and past its limit dynamo would run those that differ without compiling them.
+
+    Returns the limit to put back.
+    """
+    before = torch._dynamo.config.recompile_limit
+    limit_compilations(max(before, 8 + 2 * blocks))
+    return before
+
+
+def limit_compilations(limit: int) -> None:
+    torch._dynamo.config.recompile_limit = limit
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def times_written(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def non_persistent(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def carry_over(old: Tensor, new: Tensor) -> None:
+    """Give a parameter's replacement its attributes and hooks."""
+    vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})
+    if old._backward_hooks or old._post_accumulate_grad_hooks:
+        trainable = new.requires_grad
+        new.requires_grad_(True)
+        for hook in (old._backward_hooks or {}).values():
+            new.register_hook(hook)
+        for hook in (old._post_accumulate_grad_hooks or {}).values():
+            new.register_post_accumulate_grad_hook(hook)
+        new.requires_grad_(trainable)
+
+
+class _Watched(dict[str, nn.Parameter | None]):
+    """A module's parameter table that reports attribute reads. `parameters()` iterates, so it is not reported."""
+
+    module: nn.Module
+    on_read: Callable[[], None]
+
+    def __getitem__(self, name: str) -> nn.Parameter | None:
+        self.on_read()
+        return dict.__getitem__(self.module._parameters, name)  # the report may have put another table there
+
+
+def watch_parameter_reads(module: nn.Module, on_read: Callable[[], None] | None) -> None:
+    """Call `on_read` before each `module.weight`, until this is called again with None."""
+    table = dict(module._parameters.items())
+    if on_read is not None:
+        table = _Watched(table)
+        table.module, table.on_read = module, on_read
+    vars(module)["_parameters"] = table
+
+
+def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    # `setattr` reads the old value first, which a watched table would report; recurrent layers need it all the same.
+    if isinstance(module, nn.RNNBase):
+        setattr(module, name, parameter)
+    else:
+        module._parameters[name] = parameter
+
+
+never_compiled = torch._disable_dynamo
+
+
+_REGISTRIES = frozenset(vars(nn.Module())) - {"_buffers", "training"}
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes and its table of buffers, without torch's tables of parameters, children and hooks."""
+    return {name: value for name, value in vars(module).items() if name not in _REGISTRIES}

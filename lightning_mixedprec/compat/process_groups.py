@@ -1,0 +1,70 @@
+"""What torch keeps private about process groups."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+
+
+def default_store() -> dist.Store:
+    return distributed_c10d._get_default_store()
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    """Also those that FSDP2 and the user have made."""
+    return list(distributed_c10d._world.pg_names)
+
+
+def collective_counter(device: torch.device) -> Callable[[], int]:
+    """How many collectives this rank has started on the default group, whoever asked for them."""
+    return distributed_c10d._get_default_group()._get_backend(device)._get_sequence_number_for_group  # type: ignore[attr-defined]
+
+
+def forget_groups() -> None:
+    """After an abort. At exit, Lightning would otherwise shut them down in good order, which waits for the others."""
+    with suppress(RuntimeError):
+        distributed_c10d._abort_process_group()
+
+
+def outside_dispatch_modes() -> AbstractContextManager[None]:
+    return torch._C._DisableTorchDispatch()
+
+
+@contextmanager
+def naming_gloo_interface() -> Iterator[None]:
+    """Surrounds the making of a group. Gloo finds its own address, and may fail where NCCL works."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise RuntimeError(
+            "The ranks could not connect over gloo, which FSDP2Strategy uses between hosts, also beside NCCL. Gloo "
+            "ignores NCCL_SOCKET_IFNAME and takes the address of the host's name, which may be a loopback address.\n"
+            "On every node, set GLOO_SOCKET_IFNAME to a network interface that the other nodes can reach, as in "
+            f"GLOO_SOCKET_IFNAME=eth0; `ip addr` lists them.\nThe error was: {error}"
+        ) from error
+
+
+def new_host_group(timeout: timedelta | None) -> dist.ProcessGroup:
+    # Torch's fake backend plays one rank of many, and has no peers for gloo to connect to.
+    with naming_gloo_interface():
+        return dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo", timeout=timeout)
+
+
+def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
+    """Overwrite `tensors` with rank 0's, in few collectives and without touching their version counters."""
+    # As bytes, because the backends lack some dtypes.
+    parts = [tensor.data for tensor in tensors if tensor.numel()]
+    flat = [part.contiguous().reshape(-1) for part in parts]
+    if flat:
+        dist._broadcast_coalesced(
+            distributed_c10d._get_default_group(), [values.view(torch.uint8) for values in flat], 2**25, 0
+        )
+    for part, values in zip(parts, flat, strict=True):
+        if not part.is_contiguous():
+            part.copy_(values.view(part.shape))

@@ -1,0 +1,135 @@
+"""Private parts of Lightning's Trainer, loops and launchers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import Optimizer
+
+from lightning_mixedprec.compat.versions import require, require_overrides, warn_if_untested
+
+
+def check_lightning(trainer: Trainer) -> None:
+    """Everything of Lightning's that the strategy overrides or sets."""
+    warn_if_untested("lightning")
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for kind in type(trainer.strategy).__mro__:
+        if kind.__module__.startswith("lightning_mixedprec."):
+            require_overrides(kind)
+    require(trainer.strategy, "_launcher", "_lightning_module", "_optimizers")
+    require(trainer.lightning_module, "_device_mesh")
+    require(trainer._signal_connector, "_sigterm_notifier_fn", "received_sigterm")
+    require(trainer.fit_loop, "_restarting")
+    require(epoch_loop, "on_run_start", "_broadcast_sigterm_tensor")
+    require(trainer.predict_loop, "inference_mode", "on_run_start", "on_run_end")
+    require(epoch_loop.val_loop, "inference_mode", "on_run_start", "on_run_end", "_store_dataloader_outputs")
+    require(WeightAveraging, "_swap_models")
+    require(_MultiProcessingLauncher, "_collect_rank_zero_results", "_recover_results_in_main_process")
+
+
+def run_hooks_before_step(plugin: Precision, module: LightningModule, optimizer: Optimizer) -> None:
+    """`on_before_optimizer_step` of the callbacks and the module, then `configure_gradient_clipping`."""
+    plugin._after_closure(module, optimizer)
+
+
+def count_as_stepped(optimizer: Optimizer) -> None:
+    """Keep a scheduler from warning that it was called before an optimizer that skipped its first steps."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def unscales_itself(optimizer: Optimizer) -> bool:
+    """Whether a stock plugin leaves this optimizer's gradients scaled."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+@contextmanager
+def staying_in_place(strategy: Any) -> Iterator[None]:
+    """Hide the module and the optimizers from a teardown that would move them to the CPU."""
+    held = strategy._lightning_module, strategy._optimizers
+    strategy._lightning_module, strategy._optimizers = None, []
+    try:
+        yield
+    finally:
+        strategy._lightning_module, strategy._optimizers = held
+
+
+def unlog(trainer: Trainer, prefix: str) -> None:
+    """Lightning would send a logger the last value of a name again at every later step."""
+    results: Any = trainer._results
+    for key in [key for key, result in results.items() if result.meta.name.startswith(prefix)]:
+        del results[key]
+
+
+def trainer_of(module: Any) -> Trainer | None:
+    return getattr(module, "_trainer", None)
+
+
+def set_device_mesh(module: LightningModule, mesh: Any) -> None:
+    module._device_mesh = mesh
+
+
+def layer_sync_of(strategy: Any) -> Any:
+    return strategy._layer_sync
+
+
+def starts_accumulation_window(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
+
+
+def hook_evaluation_loops(
+    trainer: Trainer, at_start: Callable[[], None], after_loader: Callable[[], None], at_end: Callable[[], None]
+) -> Callable[[], None]:
+    """Call back where Lightning has no hook: after all start hooks, and between a rank's last batch and the metrics.
+
+    The loops also leave inference mode, which FSDP2 does not support, for `no_grad`. Returns the call that undoes it.
+    """
+    evaluating = [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
+    loops: list[Any] = [*evaluating, trainer.predict_loop]
+    modes = [loop.inference_mode for loop in loops]
+    for loop in loops:
+        loop.inference_mode = False
+        vars(loop)["on_run_start"] = partial(_in_turn, loop.on_run_start, at_start)
+        vars(loop)["on_run_end"] = partial(_in_turn, at_end, loop.on_run_end)
+        if loop is not trainer.predict_loop:
+            vars(loop)["_store_dataloader_outputs"] = partial(_in_turn, after_loader, loop._store_dataloader_outputs)
+
+    def undo() -> None:
+        for loop, mode in zip(loops, modes, strict=True):
+            loop.inference_mode = mode
+            for name in ("on_run_start", "on_run_end", "_store_dataloader_outputs"):
+                vars(loop).pop(name, None)
+
+    return undo
+
+
+def _in_turn(first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    first()
+    return second()
+
+
+def goes_straight_to_update(module: LightningModule) -> bool:
+    """Whether the coming backward pass ends its accumulation window, with none of the module's code around it."""
+    overridden = any(is_overridden(hook, module, LightningModule) for hook in ("backward", "optimizer_step"))
+    return not overridden and not module.trainer.fit_loop._should_accumulate()
+
+
+@contextmanager
+def at_global_step(trainer: Trainer, step: int) -> Iterator[None]:
+    loop = trainer.fit_loop.epoch_loop
+    automatic = trainer.lightning_module.automatic_optimization
+    progress = (
+        loop.automatic_optimization.optim_progress.optimizer.step
+        if automatic
+        else loop.manual_optimization.optim_step_progress
+    )
+    now, progress.total.completed = progress.total.completed, step
+    try:
+        yield
+    finally:
+        progress.total.completed = now

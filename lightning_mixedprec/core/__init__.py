@@ -1,0 +1,1 @@
+"""Small tools that every layer uses: names, dtypes, settings as typed, DTensors and patches."""

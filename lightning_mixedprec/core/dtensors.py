@@ -1,0 +1,57 @@
+"""Moving values between whole tensors and the shards of a DTensor."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from lightning_mixedprec.compat.dtensor import own_slices, wrap_where_it_is
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of `tensor`, sharing its memory."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if not torch.is_grad_enabled():
+        return tensor.to_local()
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of `tensor`. For a DTensor this is a collective."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with torch.no_grad():
+        moved = tensor.detach().to(tensor.device_mesh.device_type)
+        assert isinstance(moved, DTensor)
+        if tensor.dtype != torch.int16:
+            return moved.full_tensor()
+        # Neither gloo nor NCCL carries int16; a gather copies bits, so any 16-bit type will do.
+        return like(moved, moved.to_local().view(torch.bfloat16)).full_tensor().view(torch.int16)  # type: ignore[attr-defined]
+
+
+def like(reference: Tensor, part: Tensor) -> Tensor:
+    """`part` as this rank's piece of a tensor laid out as `reference` is. It keeps its device and its memory."""
+    return wrap_where_it_is(reference, part) if isinstance(reference, DTensor) else part
+
+
+def laid_out_as(reference: Tensor, value: Tensor) -> Tensor:
+    """`value` on the device and in the layout of `reference`, in its own dtype.
+
+    A plain `value` must be the same on every rank. This is a collective only between two different DTensor layouts.
+    """
+    device = value.device if reference.is_meta else reference.device
+    if isinstance(value, DTensor):
+        same = (
+            isinstance(reference, DTensor)
+            and value.device_mesh == reference.device_mesh
+            and value.placements == reference.placements
+        )
+        value = value if same else whole(value)
+    if isinstance(reference, DTensor) and not isinstance(value, DTensor):
+        if value.shape == reference.shape and not any(placement.is_partial() for placement in reference.placements):
+            # `distribute_tensor` would first move all of it to the mesh's device.
+            part = value.detach()[own_slices(reference)]
+            return like(reference, part.to(device, copy=True, memory_format=torch.contiguous_format))
+        value = distribute_tensor(value.detach(), reference.device_mesh, reference.placements, src_data_rank=None)
+    return value if reference.is_meta else value.to(device)

@@ -1,0 +1,1 @@
+"""`PrecisionAudit` and its parts."""

@@ -1,0 +1,237 @@
+"""Measuring the forward and backward passes of a watched step."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from typing_extensions import override
+
+from lightning_mixedprec.compat.operations import Operation, bare_function, readable, spread, unobserved
+from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
+from lightning_mixedprec.core.names import lineage
+from lightning_mixedprec.diagnostics.audit import kernels
+from lightning_mixedprec.diagnostics.audit.measurements import FP16_FLUSH, FP16_LARGEST, NEAR_FP16_LIMIT, Measured, Span
+from lightning_mixedprec.diagnostics.watch.operations import Place, Watch, callers, source_line, tensors_in
+from lightning_mixedprec.planning import module_kinds as kinds
+from lightning_mixedprec.precision.full_precision import full_precision
+
+_LONG_SUM = 1024
+# Each of these additions rounds, where a kernel's sum rounds once. The deepest residual streams stay below it.
+_LONG_CHAIN = 256
+_MASK_FILL = 1e4
+_CHUNK = 2**24
+_LIBRARY_FUNCTIONS = ("torch", "lightning_mixedprec", "transformer_engine", "torchao", "bitsandbytes")
+
+
+@dataclass
+class _Lineage:
+    """What is known of where a tensor's values came from."""
+
+    data: bool = False
+    weights: bool = False
+    rotary: bool = False
+    masked: bool = False
+    large: bool = False
+    promoted_at: str | None = None
+    additions: int = 0
+
+
+class Survey(Watch):
+    def __init__(self, root: LightningModule, in_fp32: set[str], autocasting: bool) -> None:
+        """`in_fp32` holds the paths of the modules that are meant to compute in fp32."""
+        super().__init__(root)
+        self.measured: defaultdict[str, Measured] = defaultdict(Measured)
+        self._rotary = {path for path, module in self.modules.items() if kinds.is_rotary(module)}
+        self._in_fp32 = in_fp32 | self._rotary
+        self._lineages: WeakKeyDictionary[torch.UntypedStorage, _Lineage] = WeakKeyDictionary()
+        self._last_fp32_flops, self._in_fallback, self._autocasting = 0, False, autocasting
+
+    @override
+    def on_batch(self, batch: Any) -> None:
+        for tensor in _readable(list(tensors_in(batch, "batch").values())):
+            self._lineage(tensor).data = True
+
+    @override
+    def on_node(self, node: Node, path: str) -> None:
+        function, dtypes = bare_function(node) or (type(None), [])
+        own = function.__module__.partition(".")[0] not in _LIBRARY_FUNCTIONS
+        if own and self._autocasting and any(dtype in HALF_DTYPES for dtype in dtypes):
+            self.measured[path].functions[function.__name__] += 1
+
+    @override
+    def on_operation(self, operation: Operation, place: Place) -> Any:
+        result = operation.run()
+        if place.recomputed or operation.is_collective or "empty" in operation.name:
+            return result
+        with unobserved():
+            if place.node is None:
+                self._forward(operation, result, place.path)
+            elif (
+                kernels.can_shrink_gradients(operation)
+                and "FSDP" not in place.node
+                and "PostBackward" not in place.node
+            ):
+                self._backward(operation, result, self.measured[place.path])
+        return result
+
+    def _lineage(self, tensor: Tensor) -> _Lineage:
+        return self._lineages.setdefault(tensor.untyped_storage(), _Lineage())
+
+    def _forward(self, operation: Operation, result: Any, path: str) -> None:
+        for weight in _readable([operand for operand in operation.operands if isinstance(operand, nn.Parameter)]):
+            self._lineages[weight.untyped_storage()] = _Lineage(weights=True)
+        outputs = _readable(operation.written or spread(result))
+        if operation.is_view or not outputs or operation.name.startswith(("_foreach", "split_with_sizes_copy")):
+            return
+        inputs = _readable(operation.operands)
+        before, output = [self._lineage(tensor) for tensor in inputs], outputs[0]
+        product = kernels.product_of(operation, result)
+        after = _Lineage(
+            data=bool(product and any(each.weights for each in before)) or any(each.data for each in before),
+            weights=any(each.weights for each in before),
+            rotary=path in self._rotary or any(each.rotary for each in before if not each.weights),
+        )
+        if product:
+            self._count_product(operation, *product, path)
+        elif operation.name == "_safe_softmax":  # only attention's fallback has it, between its two matmuls
+            self.measured[path].fp32_flops -= self._last_fp32_flops
+            self.measured[path].fallback_flops += self._last_fp32_flops
+            self._in_fallback = True
+        if output.is_floating_point() and output.itemsize > 1 and after.data:
+            self._measure_range(operation, output, before, after, path)
+            self._follow_promotion(operation, inputs, output, after, path)
+            self._count_terms(operation, output, before, after, path)
+        elif output.is_floating_point() and output.itemsize > 1 and (not after.weights or _fills(operation, before)):
+            after.masked = output.min().item() <= -_MASK_FILL
+        for tensor in outputs:
+            self._lineages[tensor.untyped_storage()] = after
+
+    def _count_product(self, operation: Operation, flops: int, factors: list[Tensor], path: str) -> None:
+        measured, in_fallback = self.measured[path], self._in_fallback
+        measured.flops += flops
+        self._last_fp32_flops, self._in_fallback = 0, False
+        if factors[0].itemsize <= 2:
+            weights = [f for f in _readable(factors) if self._lineage(f).weights and not self._lineage(f).data]
+            for size in kernels.model_sizes(operation, factors, weights):
+                if size % 8 and size > 8:  # padding a handful of channels or classes gains nothing
+                    measured.odd_sizes[size] += flops
+        elif in_fallback and not self._is_meant_in_fp32(path):
+            measured.fallback_flops += flops
+        elif not self._is_meant_in_fp32(path):
+            measured.fp32_flops += flops
+            measured.note("fp32_matmul", source_line())
+            self._last_fp32_flops = flops
+
+    def _is_meant_in_fp32(self, path: str) -> bool:
+        in_function = any(frame.f_code.co_filename == full_precision.__code__.co_filename for frame in callers())
+        return in_function or not self._in_fp32.isdisjoint(lineage(path))
+
+    def _measure_range(
+        self, operation: Operation, output: Tensor, before: list[_Lineage], after: _Lineage, path: str
+    ) -> None:
+        fills = _fills(operation, before)
+        after.masked = (fills or not after.weights) and output.min().item() <= -_MASK_FILL
+        span, measured = _span(output.clamp(min=0) if after.masked else output), self.measured[path]
+        if output.dtype == torch.float16 and not fills and output.max().item() == math.inf:
+            span.high = FP16_LARGEST  # a division can hide an overflow from the loss
+        measured.activations += span
+        measured.activation_bytes += 0 if operation.written else output.nbytes
+        # A large fp32 value is safe until it is cast.
+        after.large = span.high > NEAR_FP16_LIMIT and (
+            output.dtype in HALF_DTYPES or any(each.large for each in before)
+        )
+        if after.large and not any(each.large for each in before):
+            measured.first_large += span
+            measured.note("headroom", source_line())
+
+    def _follow_promotion(
+        self, operation: Operation, inputs: list[Tensor], output: Tensor, after: _Lineage, path: str
+    ) -> None:
+        if output.dtype != torch.float32 or operation.written:
+            return
+        wide = [(t, self._lineage(t)) for t in inputs if t.dtype == torch.float32 and t.ndim]
+        after.promoted_at = next((each.promoted_at for _, each in wide if each.promoted_at is not None), None)
+        if after.promoted_at is None and kernels.promotes(operation) and wide:
+            narrow = any(t.dtype in HALF_DTYPES and self._lineage(t).weights for t in inputs)
+            # Not the fp32 residual stream of autocast, nor a target or a sample weight in the loss.
+            strays = [
+                not (each.weights or each.rotary)
+                and (not each.data or (path != "" and t.numel() < output.numel()) or each.masked)
+                for t, each in wide
+            ]
+            if narrow and all(strays) and not self._is_meant_in_fp32(path):
+                after.promoted_at = path
+                self.measured[path].note("promotion", source_line())
+        if after.promoted_at is not None:
+            self.measured[after.promoted_at].promoted_bytes += output.nbytes // 2
+
+    def _count_terms(
+        self, operation: Operation, output: Tensor, before: list[_Lineage], after: _Lineage, path: str
+    ) -> None:
+        if output.dtype not in HALF_DTYPES:
+            return
+        name, terms = operation.name.rstrip("_"), kernels.terms_summed(operation, output)
+        if name == "add":
+            after.additions = terms = 1 + max(each.additions for each in before)
+        if terms >= (_LONG_SUM if name in ("sum", "nansum") else _LONG_CHAIN):
+            sums = self.measured[path].sums
+            sums.pop((name, terms - 1), None)
+            sums[name, terms] += 1
+            self.measured[path].note("long_sum", source_line())
+            self.measured[path].note("sum_dtype", dtype_name(output.dtype))
+
+    def _backward(self, operation: Operation, result: Any, measured: Measured) -> None:
+        outputs = [tensor for tensor in _readable(spread(result)) if tensor.is_floating_point() and tensor.itemsize > 1]
+        if not outputs or (operation.name == "_to_copy" and outputs[0].itemsize > operation.args[0].itemsize):
+            return
+        if outputs[0].dtype == torch.float16:
+            # A value that has been flushed looks like a true zero, so the kernel runs again in fp32.
+            outputs = _readable(spread(_in_fp32(operation)))
+        for output in outputs:
+            measured.gradients += _span(output)
+            if self._reaches_16_bits(operation, result):
+                for chunk in output.reshape(-1).split(_CHUNK):
+                    nonzero = int(chunk.count_nonzero())
+                    measured.gradient_values += nonzero
+                    measured.flushed_values += nonzero - int((~(chunk.abs() <= FP16_FLUSH)).count_nonzero())
+
+    def _reaches_16_bits(self, operation: Operation, result: Any) -> bool:
+        """Without autocast everything is counted, to tell what fp16 would do."""
+        return not self._autocasting or _readable(spread(result))[0].dtype in HALF_DTYPES
+
+
+def _fills(operation: Operation, before: list[_Lineage]) -> bool:
+    """Whether the result can hold a mask's fill value, also where that joins a learned bias."""
+    return operation.name.startswith(("masked_fill", "where")) or any(each.masked for each in before)
+
+
+def _readable(values: list[Any]) -> list[Tensor]:
+    return [tensor for tensor in map(readable, values) if tensor is not None]
+
+
+def _span(tensor: Tensor) -> Span:
+    span = Span()
+    for chunk in tensor.reshape(-1).split(_CHUNK):
+        sizes = chunk.abs().nan_to_num_(0.0, 0.0)
+        high = sizes.max().item()
+        span += Span(sizes.masked_fill_(sizes == 0, math.inf).min().item(), high)
+    return span
+
+
+def _in_fp32(operation: Operation) -> Any:
+    def widen(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.float() if value.dtype == torch.float16 else value
+        return torch.float32 if value is torch.float16 else value
+
+    args = [
+        readable(value) if isinstance(value, Tensor) and readable(value) is not None else value
+        for value in operation.args
+    ]
+    return operation.kernel(*map(widen, args), **{key: widen(value) for key, value in operation.kwargs.items()})

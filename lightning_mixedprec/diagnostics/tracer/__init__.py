@@ -1,0 +1,1 @@
+"""`NonFiniteTracer` and its parts."""

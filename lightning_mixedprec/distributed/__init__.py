@@ -1,0 +1,1 @@
+"""The ranks: their mesh, and keeping them in step or ending them together. No Lightning."""

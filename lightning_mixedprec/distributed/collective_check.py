@@ -1,0 +1,158 @@
+"""Every collective that the strategy starts is announced here first.
+
+Note [Polls]
+    A collective says nothing of what it is for, so ranks that start different ones swap halves of different layers,
+    or hang. In a poll the ranks compare their logbooks first, and all raise if they differ. That costs a host round
+    trip. Gloo always pays it, because it aborts the process when sizes differ. NCCL pays it in a run's first steps,
+    in evaluation, for checkpoints and between runs. Otherwise an announcement is only an entry in the logbook: the
+    signature in the step's all-reduce finds ranks that got through, and the watchdog those that are stuck.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from lightning_mixedprec.compat.process_groups import outside_dispatch_modes
+from lightning_mixedprec.distributed.abort import is_lost_contact
+from lightning_mixedprec.distributed.collective_log import DIVERGED_ADVICE, Logbook, OutOfStepError, divergence
+from lightning_mixedprec.distributed.watchdog import Watchdog
+
+# Gloo's latency grows with the number of ranks, and NCCL's with its logarithm.
+_LARGEST_HOST_POLL = 32
+_POLLED_UPDATES = 2
+_POLLED_BACKENDS = ("gloo",)
+_ROLL_CALLS: "WeakKeyDictionary[Any, RollCall]" = WeakKeyDictionary()
+
+
+class RollCall:
+    """One for all the models and runs of a process, as they share its groups."""
+
+    def __init__(self, side_group: dist.ProcessGroup, device: torch.device) -> None:
+        self._side, self._device = side_group, device
+        self._rank, self._size, self._backend = dist.get_rank(), side_group.size(), dist.get_backend()
+        # Torch's fake backend plays one rank of many.
+        self._alone = self._size == 1 or self._backend == "fake"
+        self._runs: list[Watchdog] = []  # a callback may start a run within a run
+        self._between_runs = Logbook(self._rank)
+        self._polled_updates_left = 0
+
+    @classmethod
+    def of(cls, side_group: dist.ProcessGroup, device: torch.device) -> "RollCall":
+        if dist.group.WORLD not in _ROLL_CALLS:
+            _ROLL_CALLS[dist.group.WORLD] = cls(side_group, device)
+        return _ROLL_CALLS[dist.group.WORLD]
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._runs)
+
+    @property
+    def logbook(self) -> Logbook:
+        return self._runs[-1].logbook if self._runs else self._between_runs
+
+    def begin_run(self, groups: Iterable[dist.ProcessGroup], device: torch.device) -> Watchdog | None:
+        if self._alone:
+            return None
+        self._device = device
+        self.poll("starting a run")
+        self._runs.append(Watchdog(groups, device))
+        self._polled_updates_left = _POLLED_UPDATES
+        return self._runs[-1]
+
+    def finish_run(self) -> None:
+        """Wait, while the watchdog still looks on, until nothing of the run can get stuck."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self.poll("ending the run")
+
+    def forget_run(self, watchdog: Watchdog) -> None:
+        watchdog.stop()
+        self._runs.remove(watchdog)
+
+    def note_update(self) -> None:
+        self._polled_updates_left -= 1
+        self.logbook.note_update()
+
+    def check(self) -> None:
+        """Raise if the watchdog has broken off the collectives."""
+        if self._runs and (verdict := self._runs[-1].verdict):
+            raise OutOfStepError(verdict)
+
+    def announce(self, activity: str) -> None:
+        """`activity` completes "rank 0 was ...", and must be the same on all ranks."""
+        if self._backend in _POLLED_BACKENDS or self._polled_updates_left > 0 or not self._runs:
+            self.poll(activity)
+        else:
+            self.check()
+            self.logbook.note(activity)
+
+    def poll(self, activity: str, word: int = 0, patience: timedelta | None = None) -> list[int]:
+        """Raise on every rank unless all have come for `activity` by the same path. Returns each rank's `word`."""
+        self.check()
+        earlier = self.logbook.last.digest
+        self.logbook.note(activity)
+        if self._alone:
+            return [word] * self._size
+        on_host = self._size <= _LARGEST_HOST_POLL or "nccl" not in self._backend
+        group, device = (self._side, torch.device("cpu")) if on_host else (dist.group.WORLD, self._device)
+        # Polls are no part of the model's work, which a mode may count, trace or replay.
+        with self.naming_lost_contact(), outside_dispatch_modes():
+            mine = torch.tensor([self.logbook.last.digest, word], device=device)
+            everyone = mine.new_zeros(self._size, 2)
+            work = dist.all_gather(list(everyone), mine, group, async_op=True)
+            work.wait() if patience is None else work.wait(patience)
+            digests, words = everyone.cpu().numpy().T.tolist()
+            self.check()
+            if len(set(digests)) > 1:
+                raise OutOfStepError(self._find_difference(earlier))
+        return words
+
+    def mismatch(self) -> OutOfStepError:
+        """The error for a rank that has seen signatures differ."""
+        try:
+            self.poll("past the all-reduce before the update")
+        except OutOfStepError as error:
+            return error
+        return OutOfStepError(f"The ranks ran different collectives of their own in this step. {DIVERGED_ADVICE}")
+
+    def _find_difference(self, earlier: int) -> str:
+        """All ranks call this together. Afterwards they are in step again, and may for instance save."""
+        logbook = self.logbook
+        places = self._share((logbook.last.number, earlier, logbook.last.activity))
+        numbers, earliers, activities = zip(*places, strict=True)
+        if len(set(earliers)) == 1:
+            message = divergence(enumerate(activities))
+        else:
+            shortest = numbers.index(min(numbers))
+            page = [logbook.page(with_gap=False) if self._rank == shortest else None]
+            dist.broadcast_object_list(page, shortest, self._side)
+            found = self._share(logbook.difference(page[0]))  # type: ignore[arg-type]
+            message = next(filter(None, found), divergence(enumerate(activities)))
+        logbook.start_afresh(max(numbers) + 1)
+        return message
+
+    def _share(self, value: Any) -> list[Any]:
+        dist.all_gather_object(values := [None] * self._size, value, self._side)
+        return values
+
+    @contextmanager
+    def naming_lost_contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            # What NCCL says once it is aborted depends on the release.
+            aborted = self._runs and self._runs[-1].verdict and "NCCL" in str(error)
+            if isinstance(error, OutOfStepError) or not (aborted or is_lost_contact(error)):
+                raise
+            cause = (self._runs and self._runs[-1].cause()) or (
+                "Another rank has died or ended, or did not come within FSDP2Strategy(timeout=...). Every rank must "
+                "run the same blocks, and make the same calls of save_checkpoint and of collectives."
+            )
+            raise OutOfStepError(
+                f"Rank {self._rank} lost contact with the others at or after {self.logbook.last.activity}. {cause}"
+            ) from error

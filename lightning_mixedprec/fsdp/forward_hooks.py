@@ -1,0 +1,104 @@
+"""Hooks through which every call into the model passes, whichever module the caller starts at."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_mixedprec.compat.modules import is_view, map_tensors, never_compiled
+from lightning_mixedprec.core.overrides import Forward, override_forward
+from lightning_mixedprec.fsdp.runtime import Session
+from lightning_mixedprec.fsdp.sharded_model import Block
+from lightning_mixedprec.planning.callable_modules import callable_modules
+from lightning_mixedprec.planning.plan import Plan
+
+
+def install_session_gates(root: nn.Module, plan: Plan, session: Session) -> list[RemovableHandle]:
+    gates = {path: _BlockGate(block, session, plan, path) for path, block in session.model.blocks.items()}
+    handles = []
+    for gate in gates.values():
+        handles.append(gate.block.module.register_forward_pre_hook(gate.before, prepend=True, with_kwargs=True))
+        handles.append(gate.block.module.register_forward_hook(gate.after, always_call=True))
+    owners = {module: gate for gate in gates.values() for module in gate.block.module.modules()}
+    owners.update({gate.block.module: gate for gate in gates.values()})
+    for module in callable_modules(root, plan):
+        if module in owners:
+            override_forward(module, _inner_gate, owners[module])
+        else:
+            override_forward(module, _outer_gate, session)
+    return handles
+
+
+def _outer_gate(forward: Forward, session: Session, /, *args: Any, **kwargs: Any) -> Any:
+    if session.depth:
+        return forward(*args, **kwargs)
+    session.enter()
+    try:
+        output = forward(*args, **kwargs)
+    except BaseException as error:
+        session.leave(error)
+        raise
+    session.leave()
+    return output
+
+
+def _inner_gate(forward: Forward, gate: "_BlockGate", /, *args: Any, **kwargs: Any) -> Any:
+    """A module inside a block, called from outside the block, gathers the block for itself."""
+    if torch.compiler.is_compiling() or not gate.block.idle:
+        return forward(*args, **kwargs)
+    output = None
+    try:
+        args, kwargs = gate.enter(args, kwargs)
+        output = forward(*args, **kwargs)
+    finally:
+        output = gate.leave(output)
+    return output
+
+
+class _BlockGate:
+    def __init__(self, block: Block, session: Session, plan: Plan, path: str) -> None:
+        self.block, self._session = block, session
+        ordinary = path not in dict(plan.regions)
+        self._input_dtype = plan.compute if plan.policy.cast_forward_inputs and ordinary else None
+        self._output_dtype = plan.policy.output_dtype if ordinary else None
+        self._entered = 0
+
+    @never_compiled
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._input_dtype is not None:
+            # The main input only: time steps, masks and rotary tables arrive whole.
+            if args and _is_activation(args[0]):
+                args = (args[0].to(self._input_dtype), *args[1:])
+            elif not args and _is_activation(kwargs.get("hidden_states")):
+                kwargs = {**kwargs, "hidden_states": kwargs["hidden_states"].to(self._input_dtype)}
+        return self.enter(args, kwargs)
+
+    @never_compiled
+    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if (dtype := self._output_dtype) is not None:
+            output = map_tensors(lambda tensor: tensor.to(dtype) if _is_activation(tensor) else tensor, output)
+        return self.leave(output)
+
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self._session.enter()
+        self._entered += 1
+        return self.block.before_forward(args, kwargs)
+
+    def leave(self, output: Any) -> Any:
+        if not self._entered:  # entering failed
+            return output
+        self._entered -= 1
+        try:
+            # An in-place operation on a view would drop the hook that gathers the block for its backward pass.
+            return self.block.after_forward(map_tensors(_own_memory, output))
+        finally:
+            self._session.leave()
+
+
+def _is_activation(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.ndim >= 2 and value.size(-1) > 1
+
+
+def _own_memory(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor

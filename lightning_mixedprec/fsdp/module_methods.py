@@ -1,0 +1,74 @@
+"""Ways of taking a sharded model elsewhere: each works, or says which call does."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
+
+from lightning_mixedprec.core.dtensors import laid_out_as, whole
+from lightning_mixedprec.fsdp.runtime import Session
+
+
+def install_exits(root: nn.Module, session: Session) -> list[Callable[[], Any]]:
+    """Returns the calls that undo it."""
+    handles: list[RemovableHandle] = []
+    undo: list[Callable[[], Any]] = []
+    for module in root.modules():
+        handles.append(module.register_load_state_dict_pre_hook(_accept_whole_tensors))
+        methods: dict[str, Callable[..., Any]] = {}
+        if holds_shards(module):
+            methods["__deepcopy__"] = methods["__reduce_ex__"] = refuse_copy
+        if isinstance(module, nn.RNNBase):
+            # On CUDA it would move the working copies out of the memory that the next gather fills.
+            methods["flatten_parameters"] = _leave_in_place
+        if hasattr(type(module), "save_pretrained"):
+            methods["save_pretrained"] = partial(_save_pretrained, module, session)
+        vars(module).update(methods)
+        undo += [partial(vars(module).pop, name) for name in methods]
+    vars(session)["__deepcopy__"] = vars(session)["__reduce_ex__"] = refuse_copy
+    return [*undo, *(handle.remove for handle in handles)]
+
+
+def _leave_in_place() -> None:
+    pass
+
+
+def holds_shards(value: object) -> bool:
+    return isinstance(value, nn.Module) and any(isinstance(parameter, DTensor) for parameter in value.parameters())
+
+
+def refuse_copy(*unused: Any) -> NoReturn:
+    raise RuntimeError(
+        "A sharded module cannot be copied or pickled: this rank holds only a part of each weight.\n"
+        "Make a teacher or EMA copy in __init__, as an attribute of the LightningModule, or use Lightning's "
+        "EMAWeightAveraging. To save, call trainer.save_checkpoint(path). Between runs, "
+        "trainer.strategy.unshard_model() on every rank makes the module an ordinary one again."
+    )
+
+
+def _accept_whole_tensors(module: nn.Module, state_dict: dict[str, Any], prefix: str, *unused: Any) -> None:
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        value = state_dict.get(prefix + name)
+        if isinstance(value, Tensor) and value.shape == parameter.shape:
+            state_dict[prefix + name] = laid_out_as(parameter, value)
+
+
+def _save_pretrained(module: Any, session: Session, /, *args: Any, **kwargs: Any) -> None:
+    """Every rank calls it; rank 0 writes."""
+    session.meet("called save_pretrained on the sharded model")
+    save = type(module).save_pretrained
+    given = inspect.signature(save).bind(module, *args, **kwargs).arguments
+    state = given.get("state_dict") or kwargs.get("state_dict") or module.state_dict(keep_vars=True)
+    gathered: dict[int, Tensor] = {}
+    for tensor in {id(value): value for value in state.values()}.values():
+        value = whole(tensor).detach()
+        if dist.get_rank() == 0:
+            gathered[id(tensor)] = value.cpu()
+    if dist.get_rank() == 0:
+        save(module, *args, **{**kwargs, "state_dict": {name: gathered[id(value)] for name, value in state.items()}})
+    dist.barrier()

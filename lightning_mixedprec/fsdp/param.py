@@ -1,0 +1,161 @@
+"""The gathered copy of a parameter, made to behave as far as it can like the parameter itself."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.tensor import DTensor
+from typing_extensions import override
+
+from lightning_mixedprec.compat.fsdp2 import FSDP2, TENSOR_GRAD
+from lightning_mixedprec.compat.modules import TENSOR_DATA
+from lightning_mixedprec.core.dtensors import laid_out_as, local
+from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.planning.plan import Row
+
+
+class WorkingCopy(nn.Parameter):
+    """Edits through `.data` can be detected, and a step's own code reaches the real gradient through `.grad`."""
+
+    _slot: "PlannedParam | None" = None
+    _alias: Tensor | None = None
+
+    @property
+    def data(self) -> Tensor:
+        # `.data` has a version counter of its own, so always hand out the same one.
+        if self._alias is None:
+            self._alias = TENSOR_DATA.__get__(self)
+        return self._alias
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if self._slot is None:
+            self._alias = None
+            TENSOR_DATA.__set__(self, value)
+        elif value is not self._alias:
+            self.data.copy_(value.detach())
+
+    @property
+    def grad(self) -> Tensor | None:
+        return TENSOR_GRAD.__get__(self._gradient_owner())
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        owner = self._gradient_owner()
+        if owner is not self and value is not None and not isinstance(value, DTensor):
+            raise RuntimeError(
+                "A gradient was assigned to a gathered weight inside a step, where no other rank would see it. "
+                "Call self.manual_backward(loss), and edit gradients after it or in on_before_optimizer_step."
+            )
+        TENSOR_GRAD.__set__(owner, value)
+
+    def _gradient_owner(self) -> Tensor:
+        slot = self._slot
+        return slot.sharded_param if slot and slot.in_step_code() and not torch.compiler.is_compiling() else self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_slot", "_alias")}
+
+
+class PlannedParam(FSDPParam):
+    """FSDP2's record of one parameter, with a compute dtype of its own."""
+
+    row: Row
+    in_step_code: Callable[[], bool]
+    _seen: tuple[int, int] = (0, 0)
+    _trainable = True
+    _relaying = False
+    _upload: Any = None  # the event after the latest copy of an offloaded shard to the device
+
+    @property
+    def has_copy(self) -> bool:
+        return hasattr(self, "_unsharded_param")
+
+    @property
+    @override
+    def all_gather_inputs(self) -> list[Tensor]:
+        inputs = super().all_gather_inputs
+        if self.offload_to_cpu:
+            self.wait_for_upload()
+            self._upload = torch.get_device_module(self.device).Event()
+            self._upload.record()
+        return inputs if self.gathers_itself else [inputs[0].to(self.row.compute)]
+
+    @property
+    def gathers_itself(self) -> bool:
+        """Whether the shard is a tensor subclass that chooses what is sent, as quantized ones do."""
+        return hasattr(self._sharded_local_tensor, "fsdp_pre_all_gather")
+
+    def wait_for_upload(self) -> None:
+        """The device reads an offloaded shard in its own time, and the host must not write to it before then."""
+        if self._upload is not None:
+            self._upload.synchronize()
+            self._upload = None
+
+    @override
+    def init_unsharded_param(self) -> None:
+        first = not self.has_copy
+        super().init_unsharded_param()
+        copy = self._unsharded_param
+        if first:
+            vars(copy).update(
+                {name: value for name, value in vars(self.sharded_param).items() if name not in vars(copy)}
+            )
+            if type(copy) is nn.Parameter:
+                copy.__class__ = WorkingCopy
+                copy._slot = self  # type: ignore[attr-defined]
+        self._seen, self._trainable = self._versions(), self.sharded_param.requires_grad
+        if self.sharded_param._backward_hooks and self._trainable and not self._relaying:
+            self._relaying = True
+            # Weakly, because the collector cannot see through a tensor's hooks.
+            copy.requires_grad_(True).register_hook(partial(_relay, weakref.ref(self.sharded_param)))
+
+    def _versions(self) -> tuple[int, int]:
+        alias = vars(self._unsharded_param).get("_alias")
+        return self._unsharded_param._version, 0 if alias is None else alias._version
+
+    def sync_trainable(self) -> None:
+        """Whichever of the shard and the copy had `requires_grad` changed passes it to the other."""
+        shard, copy = self.sharded_param, self._unsharded_param
+        if shard.requires_grad != copy.requires_grad:
+            wanted = not self._trainable
+            shard.requires_grad_(wanted)
+            copy.requires_grad_(wanted)
+        self._trainable = shard.requires_grad
+
+    def keep_edits(self) -> None:
+        """The copy is about to go. What was written to it goes to the shard, unless that would round."""
+        self.sync_trainable()
+        if (versions := self._versions()) == self._seen:
+            return
+        self._seen, copy = versions, self._unsharded_param
+        if copy.dtype != self.orig_dtype:
+            raise RuntimeError(
+                f"{self.row.name} was changed in place during a step, while it was a {dtype_name(copy.dtype)} working "
+                f"copy of the {dtype_name(self.orig_dtype)} weight, so the change would be rounded or lost.\nMake the "
+                "change in on_train_batch_start or on_train_batch_end, or pass the modules that it reads and writes "
+                "to FSDP2Strategy(keep_fp32=[...])."
+            )
+        with torch.no_grad():
+            local(self.sharded_param).copy_(local(laid_out_as(self.sharded_param, copy.detach())))
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """This rank's whole gradient, not yet reduced."""
+        return FSDP2.gradient(self) if self.has_copy else None
+
+
+def _relay(reference: "weakref.ref[Tensor]", gradient: Tensor) -> Tensor:
+    """Run a shard's hooks on this rank's whole gradient, as DDP would."""
+    shard = reference()
+    if shard is None:
+        return gradient
+    value = gradient.to(shard.dtype)
+    for hook in list((shard._backward_hooks or {}).values()):
+        changed = hook(value)
+        value = value if changed is None else changed
+    return value.to(gradient.dtype)

@@ -1,0 +1,170 @@
+"""FSDP2's parameter group, made to follow the plan and to reduce the same parameters on every rank.
+
+Note [Foreign backward]
+    A backward pass that the plugin did not start, such as `autograd.grad` for a gradient penalty, may build a graph
+    that reads the weights later with no hook to gather them first. So a group that it reaches is pinned: it stays
+    gathered until the plugin's own backward pass has ended.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from typing_extensions import override
+
+from lightning_mixedprec.compat.fsdp2 import FSDP2
+from lightning_mixedprec.fsdp.param import PlannedParam
+
+if TYPE_CHECKING:
+    from lightning_mixedprec.fsdp.sharded_model import ShardedModel
+
+
+class PlannedGroup(FSDPParamGroup):
+    fsdp_params: list[PlannedParam]  # type: ignore[assignment]
+    model: "ShardedModel"
+    path: str
+    index: int
+    hidden = False  # gathered, but the modules show the shards
+    pinned = False  # see Note [Foreign backward]
+
+    @override
+    def _init_mp_dtypes(self) -> None:
+        FSDP2.init_dtypes(self, super()._init_mp_dtypes, [p.row.compute for p in self.fsdp_params])
+
+    @override
+    def unshard(self, async_op: bool = False) -> None:
+        if self._all_gather_result is None and not self.is_unsharded:
+            self.model.announce(self, reducing=False)
+            if self.model.in_backward:
+                self.model.edits.before_backward_gather(self)
+            with torch.inference_mode(False), torch.no_grad():
+                super().unshard(async_op)
+
+    @override
+    def wait_for_unshard(self) -> None:
+        if self._all_gather_result is not None:
+            # The working copies outlive this call, and training cannot use tensors made in inference mode.
+            with torch.inference_mode(False), torch.no_grad():
+                super().wait_for_unshard()
+            self.wait_for_uploads()
+        elif self.is_unsharded:
+            self.show()
+
+    @property
+    def holds_gradients(self) -> bool:
+        return any(p.gradient is not None for p in self.fsdp_params)
+
+    def wait_for_uploads(self) -> None:
+        if self.fsdp_params[0].offload_to_cpu:
+            for p in self.fsdp_params:
+                p.wait_for_upload()
+
+    def discard_prefetch(self) -> None:
+        result, self._all_gather_result = self._all_gather_result, None
+        if result is not None and result.all_gather_event is not None:
+            # Its buffer is freed here, and the shards that it reads may be updated next.
+            self.device_handle.current_stream().wait_event(result.all_gather_event)
+
+    def serve(self) -> None:
+        """Send this rank's shards into a gather that only other ranks need."""
+        saved = self._sharded_state, self._all_gather_result, [p.sharded_state for p in self.fsdp_params]
+        self._sharded_state, self._all_gather_result = ShardedState.SHARDED, None
+        for p in self.fsdp_params:
+            p.sharded_state = ShardedState.SHARDED
+        with self.use_training_state(TrainingState.IDLE), torch.inference_mode(False), torch.no_grad():
+            super().unshard(False)
+        self._sharded_state, self._all_gather_result, states = saved
+        for p, state in zip(self.fsdp_params, states, strict=True):
+            p.sharded_state = state
+        self.wait_for_uploads()
+
+    @override
+    def reshard(self) -> None:
+        if self.pinned:
+            return
+        if self._use_post_forward_mesh and not self.model.training:
+            self._to_sharded()  # so that every rank's next gather is over the same ranks
+        else:
+            super().reshard()
+
+    @override
+    def _to_sharded(self) -> None:
+        try:
+            self._keep_edits()
+        finally:
+            self.hidden = False
+            super()._to_sharded()
+
+    @override
+    def _to_sharded_post_forward(self) -> None:
+        self._keep_edits()
+        super()._to_sharded_post_forward()
+
+    def _keep_edits(self) -> None:
+        if self.is_unsharded and not self.model.failed:
+            for p in self.fsdp_params:
+                p.keep_edits()
+
+    def hide(self) -> None:
+        if not self.is_sharded and not self.hidden:
+            self._keep_edits()
+            self.hidden = True
+            for p in self.fsdp_params:
+                p._setattr_on_modules(p.sharded_param)
+
+    def show(self) -> None:
+        for p in self.fsdp_params:
+            p.sync_trainable()
+            if self.hidden:
+                p._setattr_on_modules(p._unsharded_param)
+        self.hidden = False
+
+    @override
+    def _to_unsharded(self) -> None:
+        self.hidden = False
+        super()._to_unsharded()
+
+    @override
+    def pre_backward(self, default_prefetch: bool, *unused: Any) -> None:
+        if not self.model.in_own_backward:
+            self.pinned = True
+            self.model.note_foreign_backward()
+        super().pre_backward(default_prefetch and self.model.in_own_backward, *unused)
+
+    @override
+    def post_backward(self, *unused: Any) -> None:
+        if not self.model.finishing and (self.pinned or not self.model.in_own_backward):
+            return
+        if not self.fsdp_params[0].has_copy:
+            self._training_state = TrainingState.POST_BACKWARD
+            return
+        if not self.reduce_grads:
+            super().post_backward()
+        elif self._settle_gradients():
+            self.model.announce(self, reducing=True)
+            FSDP2.reduce(self, super().post_backward)
+            self.model.early_norm.after_reduction(self)
+        else:
+            self._training_state = TrainingState.POST_BACKWARD
+            self.reshard()
+
+    def _settle_gradients(self) -> bool:
+        """Leave dense gradients on trainable parameters only. Returns whether the group is to be reduced."""
+        used = {}
+        for p in self.fsdp_params:
+            p.sync_trainable()
+            gradient = p.gradient
+            if p.sharded_param.requires_grad:
+                used[p.sharded_param] = gradient is not None
+                if gradient is not None and gradient.is_sparse:
+                    FSDP2.set_gradient(p, gradient.to_dense())
+            elif gradient is not None:
+                FSDP2.set_gradient(p, None)
+        # Whether a block ran is in the signature. The root runs on every rank, whatever each one used of it.
+        if not used or (self.path and not any(used.values())):
+            return False
+        for shard, was_used in used.items():
+            self.model.note_use(shard, was_used)
+        return True

@@ -1,0 +1,84 @@
+"""Keeping ranks in step where their work can differ. See Note [Polls].
+
+During evaluation each rank names its next gather in a poll, and serves those that others need, so batch counts and
+generation lengths may differ. In training a difference is an error.
+"""
+
+import math
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_mixedprec.core.names import some
+from lightning_mixedprec.distributed.collective_check import RollCall
+from lightning_mixedprec.distributed.collective_log import OutOfStepError
+from lightning_mixedprec.fsdp.sharded_model import ShardedModel
+
+# What a rank says during evaluation when it needs no gather.
+_WAITING, _FINISHED = -1, -2
+
+
+class Lockstep:
+    def __init__(self, model: ShardedModel, side_group: dist.ProcessGroup, device: torch.device) -> None:
+        self._model, self.roll_call = model, RollCall.of(side_group, device)
+
+    def insist(self, code: int) -> None:
+        """Every rank must start this gather or reduction next."""
+        self.roll_call.announce(self._model.describe(code))
+
+    def insist_outside_steps(self, patience: timedelta, activity: str, code: int | None = None) -> None:
+        """`patience` counts between runs, where no watchdog can tell a slow rank from one that will never come."""
+        doing = "gathering a weight" if code is None else self._model.describe(code)
+        try:
+            self.roll_call.poll(f"{doing} outside a step", patience=None if self.roll_call.is_watched else patience)
+        except RuntimeError as error:
+            late = f"They did not come within {patience.total_seconds():g} s. If they are only slow, set "
+            cause = str(error) if isinstance(error, OutOfStepError) else f"{late}FSDP2Strategy(timeout=...)."
+            raise OutOfStepError(
+                f"Rank {dist.get_rank()} {activity}, but the others did not join. That gathers weights from every "
+                "rank.\nCall it on all ranks and use the result on one, or run the model in validation_step, where "
+                f"ranks may differ.\n{cause}"
+            ) from error.__cause__
+
+    def counts_may_differ(self, batches: float) -> bool:
+        counts = self.roll_call.poll("starting an epoch", 0 if math.isinf(batches) else int(batches))
+        return len(set(counts)) > 1 or math.isinf(batches)
+
+    def insist_on_batch(self, is_last: bool) -> None:
+        words = self.roll_call.poll("starting a training batch", is_last)
+        if len(set(words)) > 1:
+            last, more = (some([str(rank) for rank, word in enumerate(words) if word == said]) for said in (1, 0))
+            raise RuntimeError(
+                f"The ranks have different numbers of training batches: rank {last} was at its last batch; rank "
+                f"{more} had more batches. Every step needs all ranks.\nGive each rank the same number, or set "
+                "Trainer(limit_train_batches=...) to the smallest."
+            )
+
+    def take_turn(self, code: int) -> None:
+        """Serve other ranks until it is the turn of this rank's gather."""
+        while (chosen := self._choose(self.roll_call.poll("evaluating", code))) != code:
+            self._model.serve(chosen)
+
+    def serve_others(self, finished: bool) -> None:
+        """Serve other ranks until none needs a gather or, if this one has `finished`, until all have."""
+        while True:
+            words = self.roll_call.poll("evaluating", _FINISHED if finished else _WAITING)
+            if max(words) >= 0:
+                self._model.serve(self._choose(words))
+            elif not finished or set(words) == {_FINISHED}:
+                return
+
+    @staticmethod
+    def _choose(words: list[int]) -> int:
+        # The earliest group first, which lets a rank that is behind catch up.
+        return min(word for word in words if word >= 0)
+
+
+def meet_without_model(side_group: Any, device: torch.device, patience: timedelta) -> Callable[[str], None]:
+    """As `Session.meet`, but it keeps no model alive."""
+    lockstep = Lockstep(None, side_group, device)  # type: ignore[arg-type]
+    return partial(lockstep.insist_outside_steps, patience)

@@ -1,0 +1,154 @@
+"""Sharding each block and then the root, in storage dtypes, from rank 0's values."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from lightning_mixedprec.compat.dtensor import drop_values
+from lightning_mixedprec.compat.fsdp2 import FSDP2, reshard_over
+from lightning_mixedprec.compat.modules import carry_over
+from lightning_mixedprec.compat.process_groups import broadcast_tensors
+from lightning_mixedprec.core.dtensors import whole
+from lightning_mixedprec.core.dtypes import widest
+from lightning_mixedprec.core.names import lineage, modules_by_path, parameter_aliases
+from lightning_mixedprec.distributed.mesh import Meshes
+from lightning_mixedprec.fsdp.shard_data import make_data_assignable
+from lightning_mixedprec.parallelize.expert_parallel import expert_owners
+from lightning_mixedprec.parallelize.user_layout import OwnLayout
+from lightning_mixedprec.planning.plan import Plan, Row
+from lightning_mixedprec.precision.storage import needs_seed, seed_for, to_storage
+from lightning_mixedprec.weights.lazy_tensor import is_blank
+
+
+@dataclass
+class Placed:
+    """What placing a model's parameters leaves for the later steps of set-up."""
+
+    replaced: dict[Tensor, Tensor] = field(default_factory=dict)  # old parameter objects to new ones
+    seeds: dict[str, Tensor] = field(default_factory=dict)
+    blank: set[str] = field(default_factory=set)  # came from the meta device: allocated, with no values yet
+
+
+def check_same_model(plan: Plan, group: dist.ProcessGroup) -> None:
+    rows = plan.to_dict()["rows"]
+    digests: list[Any] = [None] * group.size()
+    dist.all_gather_object(digests, hashlib.sha256(json.dumps(rows).encode()).digest(), group)
+    if (other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)) is None:
+        return
+    tables = []
+    for source in (0, other):
+        dist.broadcast_object_list(table := [rows], source, group)
+        tables.append({row["name"]: row for row in table[0]})
+    name = next((name for name in (*tables[0], *tables[1]) if tables[0].get(name) != tables[1].get(name)), "the order")
+    raise ValueError(
+        f"Ranks 0 and {other} built different models: they differ in {name} ({tables[0].get(name)} against "
+        f"{tables[1].get(name)}). Build the same modules, with the same shapes, dtypes and freezes, on every rank."
+    )
+
+
+def blank_names(root: nn.Module, group: dist.ProcessGroup | None) -> set[str]:
+    """The parameters that have no values on rank 0."""
+    names = [{aliases[0] for parameter, aliases in parameter_aliases(root).items() if is_blank(parameter)}]
+    if group is not None:
+        dist.broadcast_object_list(names, 0, group)
+    return names[0]
+
+
+def place_whole(root: nn.Module, plan: Plan, device: torch.device, placed: Placed) -> None:
+    """On one device. Only parameters from the meta device change identity."""
+    modules = modules_by_path(root)
+    for parameter, names in parameter_aliases(root).items():
+        row = plan[names[0]]
+        if is_blank(parameter):
+            blank = torch.empty(row.shape, dtype=row.storage, device=device)
+            placed.replaced[parameter] = _install(modules, row, parameter, blank)
+            continue
+        value = parameter.detach()
+        parameter.grad, parameter.data = None, to_storage(value, row).to(device)
+        if needs_seed(row, value.dtype):
+            placed.seeds[row.name] = seed_for(parameter, value)
+
+
+def shard(
+    root: nn.Module,
+    plan: Plan,
+    meshes: Meshes,
+    device: torch.device,
+    placed: Placed,
+    *,
+    reshard_after_forward: bool | int,
+    cpu_offload: bool,
+    own: OwnLayout,
+) -> None:
+    """One group at a time, so that the device never holds more than one whole group."""
+    modules = modules_by_path(root)
+    originals = {names[0]: parameter for parameter, names in parameter_aliases(root).items()}
+    unsharded = [row for row in plan.parameters if row.group is None]
+    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy()
+    options: dict[str, Any] = {"offload_policy": offload, "ignored_params": set()}
+    experts, own_reshard = expert_owners(modules, own), own.reshard_after_forward
+    for path, rows in [(None, unsharded), *plan.groups.items()]:
+        values = {row.name: _value(originals[row.name], row, device, row.name in placed.blank) for row in rows}
+        broadcast_tensors([value for name, value in values.items() if name not in placed.blank])
+        for name in filter(own.splits.__contains__, values):
+            values[name] = distribute_tensor(values[name], *own.splits[name], src_data_rank=None)
+        staged = {
+            row.name: _install(modules, row, originals[row.name], values[row.name], row.name in placed.blank)
+            for row in rows
+        }
+        if path is None:
+            options["ignored_params"].update(staged.values())
+        else:
+            reshard = own_reshard.get(path, reshard_after_forward) if path else False
+            dims = {staged[name]: Shard(own.shard_dims[name]) for name in staged if name in own.shard_dims}
+            reduce = widest(row.reduce for row in rows) if rows else torch.float32
+            options["mp_policy"] = FSDP2.policy({staged[row.name]: row.compute for row in rows}, reduce)
+            options["shard_placement_fn"] = dims.get if dims else None
+            for owner in dict.fromkeys(lineage(name)[-2] for name in staged) if experts else ():
+                if owner in experts:
+                    mesh = meshes.expert_data
+                    fully_shard(modules[owner], mesh=mesh, reshard_after_forward=bool(reshard), **options)
+            if path not in experts:
+                fully_shard(modules[path], mesh=meshes.data, reshard_after_forward=bool(reshard), **options)
+                if not isinstance(reshard, bool) and 1 < reshard < meshes.data.shape[-1]:
+                    reshard_over(modules[path], meshes.after_forward(reshard))
+        for row in rows:
+            owner, _, leaf = row.name.rpartition(".")
+            old, new = originals[row.name], getattr(modules[owner], leaf)
+            if isinstance(new, DTensor):
+                carry_over(old, new)
+                make_data_assignable(new)
+            if row.name not in placed.blank and needs_seed(row, row.arrived):
+                placed.seeds[row.name] = seed_for(new, values[row.name])
+            placed.replaced[old] = new
+            # The old object lives on as a key, and must neither hold memory nor pass for the weight.
+            drop_values(old)
+
+
+def _value(parameter: Tensor, row: Row, device: torch.device, blank: bool) -> Tensor:
+    """The whole tensor, whatever layout the module gave it."""
+    if isinstance(parameter, DTensor):
+        if blank or is_blank(parameter):
+            return torch.empty(row.shape, dtype=row.storage if blank else row.arrived, device=device)
+        return whole(parameter).clone(memory_format=torch.contiguous_format)
+    if blank or is_blank(parameter):
+        return torch.empty_like(
+            parameter.detach(), dtype=row.storage if blank else row.arrived, device=device
+        ).contiguous()
+    return parameter.detach().to(device).contiguous()
+
+
+def _install(modules: dict[str, nn.Module], row: Row, old: Tensor, value: Tensor, blank: bool = True) -> nn.Parameter:
+    new = nn.Parameter(value if blank else to_storage(value, row), requires_grad=old.requires_grad)
+    carry_over(old, new)
+    for alias in row.aliases:
+        owner, _, leaf = alias.rpartition(".")
+        setattr(modules[owner], leaf, new)
+    return new

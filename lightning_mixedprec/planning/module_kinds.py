@@ -1,0 +1,110 @@
+"""Recognising kinds of module that need care in 16 bits, without importing their libraries."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from lightning_mixedprec.core.names import join, lineage
+
+METRIC_RULE = "part of a metric"
+
+_NORM = re.compile(r"Norm(\dd|\d+|alization)?$", re.IGNORECASE)
+_ROTARY = re.compile(r"Rotary|Ro[Pp][Ee]")
+_ROUTER = re.compile(r"(Router|Gating|Mo[Ee]Gate)$")
+_EXACT_BUFFER = re.compile(r"running_|freq|rope|rotary|(^|_)(cos|sin)(_|$)|amax|scale_inv|^_[uv]$|_[uv]$")
+
+
+def declared(module: nn.Module, attribute: str) -> set[str]:
+    """A list of names that the module itself declares. Wrappers forward `getattr`, so that would not do."""
+    value = vars(module).get(attribute) or getattr(type(module), attribute, None)
+    return {str(item) for item in value} if isinstance(value, (list, tuple, set, frozenset)) else set()
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    return all(next(child.parameters(), None) is None for child in module.children())
+
+
+def is_norm(module: nn.Module) -> bool:
+    return any(_NORM.search(kind.__name__) for kind in type(module).__mro__) and _is_leaf(module)
+
+
+def is_metric(module: nn.Module) -> bool:
+    return any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__)
+
+
+def is_rotary(module: nn.Module) -> bool:
+    has_table = any(name == "inv_freq" for name, _ in module.named_buffers(recurse=False))
+    return (has_table or bool(_ROTARY.search(type(module).__name__))) and _is_leaf(module)
+
+
+def is_exact_buffer(name: str, owner: nn.Module) -> bool:
+    """Running statistics, rotary tables and the like, which are never rounded."""
+    return bool(_EXACT_BUFFER.search(name.rpartition(".")[2])) or is_norm(owner) or is_rotary(owner)
+
+
+def is_bare(name: str, owner: nn.Module) -> bool:
+    """Whether a parameter is neither a norm's, nor the weight or bias of a layer with a matrix."""
+    of_layer = re.search("weight|bias", name.rpartition(".")[2]) and any(
+        parameter.ndim >= 2 for parameter in owner.parameters(recurse=False)
+    )
+    return not (of_layer or is_norm(owner))
+
+
+def is_reparametrized(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    """Whether a weight is computed from this parameter, as under `spectral_norm` and `weight_norm`."""
+    path, _, leaf = name.rpartition(".")
+    base, _, suffix = leaf.rpartition("_")
+    return "parametrizations" in path.split(".") or (suffix in ("orig", "g", "v") and base in vars(modules[path]))
+
+
+def routers(modules: Mapping[str, nn.Module]) -> set[str]:
+    """The paths of mixture-of-experts routers, and of bare router weights."""
+    found: set[str] = set()
+    for path, module in modules.items():
+        children = dict(module.named_children())
+        if any("experts" in name for name in children):
+            own = [*children, *dict(module.named_parameters(recurse=False))]
+            found.update(join(path, name) for name in own if name in ("gate", "router", "gating", "gating_network"))
+        elif path and _ROUTER.search(type(module).__name__):
+            found.add(path)
+    return found
+
+
+def declared_fp32(modules: Mapping[str, nn.Module], names: list[str], compute: torch.dtype) -> set[str]:
+    """What transformers models ask to keep in fp32, matched by whole path segments below the declaring model."""
+    found = set()
+    for path, module in modules.items():
+        wanted = declared(module, "_keep_in_fp32_modules_strict")
+        if compute == torch.float16:
+            wanted |= declared(module, "_keep_in_fp32_modules")
+        prefix = f"{path}." if path else ""
+        endings = tuple(f".{segments}" for segments in wanted)
+        for name in (*modules, *names) if wanted else ():
+            if name.startswith(prefix) and f".{name[len(prefix) :]}".endswith(endings):
+                found.add(name)
+    return found
+
+
+def is_adapter(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    """Whether the parameter belongs to a LoRA or other PEFT adapter. `modules_to_save` do not."""
+    for path in lineage(name)[1:]:
+        parent, _, segment = path.rpartition(".")
+        tuner = modules[parent]
+        if segment == "prompt_encoder" and _is_peft_model(tuner):
+            return True
+        if segment.startswith("lora_") or (
+            segment in declared(tuner, "adapter_layer_names") and join(parent, "base_layer") in modules
+        ):
+            return True
+    return False
+
+
+def peft_models(modules: Mapping[str, nn.Module]) -> set[str]:
+    return {path for path, module in modules.items() if _is_peft_model(module)}
+
+
+def _is_peft_model(module: nn.Module) -> bool:
+    # Prompt and prefix tuning keep their configs under the second name.
+    return bool(vars(module).get("peft_config") or vars(module).get("_peft_config"))

@@ -1,0 +1,65 @@
+"""The message for weights or moments that an optimizer would round away."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.core.names import some
+from lightning_mixedprec.optim.safety import Exposure
+from lightning_mixedprec.planning.plan import Plan
+
+_BOTH_FIXES = 'Use precision="bf16-mixed" for fp32 storage, or MasterAdamW to keep 16-bit storage.'
+_CAUSES = {
+    "lora_dtype": (
+        "lora_dtype stores the adapters in 16 bits",
+        "Leave lora_dtype out for fp32 adapters, or use MasterAdamW.",
+    ),
+    "storage_dtype": (
+        "storage_dtype keeps or puts them in 16 bits",
+        'Leave storage_dtype out under precision="bf16-mixed" for fp32 storage, or use MasterAdamW.',
+    ),
+    "parts": (
+        "their entry in parts stores them in 16 bits",
+        'Give that part storage_dtype="float32", or use MasterAdamW.',
+    ),
+    "arrived frozen": (
+        "they were frozen and in 16 bits at set-up, and have been thawed since",
+        'Use FSDP2Strategy(storage_dtype="float32") for fp32 storage, or MasterAdamW to keep 16-bit storage.',
+    ),
+    "frozen for good": (
+        "a freeze rule or PEFT froze them for good, which stores them in 16 bits, and they have been thawed since",
+        "Take them out of the freeze rules, or load the model in fp32 and use FSDP2Strategy(lower_frozen=False), for "
+        "fp32 storage; or use MasterAdamW to keep 16-bit storage.",
+    ),
+}
+
+
+def describe_exposures(
+    optimizer: Optimizer, exposures: Sequence[Exposure], names: Mapping[Tensor, str], plugin: object
+) -> str:
+    """What was found, why it matters, the likely cause, and both fixes."""
+    weights = [exposure for exposure in exposures if exposure.what == "weight"]
+    shown = weights or exposures
+    listed = [names.get(exposure.parameter, "a parameter outside the module") for exposure in shown]
+    found = f"{len(shown)} {dtype_name(shown[0].dtype)}"
+    if not weights:
+        return (
+            f"{type(optimizer).__name__} keeps the moments of {len(shown)} parameters in {dtype_name(shown[0].dtype)}, "
+            f"rounded to nearest ({some(listed)}).\nWith beta this near 1 they cannot decay.\n"
+            "Keep the moments in fp32, or use MasterAdamW, which rounds bf16 moments stochastically."
+        )
+    plan: Plan | None = getattr(plugin, "plan", None)
+    precision = str(getattr(plugin, "precision", ""))
+    usual = f"precision={precision!r} stores weights in 16 bits"
+    if not precision.endswith("16-true"):
+        usual = "the model was loaded in or cast to 16 bits, as transformers does for a model published in bf16"
+    rule = plan[listed[0]].rule if plan and listed[0] in plan else ""
+    cause, fix = _CAUSES.get(rule, (usual, _BOTH_FIXES))
+    if plan is None and not precision.endswith("16-true"):
+        fix = f"{fix} Without FSDP2Strategy or MixedPrecisionPlugin, fp32 storage also needs model.float()."
+    return (
+        f"{type(optimizer).__name__} is updating {found} parameters with no fp32 master ({some(listed)}).\n"
+        f"Small updates will round away. Likely cause: {cause}.\n{fix}"
+    )

@@ -1,0 +1,43 @@
+"""Ending a run on SIGTERM with no collective of its own.
+
+Before every batch Lightning broadcasts a flag and reads it back, which on a GPU makes the host wait, and its signal
+handler starts a broadcast that no other rank expects. Here the flag rides in the step's one all-reduce instead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_mixedprec.distributed.stop_flag import StopFlag
+
+
+def take_over_sigterm(flag: StopFlag, trainer: Trainer) -> Callable[[], None]:
+    """For one `fit`. Returns the undo."""
+    signals, loop = trainer._signal_connector, trainer.fit_loop.epoch_loop
+    flag.raised, waited = False, 0
+
+    def stop() -> None:
+        signals.received_sigterm = True
+
+    def on_signal(number: int, _: Any) -> None:
+        if not flag.raised and trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(number)
+        flag.raised = True
+        if not trainer.training:
+            stop()
+
+    def before_batch() -> None:
+        nonlocal waited
+        waited += flag.raised
+        if waited > trainer.accumulate_grad_batches + 1:  # no optimizer is stepping
+            raise SIGTERMException
+
+    def undo() -> None:
+        del vars(signals)["_sigterm_notifier_fn"], vars(loop)["_broadcast_sigterm_tensor"]
+        flag.raised, flag.on_agreement = False, lambda: None
+
+    vars(signals)["_sigterm_notifier_fn"], vars(loop)["_broadcast_sigterm_tensor"] = on_signal, before_batch
+    flag.on_agreement = stop
+    return undo

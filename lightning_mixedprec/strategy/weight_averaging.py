@@ -1,0 +1,66 @@
+"""Lightning's `WeightAveraging` copies the module before it is sharded. This lays the copy out to match, in fp32."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import WeightAveraging
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
+
+from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
+from lightning_mixedprec.core.dtypes import HALF_DTYPES
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().float() if tensor.dtype in HALF_DTYPES else tensor.detach()
+
+
+class _Widened(nn.Module):
+    """What `AveragedModel` reads of a module, with nothing in 16 bits."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.source = module
+
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        return map(_widened, self.source.parameters())
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return map(_widened, self.source.buffers())
+
+
+class _Average(AveragedModel):
+    def update_parameters(self, model: nn.Module) -> None:
+        with mixing_with_plain_tensors(True):
+            super().update_parameters(_Widened(model))
+
+
+@torch.no_grad()
+def lay_out_average(callback: WeightAveraging, module: nn.Module) -> None:
+    average = callback._average_model
+    if average is None or isinstance(average, _Average):
+        return
+    average.__class__ = _Average
+    copies = dict(average.module.named_modules())
+    made: dict[Tensor, Tensor] = {}
+    for path, owner in module.named_modules():
+        for table in ("_parameters", "_buffers"):
+            for name, tensor in getattr(owner, table).items():
+                if tensor is not None:
+                    if tensor not in made:
+                        value = _widened(tensor).to(callback._device or tensor.device, copy=True)
+                        made[tensor] = nn.Parameter(value, requires_grad=False) if table == "_parameters" else value
+                    getattr(copies[path], table)[name] = made[tensor]
+    vars(callback)["_swap_models"] = partial(_swap, average, [])
+
+
+@torch.no_grad()
+def _swap(average: AveragedModel, set_aside: list[Tensor], module: nn.Module) -> None:
+    """Lightning's own swap would send the average through the module's 16-bit storage and back."""
+    current = [*module.parameters(), *module.buffers()]
+    incoming = set_aside[:] or [*average.module.parameters(), *average.module.buffers()]
+    set_aside[:] = [] if set_aside else [tensor.detach().clone() for tensor in current]
+    for tensor, value in zip(current, incoming, strict=True):
+        tensor.data.copy_(value.to(tensor.device))

@@ -1,0 +1,202 @@
+"""Giving values to the tensors that were placed without any: from their files, or by initialising them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from lightning_mixedprec.compat.modules import times_written
+from lightning_mixedprec.compat.process_groups import broadcast_tensors
+from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole
+from lightning_mixedprec.core.dtypes import holds_exactly
+from lightning_mixedprec.core.names import buffer_aliases, parameter_aliases, some
+from lightning_mixedprec.planning.plan import Plan, Row
+from lightning_mixedprec.precision.storage import needs_seed, to_storage
+from lightning_mixedprec.weights.file_tensors import Source
+from lightning_mixedprec.weights.lazy_tensor import abandon, take_origin
+from lightning_mixedprec.weights.meta_init import Initialisers, ReadsOtherTensors, passes
+
+
+@torch.no_grad()
+def fill_blanks(
+    root: nn.Module,
+    plan: Plan,
+    device: torch.device,
+    blank: set[str],
+    seeds: dict[str, Tensor],
+    group: dist.ProcessGroup | None,
+    replaced: Mapping[Tensor, Tensor],
+) -> None:
+    """`blank` names the parameters that are allocated but have no values. Buffers may still be on the meta device."""
+    filler = _Filler(root, plan, device, seeds, group)
+    origins = {name: origin for name, tensor in filler.tensors.items() if (origin := take_origin(tensor))}
+    for old in replaced:
+        abandon(old)
+    hollow = [row for row in plan.rows if filler.tensors[row.name].is_meta]
+    views = filler.gather((set(origins), {row.name for row in hollow}))
+    in_files, everywhere = views[0][0], set.intersection(*(names for names, _ in views))
+    for row in hollow:
+        filler.allocate(row)
+    with filler.failing_together():
+        for row in plan.rows:
+            if row.name in everywhere:
+                (filler.read if row.name in blank else filler.restore_bits)(row, origins[row.name])
+    for row in plan.rows:
+        if row.name in blank and row.name in in_files - everywhere:
+            filler.relay(row, origins.get(row.name))
+    unset = (blank - in_files) | views[0][1]
+    if unset:
+        filler.initialise([row for row in plan.rows if row.name in unset])
+        filler.report_lost_writes(replaced)
+
+
+class _Filler:
+    def __init__(self, root: nn.Module, plan: Plan, device: torch.device, seeds: dict[str, Tensor], group: Any) -> None:
+        self.plan, self.device, self.seeds, self.group = plan, device, seeds, group
+        self.tensors = {names[0]: t for t, names in (parameter_aliases(root) | buffer_aliases(root)).items()}
+        self.initialisers = Initialisers(root, plan, device)
+
+    def gather(self, value: Any) -> list[Any]:
+        if self.group is None:
+            return [value]
+        dist.all_gather_object(values := [None] * self.group.size(), value, self.group)
+        return values
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """A file may be unreadable, or a value out of range, on one rank alone."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure:
+                raise ValueError(f"Rank {rank} could not fill its part of the model. {failure}")
+
+    def allocate(self, row: Row) -> None:
+        self.tensors[row.name] = torch.zeros(row.shape, dtype=row.storage, device=self.device)
+        self.initialisers.install(row, self.tensors[row.name])
+
+    def read(self, row: Row, source: Source) -> None:
+        self._write(row, _own_part(self.tensors[row.name], source))
+
+    def restore_bits(self, row: Row, source: Source) -> None:
+        """A tensor that was read early arrived rounded. Its elements that nothing has changed get their bits back."""
+        tensor, floats = self.tensors[row.name], row.arrived.is_floating_point and source.dtype.is_floating_point
+        if not floats or holds_exactly(row.arrived, source.dtype) or source.shape[1:] != row.shape[1:]:
+            return
+        if (row.storage == row.arrived and not needs_seed(row, source.dtype)) or len(source.shape) != len(row.shape):
+            return
+        if isinstance(tensor, DTensor) and _own_rows(tensor) is None and source.shape != row.shape:
+            return
+        exact = torch.atleast_1d(_own_part(tensor, source)).to(self.device)
+        part = local(self.seeds.get(row.name, tensor)).to(self.device, exact.dtype, copy=True)
+        rows = min(len(exact), len(torch.atleast_1d(part)))  # an embedding may have been resized
+        exact, shared = exact[:rows], torch.atleast_1d(part)[:rows]
+        shared.copy_(torch.where(exact.to(row.arrived) == shared, exact, shared))
+        self._write(row, part)
+
+    def relay(self, row: Row, source: Source | None) -> None:
+        """For ranks that built the model on the meta device while rank 0 loaded it."""
+        value = torch.empty(row.shape, dtype=self.gather(source and source.dtype)[0], device=self.device)
+        with self.failing_together():
+            if source is not None:
+                value.copy_(source.read())
+        self._write_whole({row.name: value})
+
+    def initialise(self, rows: Sequence[Row]) -> None:
+        """Every rank runs the initialisers, for their side effects, and rank 0's values count."""
+        seed = self.gather(int(torch.randint(2**62, (), device="cpu")))[0]
+        with _seeded(seed, self.device):
+            try:
+                unset = [name for batch in passes(rows) for name in self._run(batch, {})]
+            except ReadsOtherTensors:
+                names = {row.name for row in rows}
+                others = {name: whole(t).to(self.device, copy=True) for name, t in self.tensors.items()}
+                unset = self._run(rows, {name: value for name, value in others.items() if name not in names})
+        if unset := unset + self.gather(self.initialisers.stranded())[0]:
+            raise ValueError(
+                f"Nothing gives values to {some(unset)}, built on the meta device, so training would start from "
+                "garbage.\nSet them in a reset_parameters() method of their module, or build that module outside "
+                'torch.device("meta"). For adapters other than plain LoRA, build the base with from_pretrained.'
+            )
+
+    def report_lost_writes(self, replaced: Mapping[Tensor, Tensor]) -> None:
+        """The meta device drops a write but counts it, so a constructor's own initialisation leaves a trace."""
+        before = {new: times_written(old) for old, new in replaced.items()}
+        lost = [name for name, count in self.initialisers.writes.items() if before.get(self.tensors[name], 0) > count]
+        if lost:
+            rank_zero_warn(
+                f"{some(lost)}: written to on the meta device, which keeps no values, in ways that no initialiser "
+                "repeats. They start from their modules' defaults. Move that code into a reset_parameters() method."
+            )
+
+    def _run(self, rows: Sequence[Row], known: Mapping[str, Tensor]) -> list[str]:
+        values = None
+        with self.failing_together():
+            try:
+                values = self.initialisers.run(rows, known)
+            except ReadsOtherTensors as error:
+                if known or len(rows) == len(self.tensors):
+                    raise ValueError(
+                        "An initialiser reads a tensor on the meta device that is neither a parameter nor a buffer. "
+                        "Compute it in the initialiser."
+                    ) from error
+        found = self.gather(None if values is None else set(values))
+        if values is None or None in found:
+            raise ReadsOtherTensors
+        done = set.intersection(*found)
+        self._write_whole({name: value.to(self.device).contiguous() for name, value in values.items() if name in done})
+        return [row.name for row in rows if row.name not in done]
+
+    def _write_whole(self, values: Mapping[str, Tensor]) -> None:
+        if self.group is not None:
+            broadcast_tensors(list(values.values()))
+        with self.failing_together():
+            for name, value in values.items():
+                tensor = self.tensors[name]
+                rows = _own_rows(tensor)
+                self._write(self.plan[name], local(laid_out_as(tensor, value)) if rows is None else value[rows])
+
+    def _write(self, row: Row, part: Tensor) -> None:
+        tensor = self.tensors[row.name]
+        # Only fp16 can overflow. The others are cast as they are copied, with no temporary.
+        local(tensor).copy_(to_storage(part, row) if row.storage == torch.float16 else part)
+        if needs_seed(row, part.dtype):
+            seed = like(tensor, part.to(tensor.device, torch.float32, copy=True))
+            self.seeds[row.name] = seed if tensor.requires_grad else seed.cpu()
+
+
+def _own_rows(tensor: Tensor) -> slice | None:
+    """This rank's rows, where it holds nothing but a range of them."""
+    if not isinstance(tensor, DTensor):
+        return None
+    split = [(axis, how) for axis, how in enumerate(tensor.placements) if not isinstance(how, Replicate)]
+    if len(split) != 1 or type(split[0][1]) is not Shard or not split[0][1].is_shard(0):
+        return None
+    mesh, axis = tensor.device_mesh, split[0][0]
+    start = min(-(-len(tensor) // mesh.size(axis)) * mesh.get_local_rank(axis), len(tensor))
+    return slice(start, start + len(local(tensor)))
+
+
+def _own_part(tensor: Tensor, source: Source) -> Tensor:
+    rows = _own_rows(tensor)
+    return source.read(rows) if rows or not isinstance(tensor, DTensor) else local(laid_out_as(tensor, source.read()))
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Leaves each rank's generators as they were, so that ranks which were in step stay so."""
+    on_cuda = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_cuda else []):
+        torch.default_generator.manual_seed(seed)
+        if on_cuda:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield

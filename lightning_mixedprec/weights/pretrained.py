@@ -1,0 +1,129 @@
+"""`from_pretrained`: a transformers model whose weights stay in their files until the plan says where they go."""
+
+import json
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mixedprec.compat.transformers_loading import install_loaded, loading_through, read_pickled
+from lightning_mixedprec.core.dtypes import parse_dtype
+from lightning_mixedprec.core.names import nearest
+from lightning_mixedprec.core.parsing import is_auto, is_unset
+from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.weights.file_tensors import Held, Source, Stored, Traced
+from lightning_mixedprec.weights.lazy_tensor import deferred_parameter, set_origin
+
+_PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "device_mesh", "distributed_config")
+_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    model_class: type | str | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    torch_dtype: torch.dtype | str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Build a transformers model that takes no memory. `FSDP2Strategy` reads each rank's shards from the files.
+
+    A weight that other code reads or changes first is loaded whole at that moment, so the model also works anywhere
+    else. As from transformers, it comes in eval mode.
+
+    Args:
+        name_or_folder: A name on the Hugging Face Hub, or a folder.
+        model_class: A model class, an Auto class, or the name of either. By default the class that was saved.
+        dtype: The dtype that the model arrives in; by default, or with "auto", the published one. A weight that is
+            planned in another dtype goes there from the file directly.
+        torch_dtype: The deprecated spelling of `dtype`, used only where that is None.
+        kwargs: For transformers' `from_pretrained`: `revision`, `attn_implementation`, config overrides and so on.
+    """
+    if find_spec("transformers") is None:
+        raise ModuleNotFoundError('from_pretrained needs transformers: pip install "lightning-mixedprec[hf]".')
+    if refused := [name for name in (*_PLACEMENT, "disable_mmap") if kwargs.get(name)]:
+        raise SetupError(f"from_pretrained does not take {refused[0]}, because the strategy places the weights.")
+    if not is_unset(torch_dtype):
+        warnings.warn("torch_dtype is deprecated. Use dtype.", FutureWarning, stacklevel=2)
+    given = torch_dtype if is_unset(dtype) else dtype
+    with as_setup_error():
+        arrival = "auto" if is_unset(given) or is_auto(given) else parse_dtype(given, "dtype")
+    location = os.path.expanduser(name_or_folder)
+    chosen = _model_class(model_class, location, kwargs)
+    # transformers refuses to load under `torch.device("meta")`, which `init_module(empty_init=True)` sets.
+    with torch.device("cpu"), loading_through(partial(_defer, weights_only=kwargs.get("weights_only", True))):
+        return chosen.from_pretrained(location, dtype=arrival, **kwargs)
+
+
+def _model_class(given: type | str | None, location: str, kwargs: Mapping[str, Any]) -> Any:
+    import transformers
+
+    if is_unset(given):
+        config = kwargs.get("config") or location
+        if isinstance(config, transformers.PreTrainedConfig):
+            fields = config.to_dict()
+        else:
+            hub = {name: kwargs[name] for name in _HUB if name in kwargs}
+            fields, _ = transformers.PreTrainedConfig.get_config_dict(config, **hub)
+            if not fields and (adapter := transformers.utils.find_adapter_config_file(config, **hub)):
+                # A saved adapter has no config of its own, and AutoModel would drop its base's head.
+                base = json.loads(Path(adapter).read_text(encoding="utf-8"))["base_model_name_or_path"]
+                shared = {name: value for name, value in hub.items() if name not in ("revision", "subfolder")}
+                fields, _ = transformers.PreTrainedConfig.get_config_dict(base, **shared)
+        saved = (fields.get("architectures") or ["AutoModel"])[0]
+        remote = [auto for auto, path in fields.get("auto_map", {}).items() if str(path).endswith(f".{saved}")]
+        given = remote[0] if remote else saved
+    found = given
+    if isinstance(given, str):
+        name = given.strip().removeprefix("transformers.")
+        if (found := getattr(transformers, name, None)) is None:
+            raise SetupError(f"transformers has no {name}: pass model_class. {nearest(name, dir(transformers))}")
+    if not (isinstance(found, type) and hasattr(found, "from_pretrained")) or not (
+        issubclass(found, nn.Module) or hasattr(found, "from_config")
+    ):
+        raise SetupError(f'model_class={given!r} is not a model class. Use one such as "AutoModelForCausalLM".')
+    return found
+
+
+def _defer(
+    model: nn.Module,
+    files: list[str],
+    state_dict: Mapping[str, Tensor] | None,
+    load: Callable[[Mapping[str, Tensor]], Any],
+    *,
+    weights_only: bool,
+) -> Any:
+    sources: dict[str, Source] = {key: Held(tensor) for key, tensor in (state_dict or {}).items()}
+    for path in files if state_dict is None else ():
+        sources.update(_sources_in(path, weights_only))
+    report = load({key: Traced.of(source) for key, source in sources.items()})
+    for module in model.modules():
+        for name, tensor in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if isinstance(tensor, Traced):
+                install_loaded(module, name, deferred_parameter(tensor.source, tensor.outline))
+        for name, traced in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            if isinstance(traced, Traced):  # every rank holds buffers whole
+                install_loaded(module, name, buffer := traced.source.read().to(traced.dtype, copy=True))
+                set_origin(buffer, traced.source)
+    sizes: Counter[torch.dtype] = Counter()
+    for source in sources.values():
+        if source.dtype.is_floating_point:
+            sizes[source.dtype] += source.shape.numel()
+    vars(model)["_mixedprec_published_dtype"] = max(sizes, key=sizes.__getitem__, default=None)
+    return report
+
+
+def _sources_in(path: str, weights_only: bool) -> dict[str, Source]:
+    from safetensors import safe_open
+
+    if not path.endswith(".safetensors"):
+        return {key: Held(tensor) for key, tensor in read_pickled(path, weights_only).items()}
+    with safe_open(path, framework="pt") as file:
+        return {key: Stored(path, key, file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118

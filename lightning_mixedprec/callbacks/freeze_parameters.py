@@ -14,6 +14,7 @@ from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.core.parsing import is_unset
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.planning.freeze import FreezeConfig, Names, Selectors, apply_decisions, decide
+from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 
 
 class FreezeParameters(Callback):
@@ -48,7 +49,7 @@ class FreezeParameters(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if hasattr(trainer.strategy, "prepare_model"):
+        if isinstance(trainer.strategy, FSDP2Strategy):
             return  # the strategy applies the rules, after `configure_model`
         try:
             apply_decisions(pl_module, decide(pl_module, [self.freeze_config]))
@@ -65,7 +66,7 @@ class FreezeParameters(Callback):
             decisions = decide(pl_module, [callback.freeze_config for callback in own])
         names = parameter_names(pl_module)
         self._expected = {p: (name, decisions[name]) for p, name in names.items() if name in decisions}
-        if not hasattr(trainer.strategy, "prepare_model") and (missed := self._flipped()):
+        if not isinstance(trainer.strategy, FSDP2Strategy) and (missed := self._flipped()):
             raise SetupError(f"The freeze rules missed {some(missed.values())}, which changed after them. {_TOO_EARLY}")
 
     @override

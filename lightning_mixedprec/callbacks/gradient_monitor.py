@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
@@ -18,6 +17,7 @@ from lightning_mixedprec.compat.old_namespace import explain_old_namespace
 from lightning_mixedprec.compat.trainer import unlog, unscales_itself
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
+from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import as_setup_error
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.precision.grad_norm import non_finite_flags, read_norm
@@ -137,10 +137,8 @@ class GradientMonitor(Callback):
 
     def _stop(self, trainer: Trainer, record: StepRecord, reason: str) -> Exception:
         names = parameter_names(trainer.lightning_module)
-        found: list[Any] = [{names[p] for p, flag in record.non_finite.items() if p in names and flag}]
-        if trainer.world_size > 1:
-            dist.all_gather_object(gathered := [None] * trainer.world_size, found[0])
-            found = gathered
+        own = {names[p] for p, flag in record.non_finite.items() if p in names and flag}
+        found = RankGroup.world(trainer.world_size).all_gather(own)
         culprits = [name for name in names.values() if any(name in part for part in found)]
         return RuntimeError(
             f"GradientMonitor stopped the run at step {trainer.global_step}: {reason}.\n"

@@ -9,12 +9,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 from lightning_mixedprec.compat.old_namespace import explain_old_namespace
-from lightning_mixedprec.core.names import canonical, lineage, nearest, parameter_aliases, parameter_names
+from lightning_mixedprec.core.names import canonical, lineage, nearest, parameter_aliases
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_list
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.optim.families import parameters_of
-from lightning_mixedprec.optim.safety import find_exposures
-from lightning_mixedprec.precision.master_check import describe_exposures
+from lightning_mixedprec.optim.safety import Exposure
+from lightning_mixedprec.precision.master_check import check_masters
 
 # A stock plugin does not say whether it skipped. An optimizer with no state after this many steps keeps none.
 _PATIENCE = 32
@@ -79,18 +79,17 @@ class MasterWeightGuard(Callback):
                 self._check(trainer, module, index, stepped=False)
 
     def _check(self, trainer: Trainer, module: LightningModule, index: int, stepped: bool) -> None:
-        optimizer = trainer.optimizers[index]
-        exposures = find_exposures(optimizer, stepped)
-        if exposures and self.allow:
-            aliases = parameter_aliases(module)
-            exposures = [found for found in exposures if not self._allows(aliases.get(found.parameter, ()))]
-        errors = [found for found in exposures if found.severity == "error"]
-        # An optimizer of unknown make may yet create its masters in its first step.
-        shown = errors or [found for found in exposures if found.what == "moments"]
-        if not shown:
+        aliases = parameter_aliases(module)
+
+        def counts(found: Exposure) -> bool:
+            # An optimizer of unknown make may yet create its masters in its first step.
+            certain = found.severity == "error" or found.what == "moments"
+            return certain and not self._allows(aliases.get(found.parameter, ()))
+
+        message, is_error = check_masters(trainer, trainer.optimizers[index], stepped=stepped, counts=counts)
+        if message is None:
             return
-        message = describe_exposures(optimizer, shown, parameter_names(module), trainer.precision_plugin)
-        if errors and self.action == "error":
+        if is_error and self.action == "error":
             raise SetupError(f'{message}\nTo accept it, use MasterWeightGuard(allow=[...]) or action="warn".')
         if message not in self._warned:
             self._warned.add(message)

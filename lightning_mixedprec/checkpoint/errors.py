@@ -1,5 +1,9 @@
 """What can be wrong with a checkpoint."""
 
+import torch.distributed as dist
+
+from lightning_mixedprec.distributed.rank_group import RankGroup
+
 FORMAT_VERSION = 1
 
 
@@ -23,3 +27,8 @@ def check_version(version: object, path: str) -> None:
             f"{path} has checkpoint format {version}, and this lightning-mixedprec reads up to format {FORMAT_VERSION}."
             " Upgrade lightning-mixedprec to open it."
         )
+
+
+def checkpoint_ranks(group: dist.ProcessGroup | None = None) -> RankGroup:
+    """Ranks whose failures are raised as `CheckpointError`."""
+    return RankGroup(group, CheckpointError)

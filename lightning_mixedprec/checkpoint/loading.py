@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec.checkpoint.errors import CheckpointNotFoundError
+from lightning_mixedprec.checkpoint.errors import CheckpointNotFoundError, checkpoint_ranks
 from lightning_mixedprec.checkpoint.format import full, sharded, tree
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.path import Place
-from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.core.names import canonical
+from lightning_mixedprec.distributed.rank_group import RankGroup
 
 
 def find(path: str | os.PathLike[str]) -> Place:
@@ -28,7 +28,7 @@ def find(path: str | os.PathLike[str]) -> Place:
 
 def load(
     path: str | os.PathLike[str],
-    team: Team,
+    rank_group: RankGroup,
     weights_only: bool | None,
     prepare: Callable[[], nn.Module] | None = None,
     with_optimizers: bool = True,
@@ -36,23 +36,23 @@ def load(
     """Read a checkpoint on every rank. Tensors of a sharded one take the layouts of the module that `prepare` gives."""
     failed = f"Reading {path} failed, and nothing was loaded"
     # Rank 0 decides, so that "last" cannot mean two things.
-    path = team.lead(failed, lambda: os.fspath(path))
-    place = team.each(failed, lambda: find(path))
-    if team.lead(failed, place.is_folder):
-        folder = team.each(failed, lambda: sharded.Folder(place, weights_only))
+    path = rank_group.on_first(failed, lambda: os.fspath(path))
+    place = rank_group.on_each(failed, lambda: find(path))
+    if rank_group.on_first(failed, place.is_folder):
+        folder = rank_group.on_each(failed, lambda: sharded.Folder(place, weights_only))
         layouts = layouts_of(prepare()) if prepare is not None else lambda path, stored: None
-        return team.each(failed, lambda: folder.load(layouts, with_optimizers))
+        return rank_group.on_each(failed, lambda: folder.load(layouts, with_optimizers))
 
     def read() -> dict[str, Any]:
         with full.on_disk(place) as file:
             # One reader vouches for a file on shared storage; a download is each rank's own.
             if not place.is_local:
                 full.verify(file, str(place))
-            return _let_go(full.read(file, str(place), weights_only, mmap=True), team.size > 1)
+            return _let_go(full.read(file, str(place), weights_only, mmap=True), rank_group.size > 1)
 
     if place.is_local:
-        team.lead(failed, lambda: full.verify(place.path, str(place)))
-    return team.each(failed, read)
+        rank_group.on_first(failed, lambda: full.verify(place.path, str(place)))
+    return rank_group.on_each(failed, read)
 
 
 def consolidate(
@@ -63,7 +63,7 @@ def consolidate(
     Call this in one process, which needs memory for the whole checkpoint.
     """
     target = Place.of(out)
-    full.Snapshot(load(checkpoint, Team(), weights_only)).write(target, Team())
+    full.Snapshot(load(checkpoint, checkpoint_ranks(), weights_only)).write(target, checkpoint_ranks())
     return str(target)
 
 

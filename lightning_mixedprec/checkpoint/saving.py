@@ -8,12 +8,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_mixedprec.checkpoint.errors import checkpoint_ranks
 from lightning_mixedprec.checkpoint.format import full, sharded
 from lightning_mixedprec.checkpoint.storage import atomic, links
 from lightning_mixedprec.checkpoint.storage.memory import Staging
 from lightning_mixedprec.checkpoint.storage.path import Place
-from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.compat.process_groups import new_host_group
+from lightning_mixedprec.distributed.rank_group import RankGroup
 
 FORMATS: dict[str, type[sharded.Snapshot] | type[full.Snapshot]] = {"sharded": sharded.Snapshot, "full": full.Snapshot}
 # ModelCheckpoint saves twice in a row, the best and the last, and the second must not wait for the first.
@@ -27,7 +28,7 @@ class Saver:
         self.format = checkpoint_format
         self._latest: Place | None = None
         self._worker: ThreadPoolExecutor | None = None
-        self._team = Team()
+        self._rank_group = checkpoint_ranks()
         self._jobs: list[Future[None]] = []
         self._stagings: list[Staging] = []
         self._steps_in_flight: list[object] = []
@@ -35,14 +36,18 @@ class Saver:
     def __reduce__(self) -> tuple[Any, ...]:
         return Saver, (self.format,)
 
-    def save(self, checkpoint: dict[str, Any], path: str | os.PathLike[str], team: Team) -> None:
+    def save(self, checkpoint: dict[str, Any], path: str | os.PathLike[str], rank_group: RankGroup) -> None:
         self.wait()
-        target = _agreed(path, team)
-        FORMATS[self.format].take(checkpoint, team, None).write(target, team)
+        target = _agreed(path, rank_group)
+        FORMATS[self.format].take(checkpoint, rank_group, None).write(target, rank_group)
         self._latest = target
 
     def start_save(
-        self, checkpoint: dict[str, Any], path: str | os.PathLike[str], team: Team, timeout: timedelta | None = None
+        self,
+        checkpoint: dict[str, Any],
+        path: str | os.PathLike[str],
+        rank_group: RankGroup,
+        timeout: timedelta | None = None,
     ) -> None:
         """Copy the checkpoint to host memory and write it in the background. `wait` raises what goes wrong."""
         step = checkpoint.get("global_step")
@@ -50,15 +55,15 @@ class Saver:
             self.wait()
         if self._worker is None:
             # Collectives of two threads on one group would interleave differently on each rank.
-            self._team = Team(new_host_group(timeout) if team.size > 1 else None)
+            self._rank_group = checkpoint_ranks(new_host_group(timeout) if rank_group.size > 1 else None)
             self._worker = ThreadPoolExecutor(1, "checkpoint")
             self._stagings = [Staging() for _ in range(_SAVES_IN_FLIGHT)]
-        target = _agreed(path, team)
-        snapshot = FORMATS[self.format].take(checkpoint, team, self._stagings[len(self._steps_in_flight)])
-        held = links.hold(target.parent) if team.rank == 0 else []
+        target = _agreed(path, rank_group)
+        snapshot = FORMATS[self.format].take(checkpoint, rank_group, self._stagings[len(self._steps_in_flight)])
+        held = links.hold(target.parent) if rank_group.rank == 0 else []
 
         def write() -> None:
-            snapshot.write(target, self._team)
+            snapshot.write(target, self._rank_group)
             for link in held:
                 atomic.delete(link)
 
@@ -66,7 +71,7 @@ class Saver:
         self._steps_in_flight.append(step)
         self._latest = target
 
-    def remove(self, path: str | os.PathLike[str], team: Team) -> None:
+    def remove(self, path: str | os.PathLike[str], rank_group: RankGroup) -> None:
         """Delete a checkpoint once the saves before it have succeeded. This is not a collective."""
         doomed, latest = Place.of(path), self._latest
 
@@ -75,9 +80,9 @@ class Saver:
                 links.redirect(doomed, latest)
             atomic.remove(doomed)
 
-        if team.rank == 0 and self._jobs:
+        if rank_group.rank == 0 and self._jobs:
             self._queue(remove)
-        elif team.rank == 0:
+        elif rank_group.rank == 0:
             remove()
 
     def wait(self) -> None:
@@ -92,9 +97,9 @@ class Saver:
         finally:
             if self._worker is not None:
                 self._worker.shutdown()
-            if self._team.group is not None and dist.is_initialized():
-                dist.destroy_process_group(self._team.group)
-            self._worker, self._team, self._stagings = None, Team(), []
+            if self._rank_group.group is not None and dist.is_initialized():
+                dist.destroy_process_group(self._rank_group.group)
+            self._worker, self._rank_group, self._stagings = None, checkpoint_ranks(), []
 
     def _queue(self, work: Callable[[], None]) -> None:
         assert self._worker is not None
@@ -108,7 +113,7 @@ class Saver:
         self._jobs.append(self._worker.submit(job))
 
 
-def _agreed(path: str | os.PathLike[str], team: Team) -> Place:
+def _agreed(path: str | os.PathLike[str], rank_group: RankGroup) -> Place:
     """Rank 0's path. A name made from an unsynchronised metric differs between ranks."""
 
     def absolute() -> str:
@@ -118,4 +123,4 @@ def _agreed(path: str | os.PathLike[str], team: Team) -> Place:
             os.makedirs(place.parent.path, exist_ok=True)
         return place.path if place.is_local else os.fspath(path)
 
-    return Place.of(team.lead(f"Cannot save to {path}", absolute))
+    return Place.of(rank_group.on_first(f"Cannot save to {path}", absolute))

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_mixedprec.compat.patch import MethodPatch, Patch
+
 
 def train_loaders(trainer: Any) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
@@ -46,12 +48,13 @@ def place_between_epochs(state: dict[str, Any], next_epoch: int) -> None:
     batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
 
 
-def around_epoch_start(trainer: Any, wrapper: Callable[[Callable[[], None], Any], None]) -> Callable[[], None]:
-    """Call `wrapper(start, fetcher)` where an epoch makes its iterator. Returns a function that undoes this."""
-    loop = trainer.fit_loop.epoch_loop
-    original = loop.on_run_start
-    loop.on_run_start = lambda fetcher: wrapper(lambda: original(fetcher), fetcher)
-    return lambda: vars(loop).pop("on_run_start", None)
+def around_epoch_start(trainer: Any, around: Callable[[Callable[[], None], Any], None]) -> Patch:
+    """Call `around(start, fetcher)` where an epoch makes its iterator."""
+
+    def patched(start: Callable[[Any], None], fetcher: Any) -> None:
+        around(lambda: start(fetcher), fetcher)
+
+    return MethodPatch(trainer.fit_loop.epoch_loop, "on_run_start", patched)
 
 
 def will_make_iterator(trainer: Any) -> bool:
@@ -64,10 +67,8 @@ def restart_after(fetcher: Any, loaders: list[DataLoader], unloaded: int) -> Non
     with contextlib.ExitStack() as stack:
         for loader in loaders if unloaded else []:
             field = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            sampler = getattr(loader, field)
-            # DataLoader forbids assigning these. Its iterator keeps what it is made with.
-            vars(loader)[field] = _Skipping(sampler, unloaded)
-            stack.callback(vars(loader).__setitem__, field, sampler)
+            # Its iterator keeps what it is made with.
+            stack.enter_context(Patch(loader, field, _Skipping(getattr(loader, field), unloaded)))
         iter(fetcher)
 
 

@@ -1,8 +1,7 @@
 """Private parts of Lightning's Trainer, loops and launchers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -12,6 +11,7 @@ from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcess
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.compat.versions import require, require_overrides, warn_if_untested
 
 
@@ -51,12 +51,8 @@ def unscales_itself(optimizer: Optimizer) -> bool:
 @contextmanager
 def staying_in_place(strategy: Any) -> Iterator[None]:
     """Hide the module and the optimizers from a teardown that would move them to the CPU."""
-    held = strategy._lightning_module, strategy._optimizers
-    strategy._lightning_module, strategy._optimizers = None, []
-    try:
+    with Patch(strategy, "_lightning_module", None), Patch(strategy, "_optimizers", []):
         yield
-    finally:
-        strategy._lightning_module, strategy._optimizers = held
 
 
 def unlog(trainer: Trainer, prefix: str) -> None:
@@ -84,33 +80,31 @@ def starts_accumulation_window(trainer: Trainer) -> bool:
 
 def hook_evaluation_loops(
     trainer: Trainer, at_start: Callable[[], None], after_loader: Callable[[], None], at_end: Callable[[], None]
-) -> Callable[[], None]:
+) -> ExitStack:
     """Call back where Lightning has no hook: after all start hooks, and between a rank's last batch and the metrics.
 
-    The loops also leave inference mode, which FSDP2 does not support, for `no_grad`. Returns the call that undoes it.
+    The loops also leave inference mode, which FSDP2 does not support, for `no_grad`. Returns what undoes it.
     """
     evaluating = [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
     loops: list[Any] = [*evaluating, trainer.predict_loop]
-    modes = [loop.inference_mode for loop in loops]
+    patches = ExitStack()
     for loop in loops:
-        loop.inference_mode = False
-        vars(loop)["on_run_start"] = partial(_in_turn, loop.on_run_start, at_start)
-        vars(loop)["on_run_end"] = partial(_in_turn, at_end, loop.on_run_end)
-        if loop is not trainer.predict_loop:
-            vars(loop)["_store_dataloader_outputs"] = partial(_in_turn, after_loader, loop._store_dataloader_outputs)
-
-    def undo() -> None:
-        for loop, mode in zip(loops, modes, strict=True):
-            loop.inference_mode = mode
-            for name in ("on_run_start", "on_run_end", "_store_dataloader_outputs"):
-                vars(loop).pop(name, None)
-
-    return undo
+        patches.enter_context(Patch(loop, "inference_mode", False))
+        patches.enter_context(MethodPatch(loop, "on_run_start", _followed_by, at_start))
+        patches.enter_context(MethodPatch(loop, "on_run_end", _preceded_by, at_end))
+    for loop in evaluating:
+        patches.enter_context(MethodPatch(loop, "_store_dataloader_outputs", _preceded_by, after_loader))
+    return patches
 
 
-def _in_turn(first: Callable[[], Any], second: Callable[[], Any]) -> Any:
-    first()
-    return second()
+def _followed_by(method: Callable[[], None], hook: Callable[[], None]) -> None:
+    method()
+    hook()
+
+
+def _preceded_by(method: Callable[[], Any], hook: Callable[[], None]) -> Any:
+    hook()
+    return method()
 
 
 def goes_straight_to_update(module: LightningModule) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.versions import require, require_parameters, warn_if_untested
 
 # Takes the model, its files, a state dict that was given instead, and transformers' own loader of state dicts.
@@ -54,11 +55,8 @@ def loading_through(loader: Loader) -> Iterator[None]:
     with _PATCHING:
         _check_transformers()
         original = PreTrainedModel._load_pretrained_model
-        PreTrainedModel._load_pretrained_model = staticmethod(load)
-        try:
+        with Patch(PreTrainedModel, "_load_pretrained_model", staticmethod(load)):
             yield
-        finally:
-            PreTrainedModel._load_pretrained_model = staticmethod(original)
 
 
 def install_loaded(module: nn.Module, name: str, tensor: Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.versions import require
 
 
@@ -25,8 +26,5 @@ def instead_of_loading(build: Callable[..., nn.Module]) -> Iterator[None]:
     from transformers import PreTrainedModel as base
 
     require(base, "from_pretrained", "_from_config")
-    original, base.from_pretrained = vars(base)["from_pretrained"], classmethod(build)
-    try:
+    with Patch(base, "from_pretrained", classmethod(build)):
         yield
-    finally:
-        base.from_pretrained = original

@@ -8,7 +8,7 @@ Note [Polls]
     signature in the step's all-reduce finds ranks that got through, and the watchdog those that are stuck.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -20,6 +20,7 @@ import torch.distributed as dist
 from lightning_mixedprec.compat.process_groups import outside_dispatch_modes
 from lightning_mixedprec.distributed.abort import is_lost_contact
 from lightning_mixedprec.distributed.collective_log import DIVERGED_ADVICE, Logbook, OutOfStepError, divergence
+from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.distributed.watchdog import Watchdog
 
 # Gloo's latency grows with the number of ranks, and NCCL's with its logarithm.
@@ -34,6 +35,7 @@ class RollCall:
 
     def __init__(self, side_group: dist.ProcessGroup, device: torch.device) -> None:
         self._side, self._device = side_group, device
+        self._hosts = RankGroup(side_group)
         self._rank, self._size, self._backend = dist.get_rank(), side_group.size(), dist.get_backend()
         # Torch's fake backend plays one rank of many.
         self._alone = self._size == 1 or self._backend == "fake"
@@ -55,7 +57,7 @@ class RollCall:
     def logbook(self) -> Logbook:
         return self._runs[-1].logbook if self._runs else self._between_runs
 
-    def begin_run(self, groups: Iterable[dist.ProcessGroup], device: torch.device) -> Watchdog | None:
+    def begin_run(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> Watchdog | None:
         if self._alone:
             return None
         self._device = device
@@ -123,22 +125,17 @@ class RollCall:
     def _find_difference(self, earlier: int) -> str:
         """All ranks call this together. Afterwards they are in step again, and may for instance save."""
         logbook = self.logbook
-        places = self._share((logbook.last.number, earlier, logbook.last.activity))
+        places = self._hosts.all_gather((logbook.last.number, earlier, logbook.last.activity))
         numbers, earliers, activities = zip(*places, strict=True)
         if len(set(earliers)) == 1:
             message = divergence(enumerate(activities))
         else:
             shortest = numbers.index(min(numbers))
-            page = [logbook.page(with_gap=False) if self._rank == shortest else None]
-            dist.broadcast_object_list(page, shortest, self._side)
-            found = self._share(logbook.difference(page[0]))  # type: ignore[arg-type]
+            page = self._hosts.broadcast(logbook.page(with_gap=False), shortest)
+            found = self._hosts.all_gather(logbook.difference(page))
             message = next(filter(None, found), divergence(enumerate(activities)))
         logbook.start_afresh(max(numbers) + 1)
         return message
-
-    def _share(self, value: Any) -> list[Any]:
-        dist.all_gather_object(values := [None] * self._size, value, self._side)
-        return values
 
     @contextmanager
     def naming_lost_contact(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from lightning_mixedprec.compat.dtensor import merged_mesh
 from lightning_mixedprec.compat.process_groups import new_host_group
 from lightning_mixedprec.core.parsing import is_unset, parse_count
+from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.settings import MeshShape
 
 # What a dimension is for follows from its name. The first names are ModelParallelStrategy's, where it has one.
@@ -163,8 +164,8 @@ def share_random_state(mesh: DeviceMesh, device: torch.device) -> None:
     """Tensor-parallel ranks each update their own copy of what is not split, so their dropout must agree."""
     for name in mesh.mesh_dim_names or ():
         if _ROLE_OF.get(name) == "tensor" and mesh[name].size() > 1:
-            states = [torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None]
-            dist.broadcast_object_list(states, group=mesh.get_group(name), group_src=0)
-            torch.set_rng_state(states[0])  # type: ignore[arg-type]
+            own = torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+            states = RankGroup(mesh.get_group(name)).broadcast(own)
+            torch.set_rng_state(states[0])
             if states[1] is not None:
                 torch.cuda.set_rng_state(states[1], device)

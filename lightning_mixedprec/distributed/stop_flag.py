@@ -5,5 +5,8 @@ from collections.abc import Callable
 
 class StopFlag:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.raised = False  # on this rank
         self.on_agreement: Callable[[], None] = lambda: None

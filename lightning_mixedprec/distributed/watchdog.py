@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -36,9 +36,9 @@ _RUNS = itertools.count()
 class Watchdog:
     """Lives for one run, and holds nothing of its model. `groups` are those to hang up on."""
 
-    def __init__(self, groups: Iterable[dist.ProcessGroup], device: torch.device) -> None:
+    def __init__(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
         self.verdict: str | None = None  # once set, the groups are broken and their results are garbage
-        self._groups, self._device = list(groups), device
+        self._groups, self._device = groups, device
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         backend = dist.get_backend()
         self._on_nccl = "nccl" in backend and device.type == "cuda"

@@ -1,41 +1,34 @@
 """Ways of taking a sharded model elsewhere: each works, or says which call does."""
 
 import inspect
-from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils.hooks import RemovableHandle
 
+from lightning_mixedprec.compat.patch import Patch, do_nothing
 from lightning_mixedprec.core.dtensors import laid_out_as, whole
 from lightning_mixedprec.fsdp.runtime import Session
 
 
-def install_exits(root: nn.Module, session: Session) -> list[Callable[[], Any]]:
-    """Returns the calls that undo it."""
-    handles: list[RemovableHandle] = []
-    undo: list[Callable[[], Any]] = []
+def patch_module_methods(root: nn.Module, session: Session) -> ExitStack:
+    """Returns what undoes it."""
+    patches = ExitStack()
     for module in root.modules():
-        handles.append(module.register_load_state_dict_pre_hook(_accept_whole_tensors))
-        methods: dict[str, Callable[..., Any]] = {}
+        patches.enter_context(module.register_load_state_dict_pre_hook(_accept_whole_tensors))
         if holds_shards(module):
-            methods["__deepcopy__"] = methods["__reduce_ex__"] = refuse_copy
+            patches.enter_context(Patch(module, "__deepcopy__", refuse_copy))
+            patches.enter_context(Patch(module, "__reduce_ex__", refuse_copy))
         if isinstance(module, nn.RNNBase):
             # On CUDA it would move the working copies out of the memory that the next gather fills.
-            methods["flatten_parameters"] = _leave_in_place
+            patches.enter_context(Patch(module, "flatten_parameters", do_nothing))
         if hasattr(type(module), "save_pretrained"):
-            methods["save_pretrained"] = partial(_save_pretrained, module, session)
-        vars(module).update(methods)
-        undo += [partial(vars(module).pop, name) for name in methods]
+            patches.enter_context(Patch(module, "save_pretrained", partial(_save_pretrained, module, session)))
     vars(session)["__deepcopy__"] = vars(session)["__reduce_ex__"] = refuse_copy
-    return [*undo, *(handle.remove for handle in handles)]
-
-
-def _leave_in_place() -> None:
-    pass
+    return patches
 
 
 def holds_shards(value: object) -> bool:

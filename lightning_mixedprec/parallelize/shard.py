@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -19,11 +18,14 @@ from lightning_mixedprec.core.dtensors import whole
 from lightning_mixedprec.core.dtypes import widest
 from lightning_mixedprec.core.names import lineage, modules_by_path, parameter_aliases
 from lightning_mixedprec.distributed.mesh import Meshes
+from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.fsdp.dtensor_patches import set_apart
 from lightning_mixedprec.fsdp.shard_data import make_data_assignable
 from lightning_mixedprec.parallelize.expert_parallel import expert_owners
-from lightning_mixedprec.parallelize.user_layout import OwnLayout
+from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.planning.plan import Plan, Row
-from lightning_mixedprec.precision.storage import needs_seed, seed_for, to_storage
+from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
+from lightning_mixedprec.precision.storage import to_storage
 from lightning_mixedprec.weights.lazy_tensor import is_blank
 
 
@@ -32,20 +34,18 @@ class Placed:
     """What placing a model's parameters leaves for the later steps of set-up."""
 
     replaced: dict[Tensor, Tensor] = field(default_factory=dict)  # old parameter objects to new ones
-    seeds: dict[str, Tensor] = field(default_factory=dict)
+    seeds: MasterSeeds = field(default_factory=MasterSeeds)
     blank: set[str] = field(default_factory=set)  # came from the meta device: allocated, with no values yet
 
 
-def check_same_model(plan: Plan, group: dist.ProcessGroup) -> None:
+def check_same_model(plan: Plan, rank_group: RankGroup) -> None:
+    if rank_group.size == 1:
+        return
     rows = plan.to_dict()["rows"]
-    digests: list[Any] = [None] * group.size()
-    dist.all_gather_object(digests, hashlib.sha256(json.dumps(rows).encode()).digest(), group)
+    digests = rank_group.all_gather(hashlib.sha256(json.dumps(rows).encode()).digest())
     if (other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)) is None:
         return
-    tables = []
-    for source in (0, other):
-        dist.broadcast_object_list(table := [rows], source, group)
-        tables.append({row["name"]: row for row in table[0]})
+    tables = [{row["name"]: row for row in rank_group.broadcast(rows, source)} for source in (0, other)]
     name = next((name for name in (*tables[0], *tables[1]) if tables[0].get(name) != tables[1].get(name)), "the order")
     raise ValueError(
         f"Ranks 0 and {other} built different models: they differ in {name} ({tables[0].get(name)} against "
@@ -53,12 +53,10 @@ def check_same_model(plan: Plan, group: dist.ProcessGroup) -> None:
     )
 
 
-def blank_names(root: nn.Module, group: dist.ProcessGroup | None) -> set[str]:
+def blank_names(root: nn.Module, rank_group: RankGroup) -> set[str]:
     """The parameters that have no values on rank 0."""
-    names = [{aliases[0] for parameter, aliases in parameter_aliases(root).items() if is_blank(parameter)}]
-    if group is not None:
-        dist.broadcast_object_list(names, 0, group)
-    return names[0]
+    names = {aliases[0] for parameter, aliases in parameter_aliases(root).items() if is_blank(parameter)}
+    return rank_group.broadcast(names)
 
 
 def place_whole(root: nn.Module, plan: Plan, device: torch.device, placed: Placed) -> None:
@@ -73,27 +71,16 @@ def place_whole(root: nn.Module, plan: Plan, device: torch.device, placed: Place
         value = parameter.detach()
         parameter.grad, parameter.data = None, to_storage(value, row).to(device)
         if needs_seed(row, value.dtype):
-            placed.seeds[row.name] = seed_for(parameter, value)
+            placed.seeds.keep(row.name, parameter, value)
 
 
-def shard(
-    root: nn.Module,
-    plan: Plan,
-    meshes: Meshes,
-    device: torch.device,
-    placed: Placed,
-    *,
-    reshard_after_forward: bool | int,
-    cpu_offload: bool,
-    own: OwnLayout,
-) -> None:
+def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed) -> None:
     """One group at a time, so that the device never holds more than one whole group."""
-    modules = modules_by_path(root)
+    assert options.meshes is not None
+    modules, device, own = modules_by_path(root), options.device, options.own
     originals = {names[0]: parameter for parameter, names in parameter_aliases(root).items()}
+    sharder = _Sharder(modules, replace(options.meshes, data=set_apart(options.meshes.data)), options)
     unsharded = [row for row in plan.parameters if row.group is None]
-    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy()
-    options: dict[str, Any] = {"offload_policy": offload, "ignored_params": set()}
-    experts, own_reshard = expert_owners(modules, own), own.reshard_after_forward
     for path, rows in [(None, unsharded), *plan.groups.items()]:
         values = {row.name: _value(originals[row.name], row, device, row.name in placed.blank) for row in rows}
         broadcast_tensors([value for name, value in values.items() if name not in placed.blank])
@@ -104,21 +91,9 @@ def shard(
             for row in rows
         }
         if path is None:
-            options["ignored_params"].update(staged.values())
+            sharder.ignored.update(staged.values())
         else:
-            reshard = own_reshard.get(path, reshard_after_forward) if path else False
-            dims = {staged[name]: Shard(own.shard_dims[name]) for name in staged if name in own.shard_dims}
-            reduce = widest(row.reduce for row in rows) if rows else torch.float32
-            options["mp_policy"] = FSDP2.policy({staged[row.name]: row.compute for row in rows}, reduce)
-            options["shard_placement_fn"] = dims.get if dims else None
-            for owner in dict.fromkeys(lineage(name)[-2] for name in staged) if experts else ():
-                if owner in experts:
-                    mesh = meshes.expert_data
-                    fully_shard(modules[owner], mesh=mesh, reshard_after_forward=bool(reshard), **options)
-            if path not in experts:
-                fully_shard(modules[path], mesh=meshes.data, reshard_after_forward=bool(reshard), **options)
-                if not isinstance(reshard, bool) and 1 < reshard < meshes.data.shape[-1]:
-                    reshard_over(modules[path], meshes.after_forward(reshard))
+            sharder.shard_group(path, rows, staged)
         for row in rows:
             owner, _, leaf = row.name.rpartition(".")
             old, new = originals[row.name], getattr(modules[owner], leaf)
@@ -126,10 +101,41 @@ def shard(
                 carry_over(old, new)
                 make_data_assignable(new)
             if row.name not in placed.blank and needs_seed(row, row.arrived):
-                placed.seeds[row.name] = seed_for(new, values[row.name])
+                placed.seeds.keep(row.name, new, values[row.name])
             placed.replaced[old] = new
             # The old object lives on as a key, and must neither hold memory nor pass for the weight.
             drop_values(old)
+
+
+class _Sharder:
+    """The calls of `fully_shard`."""
+
+    def __init__(self, modules: dict[str, nn.Module], meshes: Meshes, options: ParallelOptions) -> None:
+        self.ignored: set[nn.Parameter] = set()
+        self._modules, self._meshes, self._options = modules, meshes, options
+        self._experts = expert_owners(modules, options.own)
+        self._own_reshard = options.own.reshard_after_forward
+
+    def shard_group(self, path: str, rows: list[Row], parameters: dict[str, nn.Parameter]) -> None:
+        options, meshes = self._options, self._meshes
+        reshard = self._own_reshard.get(path, options.reshard_after_forward) if path else False
+        reduce = widest(row.reduce for row in rows) if rows else torch.float32
+        dims = {parameters[name]: Shard(dim) for name, dim in options.own.shard_dims.items() if name in parameters}
+        pinned = options.device.type == "cuda"
+        arguments: dict[str, Any] = {
+            "reshard_after_forward": bool(reshard),
+            "mp_policy": FSDP2.policy({parameters[row.name]: row.compute for row in rows}, reduce),
+            "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if options.cpu_offload else OffloadPolicy(),
+            "shard_placement_fn": dims.get if dims else None,
+            "ignored_params": self.ignored,
+        }
+        for owner in dict.fromkeys(lineage(name)[-2] for name in parameters):
+            if owner in self._experts:
+                fully_shard(self._modules[owner], mesh=meshes.expert_data, **arguments)
+        if path not in self._experts:
+            fully_shard(self._modules[path], mesh=meshes.data, **arguments)
+            if not isinstance(reshard, bool) and 1 < reshard < meshes.data.shape[-1]:
+                reshard_over(self._modules[path], meshes.after_forward(reshard))
 
 
 def _value(parameter: Tensor, row: Row, device: torch.device, blank: bool) -> Tensor:

@@ -150,12 +150,6 @@ class OwnLayout:
 NO_LAYOUT = OwnLayout()
 
 
-def mentions_mesh(module: nn.Module) -> bool:
-    """Whether `configure_model` wants a mesh, which one device otherwise goes without."""
-    code = getattr(getattr(type(module), "configure_model", None), "__code__", None)
-    return code is not None and "device_mesh" in code.co_names
-
-
 def read_layout(root: nn.Module, meshes: Meshes | None, is_ours: bool) -> OwnLayout:
     """`is_ours` says that an earlier run laid the model out. See Note [Own layouts]."""
     if is_ours:
@@ -182,6 +176,10 @@ def read_layout(root: nn.Module, meshes: Meshes | None, is_ours: bool) -> OwnLay
     }
     shard_dims = {names[p]: dim for call in calls for p, dim in call.shard_dims.items() if dim}
     return remember(root, OwnLayout(tuple(groups), splits, shard_dims))
+
+
+def has_own_layout(root: nn.Module) -> bool:
+    return root in _READ
 
 
 def remember(root: nn.Module, layout: OwnLayout) -> OwnLayout:

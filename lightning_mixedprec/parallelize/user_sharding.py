@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, register_fsdp_forward_method
 
 from lightning_mixedprec.compat.fsdp2 import groups_of
 from lightning_mixedprec.fsdp.sharded_model import forget_sharding
@@ -36,8 +36,8 @@ def undo_sharding(root: nn.Module) -> tuple[list[OwnCall], dict[nn.Module, type]
     for module in classes:
         # These come from `register_fsdp_forward_method`. Our own gates gather for any method.
         for name, value in list(vars(module).items()):
-            code = getattr(getattr(value, "__func__", None), "__code__", None)
-            if code is not None and "_get_fsdp_state" in code.co_names:
+            home = getattr(getattr(value, "__func__", None), "__globals__", None)
+            if home is register_fsdp_forward_method.__globals__:
                 del vars(module)[name]
     return calls, classes
 

@@ -12,6 +12,7 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
 from lightning_mixedprec.core.names import some
 from lightning_mixedprec.core.parsing import parse_choice, parse_count, parse_switch
 from lightning_mixedprec.planning.optimizer_state import OptimizerState
+from lightning_mixedprec.planning.rule_names import BY_PRECISION
 
 if TYPE_CHECKING:
     from lightning_mixedprec.planning.plan import Plan, Row
@@ -175,7 +176,7 @@ def _problem(optimizer: str, exposed: list["Row"]) -> str:
     dtype = exposed[0].storage
     lack = "no fp32 master, or without unscaling in fp32" if dtype == torch.float16 else "no fp32 master"
     wide = f'precision="{"16" if dtype == torch.float16 else "bf16"}-mixed"'
-    fix = f"Use {wide}" if exposed[0].rule == "precision" else f"Leave {exposed[0].rule} out, under {wide},"
+    fix = f"Use {wide}" if exposed[0].rule == BY_PRECISION else f"Leave {exposed[0].rule} out, under {wide},"
     masters = "master_weights=True" if optimizer == "MasterAdamW" else "MasterAdamW"
     return (
         f"{optimizer} would update {len(exposed)} {dtype_name(dtype)} parameters with {lack} "

@@ -23,6 +23,7 @@ from lightning_mixedprec.planning.freeze import FreezeConfig, decide, is_quantiz
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.planning.precisions import parse_precision
+from lightning_mixedprec.planning.rule_names import ARRIVED_FROZEN, BY_PRECISION, FROZEN_FOR_GOOD
 from lightning_mixedprec.planning.settings import MeshShape, Part, Settings
 
 T = TypeVar("T")
@@ -146,7 +147,7 @@ class _Rules:
             storage, compute, rule = self.wide, self.wide, "reparametrized"
         else:
             storage, rule = self._storage(tensor.dtype, names, trainable, compute)
-            lowered = rule == "frozen for good" and storage != tensor.dtype
+            lowered = rule == FROZEN_FOR_GOOD and storage != tensor.dtype
             if storage == torch.float32 != compute and not part and self._is_elementwise(tensor, names[0], rule):
                 compute, rule = storage, f"{rule}; bare"
         if self._stays_whole(tensor, names[0]):
@@ -159,8 +160,8 @@ class _Rules:
 
     def _is_elementwise(self, tensor: Tensor, name: str, rule: str) -> bool:
         """A bare vector or constant table, such as a noise schedule, meets no matmul: autocast would not round it."""
-        small = tensor.ndim == 1 or (rule == "arrived frozen" and tensor.numel() <= _LARGEST_TABLE)
-        return small and rule != "frozen for good" and kinds.is_bare(name, self.modules[name.rpartition(".")[0]])
+        small = tensor.ndim == 1 or (rule == ARRIVED_FROZEN and tensor.numel() <= _LARGEST_TABLE)
+        return small and rule != FROZEN_FOR_GOOD and kinds.is_bare(name, self.modules[name.rpartition(".")[0]])
 
     def _stays_whole(self, tensor: Tensor, name: str) -> bool:
         """The gradients of these ride in the step's one all-reduce."""
@@ -182,15 +183,15 @@ class _Rules:
         if part and part.storage:
             return (arrived if part.storage == "auto" else part.storage), "parts"
         if not trainable and self.wide == torch.float64:
-            return self.wide, "precision"
+            return self.wide, BY_PRECISION
         # Frozen adapters and saved modules are not the base: they may be a moving average, or train later.
         of_base = not adapter and "modules_to_save" not in names[0].split(".")
         if not trainable and (names[0] in self.decisions or (of_base and _nearest(self.peft, names))):
             lower = self.mesh.sharded and self.settings.lower_frozen and compute.itemsize <= arrived.itemsize
-            return (compute if lower else arrived), "frozen for good"
+            return (compute if lower else arrived), FROZEN_FOR_GOOD
         if given := self.settings.storage_dtype:
             return (arrived if given == "auto" else given), "storage_dtype"
-        return (self.default.storage, "precision") if trainable else (arrived, "arrived frozen")
+        return (self.default.storage, "precision") if trainable else (arrived, ARRIVED_FROZEN)
 
     def buffer_row(self, tensor: Tensor, names: tuple[str, ...], below: Mapping[str, list[Row]]) -> Row:
         """A buffer follows the parameters of the nearest module that has any."""
@@ -209,7 +210,7 @@ class _Rules:
             ):
                 storage, rule = self.wide, "raised with its module"
             elif tensor.dtype == torch.float32 and lowerable and (to := _lowered_to(beside)):
-                storage, rule, lowered = to, "frozen for good", True
+                storage, rule, lowered = to, FROZEN_FOR_GOOD, True
         return Row(
             names[0], names, "buffer", tuple(tensor.shape), False, tensor.dtype,
             storage, storage, storage, None, rule, protected, lowered,

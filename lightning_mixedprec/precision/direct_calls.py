@@ -12,6 +12,7 @@ from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.planning.callable_modules import callable_modules
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 
 _OWNER = "_mixedprec_gates"
 
@@ -49,10 +50,10 @@ class DirectCalls:
 
     @property
     def wanted(self) -> bool:
-        """False once another strategy has taken the module over."""
+        """False once a Trainer with another precision plugin has taken the module over."""
         root = None if self.root is None else self.root()
         trainer = None if root is None else trainer_of(root)
-        return trainer is None or hasattr(trainer.strategy, "prepare_model")
+        return trainer is None or isinstance(trainer.precision_plugin, MixedPrecisionPlugin)
 
 
 class _Owner:

@@ -92,7 +92,7 @@ def read_norm(parameters: Sequence[Tensor], peers: Peers | None) -> float:
 
     if stopping:
         peers.stop.on_agreement()
-    if any(0 < votes < world for votes in counts[:_SIGNATURE_BITS]):
+    if any(votes != world * bit for votes, bit in zip(counts, flags[1 : 1 + _SIGNATURE_BITS], strict=False)):
         raise peers.mismatch()
     for parameter, mean in zip(whole, means.split([len(piece) for piece in pieces[2:]]), strict=False):
         if parameter.is_complex():

@@ -1,14 +1,16 @@
-"""The message for weights or moments that an optimizer would round away."""
+"""The check for weights or moments that an optimizer would round away, and its message."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.core.dtypes import dtype_name
-from lightning_mixedprec.core.names import some
-from lightning_mixedprec.optim.safety import Exposure
+from lightning_mixedprec.core.names import parameter_names, some
+from lightning_mixedprec.optim.safety import Exposure, find_exposures
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.rule_names import ARRIVED_FROZEN, FROZEN_FOR_GOOD
 
 _BOTH_FIXES = 'Use precision="bf16-mixed" for fp32 storage, or MasterAdamW to keep 16-bit storage.'
 _CAUSES = {
@@ -24,11 +26,11 @@ _CAUSES = {
         "their entry in parts stores them in 16 bits",
         'Give that part storage_dtype="float32", or use MasterAdamW.',
     ),
-    "arrived frozen": (
+    ARRIVED_FROZEN: (
         "they were frozen and in 16 bits at set-up, and have been thawed since",
         'Use FSDP2Strategy(storage_dtype="float32") for fp32 storage, or MasterAdamW to keep 16-bit storage.',
     ),
-    "frozen for good": (
+    FROZEN_FOR_GOOD: (
         "a freeze rule or PEFT froze them for good, which stores them in 16 bits, and they have been thawed since",
         "Take them out of the freeze rules, or load the model in fp32 and use FSDP2Strategy(lower_frozen=False), for "
         "fp32 storage; or use MasterAdamW to keep 16-bit storage.",
@@ -36,9 +38,23 @@ _CAUSES = {
 }
 
 
-def describe_exposures(
-    optimizer: Optimizer, exposures: Sequence[Exposure], names: Mapping[Tensor, str], plugin: object
-) -> str:
+def check_masters(
+    trainer: Trainer,
+    optimizer: Optimizer,
+    *,
+    stepped: bool = False,
+    counts: Callable[[Exposure], bool] = lambda exposure: True,
+) -> tuple[str | None, bool]:
+    """What is wrong with `optimizer`, if anything, and whether that is bad enough to stop for."""
+    exposures = list(filter(counts, find_exposures(optimizer, stepped)))
+    errors = [exposure for exposure in exposures if exposure.severity == "error"]
+    if not exposures:
+        return None, False
+    names = parameter_names(trainer.lightning_module)
+    return _describe(optimizer, errors or exposures, names, trainer.precision_plugin), bool(errors)
+
+
+def _describe(optimizer: Optimizer, exposures: Sequence[Exposure], names: Mapping[Tensor, str], plugin: object) -> str:
     """What was found, why it matters, the likely cause, and both fixes."""
     weights = [exposure for exposure in exposures if exposure.what == "weight"]
     shown = weights or exposures

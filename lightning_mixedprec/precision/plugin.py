@@ -29,12 +29,14 @@ from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import best_precision, parse_precision
 from lightning_mixedprec.planning.rules import make_plan
+from lightning_mixedprec.precision.applied_plan import AppliedPlan
 from lightning_mixedprec.precision.fp8 import Fp8
 from lightning_mixedprec.precision.grad_norm import Peers
+from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.regions import install_regions
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale
-from lightning_mixedprec.precision.storage import needs_seed, plant_seeds, report_raised, store_in_place
+from lightning_mixedprec.precision.storage import report_raised, store_in_place
 from lightning_mixedprec.precision.update import Updater
 
 _STOCK_STATE_KEY = "MixedPrecision"
@@ -58,6 +60,8 @@ class MixedPrecisionPlugin(Precision):
         fp8_recipe: How FP8 values are scaled: a name ("tensorwise" by default), or the back end's own object.
         fp8_exclude: Modules to keep out of FP8, beyond those that the plan leaves out.
     """
+
+    _applied: AppliedPlan | None = None
 
     def __init__(
         self,
@@ -96,15 +100,16 @@ class MixedPrecisionPlugin(Precision):
         self.fp8 = Fp8()
         self.precision = self._requested  # type: ignore[assignment]
         self.counts = StepCounts()
-        self.plan: Plan | None = None
-        self.master_seeds: dict[str, Tensor] = {}
         self._scale: UnitScale = self.dynamic_scale if self._requested in ("16-mixed", "16-true") else UnitScale()
         self._device_type = "cpu"
         self._peers: Peers | None = None
         self._updater: Updater | None = None
-        self._names: dict[Tensor, str] = {}
         self._stand_alone: nn.Module | None = None
         self._matmul_before: str | None = None
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._applied.plan if self._applied else None
 
     @property
     def loss_scale(self) -> float:
@@ -127,10 +132,10 @@ class MixedPrecisionPlugin(Precision):
             self.precision = best_precision(device)  # type: ignore[assignment]
         return self.precision
 
-    def adopt(self, plan: Plan, master_seeds: dict[str, Tensor], peers: Peers | None) -> None:
+    def adopt(self, applied: AppliedPlan, peers: Peers | None) -> None:
         """Follow a plan that has been applied."""
-        self.plan, self.master_seeds, self._peers = plan, master_seeds, peers
-        self._scale = self.dynamic_scale if plan.scaled else UnitScale()
+        self._applied, self._peers = applied, peers
+        self._scale = self.dynamic_scale if applied.plan.scaled else UnitScale()
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
@@ -140,6 +145,7 @@ class MixedPrecisionPlugin(Precision):
             raise SetupError("DeepSpeed scales and steps by itself. Remove MixedPrecisionPlugin, or use FSDP2Strategy.")
         if self.resolve(module.trainer.strategy.root_device) == "transformer-engine":
             raise SetupError('precision="transformer-engine" needs strategy=FSDP2Strategy(), on one device too.')
+        seeds = self._applied.seeds if self._applied else MasterSeeds()
         with as_setup_error():
             plan = make_plan(module, self.precision)
             if any(
@@ -149,11 +155,11 @@ class MixedPrecisionPlugin(Precision):
                     f"precision={self.precision!r} needs other storage dtypes than this model was sharded in. "
                     "Use strategy=FSDP2Strategy(), or convert the model before sharding it."
                 )
-            store_in_place(module, plan, self.master_seeds)
+            store_in_place(module, plan, seeds)
         report_raised(plan)
         remove_overrides(module)
         install_regions(module, plan, self._device_type)
-        self.adopt(plan, self.master_seeds, None)
+        self.adopt(AppliedPlan(module, plan, seeds), None)
         self._stand_alone = module
         return module
 
@@ -165,10 +171,13 @@ class MixedPrecisionPlugin(Precision):
         self._updater = None
         if module.trainer.state.fn == "fit":
             self._updater = Updater(module, optimizers, self._scale, self.counts, self._peers)
-            self._names = parameter_names(module)
-            plant_seeds(self.master_seeds, self._names, optimizers)
+            self._seed_masters(optimizers)
         self._set_matmul_precision()
         return model, optimizers, lr_schedulers
+
+    def _seed_masters(self, optimizers: list[Optimizer]) -> None:
+        assert self._applied is not None
+        self._applied.seeds.give_to(optimizers, self._applied.names)
 
     def _set_matmul_precision(self) -> None:
         assert self.plan is not None
@@ -247,7 +256,7 @@ class MixedPrecisionPlugin(Precision):
     @override
     def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
         assert self._updater is not None
-        plant_seeds(self.master_seeds, self._names, [optimizer])  # for weights that have thawed since the last step
+        self._seed_masters([optimizer])  # for weights that have thawed since the last step
         return self._updater.step(optimizer, closure, partial(run_hooks_before_step, self, model, optimizer), **kwargs)
 
     def pending_gradients(self) -> tuple[float, dict[Tensor, Tensor]]:
@@ -290,11 +299,11 @@ class MixedPrecisionPlugin(Precision):
     @torch.no_grad()
     def _reload(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
         """Lightning's strategies load weights before `convert_module`, so into the dtype that they arrived in."""
-        assert self.plan is not None
-        for key, tensor in module.state_dict().items():
+        assert self._applied is not None and self.plan is not None
+        for key, tensor in module.state_dict(keep_vars=True).items():
             if key in weights and canonical(key) in self.plan:
                 row = self.plan[canonical(key)]
                 if row.storage.itemsize > row.arrived.itemsize:
                     tensor.copy_(weights[key])
                 if needs_seed(row, weights[key].dtype):
-                    self.master_seeds[row.name] = weights[key].to("cpu", torch.float32, copy=True)
+                    self._applied.seeds.keep(row.name, tensor, weights[key])

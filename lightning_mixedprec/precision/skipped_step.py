@@ -1,7 +1,6 @@
 """What a skipped step must leave as it was, beyond the optimizer: learning-rate schedules and buffers."""
 
 from collections.abc import Callable
-from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_mixedprec.compat import foreach
 from lightning_mixedprec.compat.modules import non_persistent
+from lightning_mixedprec.compat.patch import MethodPatch, do_nothing
 from lightning_mixedprec.compat.trainer import count_as_stepped
 
 if TYPE_CHECKING:
@@ -22,11 +22,11 @@ _LARGEST_STATISTIC = 2**20
 class ScheduleHold:
     """Keeps the step-interval schedulers of an optimizer still after it skipped a step.
 
-    Lightning has no hook between the step and the scheduler, so the method that would advance it is shadowed.
+    Lightning has no hook between the step and the scheduler, so the method that would advance it is patched.
     """
 
     def __init__(self) -> None:
-        self._shadowed: list[tuple[object, str, Any]] = []
+        self._patches: list[MethodPatch] = []
 
     def hold(self, module: "LightningModule", optimizer: Optimizer) -> None:
         count_as_stepped(optimizer)
@@ -34,24 +34,13 @@ class ScheduleHold:
         held = [c.scheduler for c in configs if c.interval == "step" and c.scheduler.optimizer is optimizer]
         if not module.automatic_optimization:
             for scheduler in held:
-                self._shadow(scheduler, "step", partial(_stay))
+                self._patches.append(MethodPatch(scheduler, "step", do_nothing))
         elif held:
-            self._shadow(module, "lr_scheduler_step", partial(_unless_held, module.lr_scheduler_step, held))
+            self._patches.append(MethodPatch(module, "lr_scheduler_step", _unless_held, held))
 
     def release(self) -> None:
-        while self._shadowed:
-            owner, name, before = self._shadowed.pop()
-            del vars(owner)[name]
-            if before is not None:
-                vars(owner)[name] = before
-
-    def _shadow(self, owner: object, name: str, method: Callable[..., None]) -> None:
-        self._shadowed.append((owner, name, vars(owner).get(name)))
-        vars(owner)[name] = update_wrapper(method, getattr(owner, name))
-
-
-def _stay(*args: Any, **kwargs: Any) -> None:
-    pass
+        while self._patches:
+            self._patches.pop().undo()
 
 
 def _unless_held(step: Callable[..., None], held: list[Any], scheduler: Any, *args: Any, **kwargs: Any) -> None:

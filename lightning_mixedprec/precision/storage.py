@@ -1,20 +1,19 @@
 """Bringing tensors into their storage dtype, and keeping what that rounds away until an optimizer can hold it."""
 
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Mapping
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from lightning_mixedprec.compat.modules import map_tensors
-from lightning_mixedprec.core.dtensors import laid_out_as, like, local
-from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly
+from lightning_mixedprec.core.dtensors import local
+from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.core.names import buffer_aliases, parameter_names, some
-from lightning_mixedprec.optim.families import parameters_of
-from lightning_mixedprec.optim.masters import keeps_master, master_of, seed_master
 from lightning_mixedprec.planning.plan import Plan, Row
+from lightning_mixedprec.precision.master_seeds import (
+    MasterSeeds,
+    needs_seed,
+)
 
 
 def to_storage(value: Tensor, row: Row) -> Tensor:
@@ -32,28 +31,13 @@ def to_storage(value: Tensor, row: Row) -> Tensor:
     return stored
 
 
-def needs_seed(row: Row, source: torch.dtype) -> bool:
-    """Whether a master, now or after a thaw, could hold bits of a `source` value that storage cannot."""
-    may_train = row.trainable or row.rule != "frozen for good"
-    return (
-        may_train and row.kind == "parameter" and row.storage in HALF_DTYPES and not holds_exactly(row.storage, source)
-    )
-
-
-def seed_for(parameter: Tensor, value: Tensor) -> Tensor:
-    """This rank's fp32 part of `value`. A frozen weight may never need it, so its seed waits on the CPU."""
-    part = local(laid_out_as(parameter, value.detach()))
-    seed = like(parameter, part.to(torch.float32, copy=True))
-    return seed if parameter.requires_grad else seed.cpu()
-
-
-def store_in_place(root: nn.Module, plan: Plan, seeds: dict[str, Tensor]) -> None:
+def store_in_place(root: nn.Module, plan: Plan, seeds: MasterSeeds) -> None:
     """Convert a model that is not sharded. Parameters keep their identity."""
     for parameter, name in parameter_names(root).items():
         row = plan[name]
         if parameter.dtype != row.storage:
             if needs_seed(row, parameter.dtype):
-                seeds[name] = seed_for(parameter, parameter)
+                seeds.keep(name, parameter, parameter)
             parameter.grad, parameter.data = None, to_storage(parameter, row)
     store_buffers(root, plan)
 
@@ -83,30 +67,3 @@ def report_thawed(earlier: Plan, names: Mapping[Tensor, str]) -> None:
             f"{dtype_name(earlier[thawed[0]].storage)}, so they train from their rounded values. To start from the "
             "original ones, give that run FSDP2Strategy(lower_frozen=False)."
         )
-
-
-@torch.no_grad()
-def plant_seeds(seeds: dict[str, Tensor], names: Mapping[Tensor, str], optimizers: Iterable[Optimizer]) -> None:
-    """Hand each seed to the optimizer that has taken on its parameter."""
-    for optimizer in optimizers if seeds else ():
-        for parameter in parameters_of(optimizer):
-            seed = seeds.pop(names.get(parameter, ""), None) if parameter.requires_grad else None
-            if seed is not None and keeps_master(optimizer, parameter):
-                seed_master(optimizer, parameter, like(parameter, exact_values(parameter, seed, parameter.dtype)))
-
-
-def exact_values(parameter: Tensor, seed: Tensor, rounded_to: torch.dtype) -> Tensor:
-    """This rank's part of `seed`, but for elements edited since the weight was rounded from it."""
-    weight, exact, info = local(parameter).float(), local(laid_out_as(parameter, seed)), torch.finfo(rounded_to)
-    unedited = (exact - weight).abs() <= info.eps / 2 * weight.abs().clamp(min=info.smallest_normal)
-    return torch.where(unedited, exact, weight)
-
-
-def harvest_seeds(seeds: dict[str, Tensor], names: Mapping[Tensor, str], optimizers: Iterable[Optimizer]) -> None:
-    """Save the masters of optimizers that a new `fit` or a new layout is about to drop."""
-    for optimizer in optimizers:
-        for parameter in parameters_of(optimizer):
-            if parameter in names and optimizer.state.get(parameter) and keeps_master(optimizer, parameter):
-                # Lightning's teardown moves both to the CPU, and the user may have moved the weight alone since.
-                state = map_tensors(partial(Tensor.to, device=parameter.device), optimizer.state[parameter])
-                seeds.setdefault(names[parameter], master_of(parameter, state))

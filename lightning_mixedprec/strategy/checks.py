@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.plugins import (
     DoublePrecision,
     HalfPrecision,
@@ -12,17 +12,13 @@ from lightning.pytorch.plugins import (
     Precision,
     TransformerEnginePrecision,
 )
-from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.trainer import layer_sync_of
-from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.optim.engine_guard import check_kernels_reach, guard_engine
 from lightning_mixedprec.optim.families import parameters_of
-from lightning_mixedprec.optim.safety import find_exposures
-from lightning_mixedprec.precision.master_check import describe_exposures
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 
 _STOCK_PLUGINS = (Precision, MixedPrecision, HalfPrecision, DoublePrecision, TransformerEnginePrecision)
@@ -66,14 +62,9 @@ def convert_sync_batchnorm(strategy: Any) -> None:
         layer_sync.apply(strategy.lightning_module)
 
 
-def check_callbacks(trainer: Trainer, sharded: bool) -> None:
-    configure = getattr(type(trainer.lightning_module).configure_model, "__code__", None)
-    for callback in trainer.callbacks if sharded else ():  # type: ignore[attr-defined]
-        if isinstance(callback, WeightAveraging) and configure and "fully_shard" in configure.co_names:
-            raise SetupError(
-                f"{type(callback).__name__} copies the module, which it cannot do after configure_model has sharded "
-                "it. Delete the fully_shard calls, and the strategy shards the model."
-            )
+def check_callbacks(trainer: Trainer) -> None:
+    """For a run that shards."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for kind, reason in _NEED_WHOLE_WEIGHTS.items():
             if isinstance(callback, kind):
                 raise SetupError(f"{kind.__name__} cannot work on a sharded model: {reason}.")
@@ -94,18 +85,3 @@ def check_fits_shards(optimizer: Optimizer) -> None:
             "torch's Muon cannot update a sharded weight that has fewer rows than there are ranks. Give such weights, "
             "usually the output head, to AdamW."
         )
-
-
-def is_guarded(trainer: Trainer) -> bool:
-    return any(getattr(callback, "guards_master_weights", False) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-
-
-def check_optimizers(trainer: Trainer) -> None:
-    if is_guarded(trainer):
-        return
-    names = parameter_names(trainer.lightning_module)
-    for optimizer in trainer.optimizers:
-        if exposures := find_exposures(optimizer):
-            advice = "Add the MasterWeightGuard callback to stop such a run, or to accept it."
-            rank_zero_warn(f"{describe_exposures(optimizer, exposures, names, trainer.precision_plugin)}\n{advice}")
-            return

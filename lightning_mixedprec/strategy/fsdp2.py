@@ -1,50 +1,92 @@
-"""`FSDP2Strategy`: its arguments, and the hooks that set a run up."""
+"""`FSDP2Strategy`: Lightning's hooks, in the order in which a run reaches them, each passed on to its owner."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from lightning_utilities.core.rank_zero import rank_zero_only as utilities_rank_zero_only
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_mixedprec.checkpoint.errors import checkpoint_ranks
+from lightning_mixedprec.checkpoint.saving import FORMATS
+from lightning_mixedprec.checkpoint.state.optimizers import detached_state
+from lightning_mixedprec.checkpoint.state.weights import canonical_state
+from lightning_mixedprec.compat.launchers import kill_launched_processes, reduce_tensor, set_launcher
 from lightning_mixedprec.compat.old_namespace import explain_old_namespace
-from lightning_mixedprec.compat.trainer import check_lightning
+from lightning_mixedprec.compat.trainer import (
+    check_lightning,
+    hook_evaluation_loops,
+    set_device_mesh,
+    starts_accumulation_window,
+    staying_in_place,
+)
 from lightning_mixedprec.compat.versions import warn_if_untested
-from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice, parse_count, parse_switch
-from lightning_mixedprec.distributed.mesh import share_random_state
-from lightning_mixedprec.errors import as_setup_error
-from lightning_mixedprec.parallelize.apply import prepare
+from lightning_mixedprec.core.parsing import (
+    is_unset,
+    parse_bool,
+    parse_choice,
+    parse_count,
+    parse_duration,
+)
+from lightning_mixedprec.distributed.mesh import Meshes, MeshRequest, share_random_state
+from lightning_mixedprec.distributed.mesh_on_demand import MeshOnDemand
+from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.fsdp.error_advice import advice_for
+from lightning_mixedprec.fsdp.runtime import Session
+from lightning_mixedprec.parallelize.apply import parallelize
 from lightning_mixedprec.parallelize.compile import parse_compile_options
-from lightning_mixedprec.parallelize.parallelized import Applied, Recipe
+from lightning_mixedprec.parallelize.options import ParallelOptions
+from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.rebind import redirect_optimizer
-from lightning_mixedprec.planning.matching import Matcher
+from lightning_mixedprec.parallelize.user_layout import has_own_layout
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.planning.settings import Settings
-from lightning_mixedprec.strategy.checkpointing import with_whole_hyperparameters
+from lightning_mixedprec.planning.settings import MeshShape, Settings
+from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
+from lightning_mixedprec.strategy.arguments import (
+    or_default,
+    parse_activation_checkpointing,
+    parse_reshard_after_forward,
+    parse_start_method,
+)
+from lightning_mixedprec.strategy.batch_counts import BatchCounts
+from lightning_mixedprec.strategy.checkpoint_hooks import CheckpointHooks
 from lightning_mixedprec.strategy.checks import (
+    as_our_plugin,
     check_callbacks,
     check_fits_shards,
-    check_optimizers,
     convert_sync_batchnorm,
 )
-from lightning_mixedprec.strategy.frozen_check import ThawCheck
+from lightning_mixedprec.strategy.connection import Connection, default_backend
 from lightning_mixedprec.strategy.logging import log_whole_values
-from lightning_mixedprec.strategy.stepping import SteppingStrategy
-from lightning_mixedprec.strategy.weight_averaging import lay_out_average
+from lightning_mixedprec.strategy.signals import take_over_sigterm
+from lightning_mixedprec.strategy.unguarded import MasterCheck
+from lightning_mixedprec.strategy.weight_averaging import explain_failed_copy, lay_out_average
+
+_SAVING = "saving a checkpoint"
 
 Dtype = str | torch.dtype | None
 Modules = str | Sequence[str | type] | type | Callable[..., bool] | None
 
 
-class FSDP2Strategy(SteppingStrategy):
+class FSDP2Strategy(ParallelStrategy):
     """Shards an unchanged LightningModule with FSDP2, in the dtypes that `Trainer(precision=...)` and these set.
 
     Modules are picked by class, class name, path glob, or a predicate on `(module)` or `(path, module)`.
@@ -111,23 +153,8 @@ class FSDP2Strategy(SteppingStrategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
-        super().__init__(
-            replicate_size=replicate_size,
-            tensor_parallel_size=tensor_parallel_size,
-            device_mesh=device_mesh,
-            shard_single_device=shard_single_device,
-            timeout=timeout,
-            process_group_backend=process_group_backend,
-            start_method=start_method,
-            checkpoint_format=checkpoint_format,
-            async_save=async_save,
-            save_trainable_only=save_trainable_only,
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
-        )
+        super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
+        explain_old_namespace()
         with as_setup_error():
             self.settings = Settings.parse(
                 storage_dtype=storage_dtype,
@@ -139,47 +166,178 @@ class FSDP2Strategy(SteppingStrategy):
                 parts=parts,
                 lower_frozen=lower_frozen,
             )
-            switch = parse_switch(activation_checkpointing, default=False)
-            matcher = Matcher.parse(activation_checkpointing if switch is None else (), "activation_checkpointing")
-            self.activation_checkpointing = matcher if matcher.entries else bool(switch)
-            switch = parse_switch(reshard_after_forward, default=True)
-            self.reshard_after_forward = (
-                parse_count(reshard_after_forward, "reshard_after_forward", 2) if switch is None else switch
-            )
+            self.activation_checkpointing = parse_activation_checkpointing(activation_checkpointing)
+            self.reshard_after_forward = parse_reshard_after_forward(reshard_after_forward)
             self.cpu_offload = parse_bool(cpu_offload, "cpu_offload", default=False)
-            self.prefetch = 0 if is_unset(prefetch) else parse_count(prefetch, "prefetch", 0)
+            self.prefetch = parse_count(or_default(prefetch, 0), "prefetch", 0)
             self.reduce_every = parse_choice(
-                "microbatch" if is_unset(reduce_every) else reduce_every, "reduce_every", ("microbatch", "step")
+                or_default(reduce_every, "microbatch"), "reduce_every", ("microbatch", "step")
             )
             self.compile_blocks = parse_compile_options(compile_blocks)
-        explain_old_namespace()
-        self._prepared_for_run = False
+
+            self.replicate_size = parse_count(or_default(replicate_size, 1), "replicate_size")
+            self.tensor_parallel_size = parse_count(or_default(tensor_parallel_size, 1), "tensor_parallel_size")
+            self._mesh_request = MeshRequest.parse(device_mesh, self.replicate_size, self.tensor_parallel_size)
+            self.shard_single_device = parse_bool(shard_single_device, "shard_single_device", default=False)
+            self.timeout = None if is_unset(timeout) else parse_duration(timeout, "timeout")
+            self.start_method = parse_start_method(start_method)
+            self.process_group_backend = str(or_default(process_group_backend, "")).strip().lower() or None
+
+            self.checkpoint_format = parse_choice(
+                or_default(checkpoint_format, "sharded"), "checkpoint_format", list(FORMATS)
+            )
+            self.async_save = parse_bool(async_save, "async_save", default=False)
+            self.save_trainable_only = parse_bool(save_trainable_only, "save_trainable_only", default=False)
+        self.num_nodes = 1
+        self._checkpoints = CheckpointHooks(
+            self.checkpoint_format, self.async_save, self.save_trainable_only, self.timeout
+        )
+        self._connection: Connection | None = None
+        self._parallelized: Parallelized | None = None
+        self._master_check: MasterCheck | None = None
+        self._batch_counts: BatchCounts | None = None
+        self._until_teardown = ExitStack()
+        self._module_wants_mesh = self._prepared_for_run = False
+
+    # What a run is made of.
 
     @property
     def plan(self) -> Plan | None:
         """The plan in force, from set-up on. It follows freezes and thaws."""
-        return self._applied.current_plan() if self._applied else None
+        return self._parallelized.applied.current() if self._parallelized else None
 
     @property
-    def master_seeds(self) -> dict[str, Tensor]:  # type: ignore[override]
-        return self._applied.seeds if self._applied else {}
+    @override
+    def precision_plugin(self) -> MixedPrecisionPlugin:
+        return self._precision_plugin  # type: ignore[return-value]
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        # The Trainer builds its own plugin from `precision=` for a strategy that it does not know.
+        self._precision_plugin = plugin and as_our_plugin(plugin)
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank if self.num_processes > 1 else 0]
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.parallel_devices or ())
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.world_size > 1
+
+    @property
+    def mesh_shape(self) -> MeshShape:
+        with as_setup_error():
+            return self._mesh_request.shape_for(self.world_size, self.shard_single_device or self._module_wants_mesh)
+
+    @property
+    def meshes(self) -> Meshes | None:
+        return self._connection.meshes if self._connection else None
+
+    @property
+    def device_mesh(self) -> DeviceMesh | None:
+        return self.meshes.whole if self.meshes else None
+
+    @property
+    def shard_mesh(self) -> DeviceMesh | None:
+        return self.meshes.data if self.meshes else None
+
+    @property
+    def cpu_group(self) -> dist.ProcessGroup | None:
+        return self._connection.host_group if self._connection else None
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        # Ranks of one tensor-parallel group must see the same batch.
+        if self.meshes is None:
+            return {"num_replicas": 1, "rank": 0}
+        return {"num_replicas": self.meshes.data.size(), "rank": self.meshes.data_rank}
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _trainer(self) -> Trainer:
+        return self._module.trainer
+
+    @property
+    def _model(self) -> Parallelized:
+        assert self._parallelized is not None
+        return self._parallelized
+
+    @property
+    def _session(self) -> Session | None:
+        return self._parallelized.session if self._parallelized else None
+
+    @property
+    def _weight_averages(self) -> list[WeightAveraging]:
+        return [callback for callback in self._trainer.callbacks if isinstance(callback, WeightAveraging)]  # type: ignore[attr-defined]
+
+    # Set-up.
+
+    def set_world_ranks(self) -> None:
+        if self.cluster_environment is not None:
+            self.cluster_environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
+            self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
+        rank_zero_only.rank = utilities_rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+
+    @override
+    def _configure_launcher(self) -> None:
+        # This also refuses a mesh that does not fit, before any process starts.
+        if self.mesh_shape.sharded and self.is_distributed:
+            set_launcher(self, self.start_method)
+        environment = self.cluster_environment
+        # A launcher that starts fewer processes than there are devices would leave the others idle, unnoticed.
+        if environment is not None and environment.creates_processes_externally and self.num_processes > 1:
+            with as_setup_error():
+                environment.validate_settings(self.num_processes, self.num_nodes)
 
     @override
     def connect(self, model: LightningModule) -> None:
+        self._checkpoints.check_io(self.checkpoint_io)
+        if model is not self.lightning_module:
+            self._checkpoints.forget_module()
         super().connect(model)
-        if self.mesh_shape.sharded:
-            self._until_teardown.callback(log_whole_values(model))
-        self._applied, self._prepared_for_run = Applied.of(model), False
+        self._parallelized, self._prepared_for_run = Parallelized.of(model), False
+        self._module_wants_mesh = has_own_layout(model)
+        if self.mesh_shape.sharded or is_overridden("configure_model", model):
+            self._until_teardown.enter_context(log_whole_values(model))
 
     @override
     def setup_environment(self) -> None:
         warn_if_untested("torch")
         check_lightning(self._trainer)
-        check_callbacks(self._trainer, self.mesh_shape.sharded)
         self.precision_plugin.resolve(self.root_device)
         super().setup_environment()
-        if self._trainer.state.fn == "fit" and any(isinstance(c, WeightAveraging) for c in self._trainer.callbacks):  # type: ignore[attr-defined]
-            self.unshard_model()  # its `setup` copies the module
+        self.set_world_ranks()
+        if self._connection is not None:
+            self._connection.stop_watching()  # a run whose own clean-up raised
+            self._connection = None
+        if self.mesh_shape.sharded:
+            self._connect_ranks()
+        elif is_overridden("configure_model", self._module):
+            set_device_mesh(self._module, MeshOnDemand(self._connect_ranks))
+        if self._trainer.state.fn == "fit" and self._weight_averages:
+            self.unshard_model()  # their `setup` copies the module
+            for callback in self._weight_averages:
+                self._until_teardown.enter_context(explain_failed_copy(callback))
+
+    def _connect_ranks(self) -> DeviceMesh:
+        assert self.cluster_environment is not None
+        check_callbacks(self._trainer)
+        device, self._module_wants_mesh = self.root_device, True
+        backend = self.process_group_backend or default_backend(device, self.cpu_offload)
+        self._connection = Connection(self.cluster_environment, device, backend, self.timeout, self._mesh_request)
+        set_device_mesh(self._module, self._connection.meshes.whole)
+        return self._connection.meshes.whole
 
     @override
     @contextmanager
@@ -188,72 +346,290 @@ class FSDP2Strategy(SteppingStrategy):
         with torch.device("meta") if empty_init else nullcontext():
             yield
 
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self.prepare_model()
+        if session := self._session:
+            session.begin_run()
+            session.patience = self.timeout or session.patience
+            hooks = hook_evaluation_loops(trainer, self._sync_buffers, session.serve_others, session.end_evaluation)
+            self._until_teardown.enter_context(hooks)
+            self._until_teardown.callback(session.end_evaluation, wait=False)
+        if trainer.state.fn == "fit":
+            self._setup_fit(trainer)
+        self.setup_precision_plugin()
+
+    def _setup_fit(self, trainer: Trainer) -> None:
+        if self.reduce_every == "step" and not self._module.automatic_optimization:
+            raise SetupError('reduce_every="step" needs automatic optimization. Leave it out.')
+        if self._session and self.is_distributed:
+            self._until_teardown.enter_context(take_over_sigterm(self._session.stop, trainer))
+            self._batch_counts = BatchCounts(self._session.lockstep)
+        self.setup_optimizers(trainer)
+        self._master_check = MasterCheck(trainer)
+
     def prepare_model(self) -> None:
         """Freeze, plan, shard and fill. Only the first call of a run does anything."""
         if self._prepared_for_run:
             return
-        module, precision = self._checkpointed, self.precision_plugin.precision
-        recipe = Recipe(
-            precision,
-            self.settings,
-            self.activation_checkpointing,
-            self.compile_blocks,
-            self.reshard_after_forward,
-            self.cpu_offload,
-            self.meshes,
-            self.root_device,
-            self.prefetch,
-            self.precision_plugin.fp8_settings,
+        options = ParallelOptions(
+            precision=self.precision_plugin.precision,
+            settings=self.settings,
+            activation_checkpointing=self.activation_checkpointing,
+            compile_blocks=self.compile_blocks,
+            reshard_after_forward=self.reshard_after_forward,
+            cpu_offload=self.cpu_offload,
+            prefetch=self.prefetch,
+            fp8=self.precision_plugin.fp8_settings,
+            mesh_shape=self.mesh_shape,
+            meshes=self.meshes,
+            device=self.root_device,
         )
+        set_device_mesh(self._module, self.device_mesh)  # no longer on demand
         convert_sync_batchnorm(self)
         with as_setup_error():
-            self._applied = prepare(module, recipe, self.mesh_shape, self.cpu_group)
-        self.precision_plugin.adopt(self._applied.plan, self._applied.seeds, self._session)
-        for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, WeightAveraging):
-                lay_out_average(callback, module)
-        self.precision_plugin.fp8 = self._applied.fp8
+            self._parallelized = model = parallelize(self._module, options, RankGroup(self.cpu_group))
+        if self._connection is not None:
+            self._connection.adopt_new_groups()
+        self.precision_plugin.adopt(model.applied, model.session)
+        self.precision_plugin.fp8 = model.fp8
+        for callback in self._weight_averages:
+            lay_out_average(callback, self._module)
         self._prepared_for_run = True
-
-    def unshard_model(self) -> None:
-        """Make the module an ordinary one again, whole on every rank's CPU. Call it on all ranks, between runs."""
-        if self._applied is not None:
-            self._applied.release()
-            self._applied, self._prepared_for_run = None, False
-            self.optimizers, self.lr_scheduler_configs = [], []
 
     @override
     def model_to_device(self) -> None:
         """`prepare_model` places the model."""
 
     @override
-    def setup(self, trainer: Trainer) -> None:
-        assert self.accelerator is not None
-        self.accelerator.setup(trainer)
-        self.prepare_model()
-        self._begin_run(trainer)
-        if trainer.state.fn == "fit":
-            self.setup_optimizers(trainer)
-            self._thaws = ThawCheck(trainer)
-        self.setup_precision_plugin()
-
-    @override
     def setup_optimizers(self, trainer: Trainer) -> None:
-        assert self._applied is not None
         self.optimizers, self.lr_scheduler_configs = [], []
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
-            redirect_optimizer(optimizer, self._applied.replaced)
+            redirect_optimizer(optimizer, self._model.replaced)
             check_fits_shards(optimizer)
-        self._applied.optimizers = self.optimizers
+        self._model.optimizers = self.optimizers
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        if self.lightning_module is not None and self._trainer.training:
+            self._checkpoints.on_train_loader(dataloader, self.root_device)
+        return super().process_dataloader(dataloader)
+
+    # Training. The plugin's `Updater` takes over from the loss on.
 
     @override
     def on_train_start(self) -> None:
+        assert self._master_check is not None
         if self.meshes is not None:
             share_random_state(self.meshes.whole, self.root_device)
-        super().on_train_start()
-        check_optimizers(self._trainer)
+        self._checkpoints.on_train_start(self._trainer, checkpoint_ranks(self.cpu_group))
+        self._master_check.at_start(self._trainer)
 
     @override
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        super().save_checkpoint(with_whole_hyperparameters(checkpoint, self._checkpointed), filepath, storage_options)
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        assert self._master_check is not None
+        self._master_check.before_batch(self._trainer)
+        if self._batch_counts is not None:
+            with self._explaining():
+                self._batch_counts.before_batch(self._trainer, batch_idx)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        """`closure` calls `training_step` and `backward`."""
+        with self._explaining():
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        if starts_accumulation_window(self._trainer) and not self.precision_plugin.reads_old_gradients:
+            # Lightning clears them after the forward pass, when they have added to its peak.
+            self._module.optimizer_zero_grad(self._trainer.current_epoch, 0, self.optimizers[0])
+        if self._connection is not None:
+            self._connection.roll_call.announce("starting a training step")  # its buffers may be broadcast first
+        return self._run_step(super().training_step, args, kwargs, training=True)
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        with self._explaining(), self._model.not_direct():
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        session = self._session
+        if session is None or self.reduce_every == "microbatch":
+            yield
+            return
+        if starts_accumulation_window(self._trainer):
+            session.model.drop_unreduced_gradients()
+        session.reduce = False
+        try:
+            yield
+        finally:
+            session.reduce = True
+
+    @override
+    def on_train_end(self) -> None:
+        self._sync_buffers("ending training")
+        self._checkpoints.on_train_end()
+
+    # Evaluation.
+
+    def _begin_evaluation(self) -> None:
+        self._sync_buffers()
+        if self._session is not None:
+            self._session.begin_evaluation()
+
+    on_validation_start = on_test_start = on_predict_start = _begin_evaluation
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        return self._run_step(super().validation_step, args, kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        return self._run_step(super().test_step, args, kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(super().predict_step, args, kwargs)
+
+    def _run_step(self, step: Callable[..., Any], args: Any, kwargs: Any, training: bool = False) -> Any:
+        with self._explaining(), self._model.step(training):
+            output = step(*args, **kwargs)
+            return self._session.model.without_working_copies(output) if self._session else output
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Give torch's errors their cause and their fix."""
+        try:
+            with self._connection.roll_call.naming_lost_contact() if self._connection else nullcontext():
+                yield
+        except Exception as error:
+            if advice := advice_for(error, sharded=self._session is not None):
+                raise RuntimeError(f"{advice}\nThe error was: {error}") from error
+            raise
+
+    # Collectives that Lightning or the user asks for.
+
+    @property
+    def _connected(self) -> bool:
+        return self.is_distributed and dist.is_initialized()
+
+    @contextmanager
+    def _collective(self, activity: str | None, poll: bool = False) -> Iterator[None]:
+        if self._session is not None:
+            with self._explaining():
+                self._session.serve_others()
+        with self._connection.collective(activity, poll) if self._connection and self._connected else nullcontext():
+            yield
+
+    def _sync_buffers(self, activity: str = "starting to evaluate", poll: bool = False) -> None:
+        if self._parallelized is not None and self._parallelized.buffers is not None:
+            with self._collective(activity, poll):
+                self._parallelized.buffers.before_reading()
+
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        if self._connected:
+            with self._collective("waiting at a barrier"):
+                dist.barrier(device_ids=[self.root_device.index] if "nccl" in dist.get_backend() else None)
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if not self._connected:
+            return obj
+        with self._collective(f"broadcasting an object from rank {src}"):
+            return RankGroup.world(self.world_size).broadcast(obj, src)
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not (self._connected and isinstance(tensor, Tensor)):
+            return tensor
+        with self._collective(_if_all_ranks(group, "reducing a value, as self.log(sync_dist=True) does")):
+            value = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            return reduce_tensor(value.to(self.root_device), group, reduce_op=reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if not self._connected:
+            return tensor
+        with self._collective(_if_all_ranks(group, "calling all_gather")):
+            return super().all_gather(tensor, group, sync_grads)
+
+    # Checkpoints.
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._sync_buffers(_SAVING, poll=True)
+        return canonical_state(self._module)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return detached_state(super().optimizer_state(optimizer))
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
+        rank_group = checkpoint_ranks(self.cpu_group)
+        with self._collective(_SAVING, poll=True):
+            self._checkpoints.save(self._trainer, self.plan, rank_group, checkpoint, filepath, storage_options)
+
+    def wait_for_checkpoint(self) -> None:
+        """Block until every save that runs in the background is on disk. Call it on every rank."""
+        self._checkpoints.wait()
+
+    @override
+    def remove_checkpoint(self, filepath: _PATH) -> None:
+        self._checkpoints.remove(self.checkpoint_io, checkpoint_ranks(self.cpu_group), filepath)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
+        def prepared() -> LightningModule:
+            self.prepare_model()
+            return self._module
+
+        rank_group = checkpoint_ranks(self.cpu_group)
+        with self._collective("loading a checkpoint", poll=True):
+            return self._checkpoints.load(self._trainer, rank_group, checkpoint_path, weights_only, prepared)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self.prepare_model()
+        rank_group = checkpoint_ranks(self.cpu_group)
+        self._checkpoints.load_weights(self._trainer, self._model.applied, rank_group, checkpoint, strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._checkpoints.load_optimizers(self._trainer, checkpoint)
+
+    # The end of a run.
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if self._connection and not self._connection.fail(exception) and self.root_device.type == "cuda":
+            kill_launched_processes(self)  # they may be blocked where no abort reaches
+
+    @override
+    def teardown(self) -> None:
+        if self._connection is not None:
+            self._connection.finish()
+        self._until_teardown.close()
+        self._batch_counts = self._master_check = None
+        self._checkpoints.teardown()
+        # Shards stay on their devices, where the next run or a direct call finds them.
+        with staying_in_place(self) if self._session else nullcontext():
+            super().teardown()
+
+    def unshard_model(self) -> None:
+        """Make the module an ordinary one again, whole on every rank's CPU. Call it on all ranks, between runs."""
+        if self._parallelized is not None:
+            self._parallelized.release()
+            self._parallelized, self._prepared_for_run = None, False
+            self.optimizers, self.lr_scheduler_configs = [], []
+
+
+def _if_all_ranks(group: Any, activity: str) -> str | None:
+    return activity if group is None or group is dist.group.WORLD else None

@@ -4,17 +4,18 @@ Before every batch Lightning broadcasts a flag and reads it back, which on a GPU
 handler starts a broadcast that no other rank expects. Here the flag rides in the step's one all-reduce instead.
 """
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.distributed.stop_flag import StopFlag
 
 
-def take_over_sigterm(flag: StopFlag, trainer: Trainer) -> Callable[[], None]:
-    """For one `fit`. Returns the undo."""
+def take_over_sigterm(flag: StopFlag, trainer: Trainer) -> ExitStack:
+    """For one `fit`. Returns what undoes it."""
     signals, loop = trainer._signal_connector, trainer.fit_loop.epoch_loop
     flag.raised, waited = False, 0
 
@@ -34,10 +35,9 @@ def take_over_sigterm(flag: StopFlag, trainer: Trainer) -> Callable[[], None]:
         if waited > trainer.accumulate_grad_batches + 1:  # no optimizer is stepping
             raise SIGTERMException
 
-    def undo() -> None:
-        del vars(signals)["_sigterm_notifier_fn"], vars(loop)["_broadcast_sigterm_tensor"]
-        flag.raised, flag.on_agreement = False, lambda: None
-
-    vars(signals)["_sigterm_notifier_fn"], vars(loop)["_broadcast_sigterm_tensor"] = on_signal, before_batch
     flag.on_agreement = stop
-    return undo
+    patches = ExitStack()
+    patches.callback(flag.reset)
+    patches.enter_context(Patch(signals, "_sigterm_notifier_fn", on_signal))
+    patches.enter_context(Patch(loop, "_broadcast_sigterm_tensor", before_batch))
+    return patches

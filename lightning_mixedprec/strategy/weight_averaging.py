@@ -1,16 +1,20 @@
 """Lightning's `WeightAveraging` copies the module before it is sharded. This lays the copy out to match, in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim.swa_utils import AveragedModel
 
 from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
+from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
+from lightning_mixedprec.errors import SetupError
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -53,7 +57,7 @@ def lay_out_average(callback: WeightAveraging, module: nn.Module) -> None:
                         value = _widened(tensor).to(callback._device or tensor.device, copy=True)
                         made[tensor] = nn.Parameter(value, requires_grad=False) if table == "_parameters" else value
                     getattr(copies[path], table)[name] = made[tensor]
-    vars(callback)["_swap_models"] = partial(_swap, average, [])
+    Patch(callback, "_swap_models", partial(_swap, average, []))  # for as long as the callback lives
 
 
 @torch.no_grad()
@@ -64,3 +68,20 @@ def _swap(average: AveragedModel, set_aside: list[Tensor], module: nn.Module) ->
     set_aside[:] = [] if set_aside else [tensor.detach().clone() for tensor in current]
     for tensor, value in zip(current, incoming, strict=True):
         tensor.data.copy_(value.to(tensor.device))
+
+
+def explain_failed_copy(callback: WeightAveraging) -> Patch:
+    """Its `setup` calls `configure_model` and copies the result, which FSDP2 answers with a bare assertion."""
+    return MethodPatch(callback, "setup", _copying, type(callback).__name__)
+
+
+def _copying(setup: Callable[..., None], name: str, trainer: Trainer, module: nn.Module, **kwargs: Any) -> None:
+    try:
+        setup(trainer, module, **kwargs)
+    except AssertionError as error:
+        if not any(isinstance(inner, FSDPModule) for inner in module.modules()):
+            raise
+        raise SetupError(
+            f"{name} copies the module, which it cannot do after configure_model has sharded it. Delete the "
+            "fully_shard calls, and the strategy shards the model."
+        ) from error

@@ -1,11 +1,10 @@
 """Giving values to the tensors that were placed without any: from their files, or by initialising them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -15,11 +14,15 @@ from lightning_mixedprec.compat.process_groups import broadcast_tensors
 from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole
 from lightning_mixedprec.core.dtypes import holds_exactly
 from lightning_mixedprec.core.names import buffer_aliases, parameter_aliases, some
+from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.plan import Plan, Row
-from lightning_mixedprec.precision.storage import needs_seed, to_storage
+from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
+from lightning_mixedprec.precision.storage import to_storage
 from lightning_mixedprec.weights.file_tensors import Source
 from lightning_mixedprec.weights.lazy_tensor import abandon, take_origin
 from lightning_mixedprec.weights.meta_init import Initialisers, ReadsOtherTensors, passes
+
+T = TypeVar("T")
 
 
 @torch.no_grad()
@@ -28,24 +31,28 @@ def fill_blanks(
     plan: Plan,
     device: torch.device,
     blank: set[str],
-    seeds: dict[str, Tensor],
-    group: dist.ProcessGroup | None,
+    seeds: MasterSeeds,
+    rank_group: RankGroup,
     replaced: Mapping[Tensor, Tensor],
 ) -> None:
     """`blank` names the parameters that are allocated but have no values. Buffers may still be on the meta device."""
-    filler = _Filler(root, plan, device, seeds, group)
+    filler = _Filler(root, plan, device, seeds, rank_group)
     origins = {name: origin for name, tensor in filler.tensors.items() if (origin := take_origin(tensor))}
     for old in replaced:
         abandon(old)
     hollow = [row for row in plan.rows if filler.tensors[row.name].is_meta]
-    views = filler.gather((set(origins), {row.name for row in hollow}))
+    views = rank_group.all_gather((set(origins), {row.name for row in hollow}))
     in_files, everywhere = views[0][0], set.intersection(*(names for names, _ in views))
     for row in hollow:
         filler.allocate(row)
-    with filler.failing_together():
+
+    def read_own_parts() -> None:
         for row in plan.rows:
             if row.name in everywhere:
-                (filler.read if row.name in blank else filler.restore_bits)(row, origins[row.name])
+                read = filler.read if row.name in blank else filler.restore_bits
+                read(row, origins[row.name])
+
+    filler.together(read_own_parts)
     for row in plan.rows:
         if row.name in blank and row.name in in_files - everywhere:
             filler.relay(row, origins.get(row.name))
@@ -56,28 +63,16 @@ def fill_blanks(
 
 
 class _Filler:
-    def __init__(self, root: nn.Module, plan: Plan, device: torch.device, seeds: dict[str, Tensor], group: Any) -> None:
-        self.plan, self.device, self.seeds, self.group = plan, device, seeds, group
+    def __init__(
+        self, root: nn.Module, plan: Plan, device: torch.device, seeds: MasterSeeds, rank_group: RankGroup
+    ) -> None:
+        self.plan, self.device, self.seeds, self.rank_group = plan, device, seeds, rank_group
         self.tensors = {names[0]: t for t, names in (parameter_aliases(root) | buffer_aliases(root)).items()}
         self.initialisers = Initialisers(root, plan, device)
 
-    def gather(self, value: Any) -> list[Any]:
-        if self.group is None:
-            return [value]
-        dist.all_gather_object(values := [None] * self.group.size(), value, self.group)
-        return values
-
-    @contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def together(self, work: Callable[[], T]) -> T:
         """A file may be unreadable, or a value out of range, on one rank alone."""
-        try:
-            yield
-        except Exception as error:
-            self.gather(f"{type(error).__name__}: {error}")
-            raise
-        for rank, failure in enumerate(self.gather(None)):
-            if failure:
-                raise ValueError(f"Rank {rank} could not fill its part of the model. {failure}")
+        return self.rank_group.on_each("A rank could not fill its part of the model", work)
 
     def allocate(self, row: Row) -> None:
         self.tensors[row.name] = torch.zeros(row.shape, dtype=row.storage, device=self.device)
@@ -96,7 +91,7 @@ class _Filler:
         if isinstance(tensor, DTensor) and _own_rows(tensor) is None and source.shape != row.shape:
             return
         exact = torch.atleast_1d(_own_part(tensor, source)).to(self.device)
-        part = local(self.seeds.get(row.name, tensor)).to(self.device, exact.dtype, copy=True)
+        part = local(self.seeds.value_of(row.name, tensor)).to(self.device, exact.dtype, copy=True)
         rows = min(len(exact), len(torch.atleast_1d(part)))  # an embedding may have been resized
         exact, shared = exact[:rows], torch.atleast_1d(part)[:rows]
         shared.copy_(torch.where(exact.to(row.arrived) == shared, exact, shared))
@@ -104,15 +99,15 @@ class _Filler:
 
     def relay(self, row: Row, source: Source | None) -> None:
         """For ranks that built the model on the meta device while rank 0 loaded it."""
-        value = torch.empty(row.shape, dtype=self.gather(source and source.dtype)[0], device=self.device)
-        with self.failing_together():
-            if source is not None:
-                value.copy_(source.read())
+        value = torch.empty(
+            row.shape, dtype=self.rank_group.broadcast(source.dtype if source else None), device=self.device
+        )
+        self.together(lambda: None if source is None else value.copy_(source.read()))
         self._write_whole({row.name: value})
 
     def initialise(self, rows: Sequence[Row]) -> None:
         """Every rank runs the initialisers, for their side effects, and rank 0's values count."""
-        seed = self.gather(int(torch.randint(2**62, (), device="cpu")))[0]
+        seed = self.rank_group.broadcast(int(torch.randint(2**62, (), device="cpu")))
         with _seeded(seed, self.device):
             try:
                 unset = [name for batch in passes(rows) for name in self._run(batch, {})]
@@ -120,7 +115,7 @@ class _Filler:
                 names = {row.name for row in rows}
                 others = {name: whole(t).to(self.device, copy=True) for name, t in self.tensors.items()}
                 unset = self._run(rows, {name: value for name, value in others.items() if name not in names})
-        if unset := unset + self.gather(self.initialisers.stranded())[0]:
+        if unset := unset + self.rank_group.broadcast(self.initialisers.stranded()):
             raise ValueError(
                 f"Nothing gives values to {some(unset)}, built on the meta device, so training would start from "
                 "garbage.\nSet them in a reset_parameters() method of their module, or build that module outside "
@@ -138,17 +133,19 @@ class _Filler:
             )
 
     def _run(self, rows: Sequence[Row], known: Mapping[str, Tensor]) -> list[str]:
-        values = None
-        with self.failing_together():
+        def attempt() -> dict[str, Tensor] | None:
             try:
-                values = self.initialisers.run(rows, known)
+                return self.initialisers.run(rows, known)
             except ReadsOtherTensors as error:
                 if known or len(rows) == len(self.tensors):
                     raise ValueError(
                         "An initialiser reads a tensor on the meta device that is neither a parameter nor a buffer. "
                         "Compute it in the initialiser."
                     ) from error
-        found = self.gather(None if values is None else set(values))
+                return None
+
+        values = self.together(attempt)
+        found: list[Any] = self.rank_group.all_gather(None if values is None else set(values))
         if values is None or None in found:
             raise ReadsOtherTensors
         done = set.intersection(*found)
@@ -156,21 +153,23 @@ class _Filler:
         return [row.name for row in rows if row.name not in done]
 
     def _write_whole(self, values: Mapping[str, Tensor]) -> None:
-        if self.group is not None:
+        if self.rank_group.group is not None:
             broadcast_tensors(list(values.values()))
-        with self.failing_together():
+
+        def write() -> None:
             for name, value in values.items():
                 tensor = self.tensors[name]
                 rows = _own_rows(tensor)
                 self._write(self.plan[name], local(laid_out_as(tensor, value)) if rows is None else value[rows])
+
+        self.together(write)
 
     def _write(self, row: Row, part: Tensor) -> None:
         tensor = self.tensors[row.name]
         # Only fp16 can overflow. The others are cast as they are copied, with no temporary.
         local(tensor).copy_(to_storage(part, row) if row.storage == torch.float16 else part)
         if needs_seed(row, part.dtype):
-            seed = like(tensor, part.to(tensor.device, torch.float32, copy=True))
-            self.seeds[row.name] = seed if tensor.requires_grad else seed.cpu()
+            self.seeds.keep(row.name, tensor, like(tensor, part))
 
 
 def _own_rows(tensor: Tensor) -> slice | None:

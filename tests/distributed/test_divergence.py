@@ -121,7 +121,7 @@ def test_a_slow_rank_is_waited_for_and_only_a_stall_polls_or_publishes(ranks):
             if index == STEP:
                 self.patch.setattr(roll_call.RollCall, "poll", None)
                 self.patch.setattr(watchdog, "_STALL", 30)
-                self.store = self.trainer.strategy._watchdog._store
+                self.store = self.trainer.strategy._connection.watchdog._store
                 time.sleep(0.2)  # for the watchdog to see the new limit
                 self.store.delete_key(f"page{rank()}")
             if index == STEP + 2:

@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from lightning_mixedprec import full_precision
+from lightning_mixedprec.checkpoint.errors import checkpoint_ranks
 from lightning_mixedprec.checkpoint.format import full, sharded
 from lightning_mixedprec.checkpoint.storage.memory import Staging
-from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.core.dtensors import laid_out_as, like, local
 from tests.device import CUDA, DEVICE, lag
 from tests.training import Task, assert_close, batches, loader, plain_loop, sharded_trainer, weights
@@ -80,7 +80,7 @@ def test_a_background_save_has_its_pinned_copies_when_training_goes_on(kind):
     staging, weight = Staging(), torch.zeros(1 << 16, device=DEVICE)
     for value in (1, 2):  # the second time no allocation waits for the GPU
         lag()
-        snapshot = kind.take({"state_dict": {"weight": weight.fill_(value)}}, Team(), staging)
+        snapshot = kind.take({"state_dict": {"weight": weight.fill_(value)}}, checkpoint_ranks(), staging)
         if kind is full.Snapshot:
             copy = snapshot.checkpoint["state_dict"]["weight"]
         else:

@@ -20,8 +20,8 @@ from lightning_mixedprec.checkpoint.format.checksum import crc32
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import Staging, identity
 from lightning_mixedprec.checkpoint.storage.path import Place
-from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.core.dtensors import local, whole
+from lightning_mixedprec.distributed.rank_group import RankGroup
 
 _SEAL = re.compile(rb"mixedprec-format (\d{4}) crc32 ([0-9a-f]{8})")
 _SEAL_BYTES = 36
@@ -60,15 +60,15 @@ class Snapshot:
     checkpoint: dict[str, Any]
 
     @classmethod
-    def take(cls, checkpoint: dict[str, Any], team: Team, staging: Staging | None) -> "Snapshot":
+    def take(cls, checkpoint: dict[str, Any], rank_group: RankGroup, staging: Staging | None) -> "Snapshot":
         def split() -> tuple[dict[str, Any], dict[str, tuple[tree.Path, Tensor]]]:
             skeleton, tensors = tree.split(checkpoint)
             tree.pickled(skeleton)
             return (skeleton if staging is None else copy.deepcopy(skeleton)), tensors
 
-        skeleton, tensors = team.each("The checkpoint could not be prepared", split)
+        skeleton, tensors = rank_group.on_each("The checkpoint could not be prepared", split)
         sharded = [(key, tensor.shape) for key, (_, tensor) in tensors.items() if isinstance(tensor, DTensor)]
-        if len(set(team.share(crc32(repr(sharded).encode())))) > 1:
+        if len(set(rank_group.all_gather(crc32(repr(sharded).encode())))) > 1:
             raise CheckpointError(
                 "The ranks hold different sharded tensors, so nothing was saved."
                 " on_save_checkpoint must make the same changes to sharded tensors on every rank."
@@ -78,17 +78,19 @@ class Snapshot:
         for key, (_, tensor) in tensors.items():
             # One at a time, so that a device never holds more than one whole tensor.
             gathered = whole(tensor).detach()
-            if team.rank == 0:
+            if rank_group.rank == 0:
                 same = (identity(local(tensor)), tensor.shape)
                 if same not in seen:
                     seen[same] = gathered.cpu() if staging is None else staging.copy(key, gathered)
                 values[key] = seen[same]
         if staging is not None:
             staging.wait()
-        return cls(tree.join(skeleton, values.__getitem__) if team.rank == 0 else {})
+        return cls(tree.join(skeleton, values.__getitem__) if rank_group.rank == 0 else {})
 
-    def write(self, target: Place, team: Team) -> None:
-        team.lead(f"Saving {target} failed, and what was at that path is unchanged", lambda: self._write(target))
+    def write(self, target: Place, rank_group: RankGroup) -> None:
+        rank_group.on_first(
+            f"Saving {target} failed, and what was at that path is unchanged", lambda: self._write(target)
+        )
 
     def _write(self, target: Place) -> None:
         work = atomic.draft(target, atomic.begin(target))

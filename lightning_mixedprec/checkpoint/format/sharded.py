@@ -17,8 +17,8 @@ from lightning_mixedprec.checkpoint.format.shards import built_like, is_owner, l
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import Staging, identity
 from lightning_mixedprec.checkpoint.storage.path import Place
-from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.core.dtensors import local
+from lightning_mixedprec.distributed.rank_group import RankGroup
 
 SKELETON = "checkpoint"
 
@@ -43,8 +43,10 @@ class Snapshot:
     summary: dict[str, Any]
 
     @classmethod
-    def take(cls, checkpoint: dict[str, Any], team: Team, staging: Staging | None) -> "Snapshot":
-        return team.each("The checkpoint could not be prepared", lambda: cls._take(checkpoint, team.rank, staging))
+    def take(cls, checkpoint: dict[str, Any], rank_group: RankGroup, staging: Staging | None) -> "Snapshot":
+        return rank_group.on_each(
+            "The checkpoint could not be prepared", lambda: cls._take(checkpoint, rank_group.rank, staging)
+        )
 
     @classmethod
     def _take(cls, checkpoint: dict[str, Any], rank: int, staging: Staging | None) -> "Snapshot":
@@ -64,7 +66,7 @@ class Snapshot:
             staging.wait()
         return cls(pieces, tree.pickled(skeleton), summarize(checkpoint)) if rank == 0 else cls(pieces, b"", {})
 
-    def write(self, target: Place, team: Team) -> None:
+    def write(self, target: Place, rank_group: RankGroup) -> None:
         """See Note [Atomic save]."""
         failed = f"Saving {target} failed, and what was at that path is unchanged"
 
@@ -74,13 +76,15 @@ class Snapshot:
             work.fs.makedirs(work.path, exist_ok=True)
             return save_id, work.path
 
-        save_id, path = team.lead(failed, begin)
+        save_id, path = rank_group.on_first(failed, begin)
         work = Place(target.fs, path)
         try:
-            parts = team.collect(team.each(failed, lambda: self._write_file(work / f"__{team.rank}_{save_id}.distcp")))
-            team.lead(failed, lambda: self._commit(parts, work, target))
+            parts = rank_group.gather(
+                rank_group.on_each(failed, lambda: self._write_file(work / f"__{rank_group.rank}_{save_id}.distcp"))
+            )
+            rank_group.on_first(failed, lambda: self._commit(parts, work, target))
         except CheckpointError:
-            if team.rank == 0:
+            if rank_group.rank == 0:
                 atomic.abandon(work, target, save_id)
             raise
 

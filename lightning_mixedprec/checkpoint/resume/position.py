@@ -14,8 +14,8 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils import data
 
 from lightning_mixedprec.checkpoint.resume import plateau, randomness
-from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.compat import fit_loop
+from lightning_mixedprec.distributed.rank_group import RankGroup
 
 # Workers have generators of their own, which only loading the same batches again can bring to the same state.
 _MOST_BATCHES_RELOADED = 1000
@@ -88,21 +88,21 @@ class Position:
         epoch = self._epoch["number"]
         return plateau.capture(trainer, epoch, stage == "validating" or _epochs_done(trainer) > epoch)
 
-    def expect(self, checkpoint: dict[str, Any], ranks: list[dict[str, Any]], team: Team) -> None:
+    def expect(self, checkpoint: dict[str, Any], ranks: list[dict[str, Any]], rank_group: RankGroup) -> None:
         """Put this rank's own state into `checkpoint`, and keep the rest for the start of training."""
         first, loop = ranks[0], checkpoint.get("loops", {}).get("fit_loop")
         if loop and first["stage"] == "over" and first["loaders"] is None:
             fit_loop.place_between_epochs(loop, first["epoch"] + 1)
-        self._plateau = ranks[team.rank if len(ranks) == team.size else 0].get("plateau")
+        self._plateau = ranks[rank_group.rank if len(ranks) == rank_group.size else 0].get("plateau")
         if loop and first["replay"]:
             fit_loop.place_within_epoch(loop, first["epoch"])
-        if len(ranks) != team.size:
+        if len(ranks) != rank_group.size:
             rank_zero_info(
-                f"The checkpoint was saved on {len(ranks)} rank(s) and resumes on {team.size}, so random numbers and"
+                f"The checkpoint was saved on {len(ranks)} rank(s) and resumes on {rank_group.size}, so random numbers and"
                 " the order of data start afresh."
             )
             return
-        own = self._resuming = ranks[team.rank]
+        own = self._resuming = ranks[rank_group.rank]
         if own.get("skips_validation"):
             rank_zero_info(
                 "Lightning skips the validation that was to follow this checkpoint. If it draws random numbers, this"
@@ -123,7 +123,7 @@ class Position:
         self._new_loaders, self._epoch = [], None
         if self._undo is not None:  # a tuner trains before the run does
             self._undo()
-        self._undo = fit_loop.around_epoch_start(trainer, lambda *args: self._start_epoch(trainer, *args))
+        self._undo = fit_loop.around_epoch_start(trainer, lambda *args: self._start_epoch(trainer, *args)).undo
 
     def stop(self) -> None:
         if self._undo is not None:

@@ -1,7 +1,7 @@
 """A module's state under canonical names, and loading it into whatever dtypes and layout the module has now."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format.record import saved_rows
 from lightning_mixedprec.checkpoint.format.shards import fitted
 from lightning_mixedprec.checkpoint.state.frozen import check_omitted
-from lightning_mixedprec.checkpoint.team import Team
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly
 from lightning_mixedprec.core.names import canonical, parameter_aliases, some
+from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.precision.master_seeds import MasterSeeds
 
 
 def canonical_state(module: nn.Module) -> dict[str, Any]:
@@ -41,8 +42,8 @@ def load_weights(
     record: dict[str, Any],
     *,
     plan: Plan | None,
-    master_seeds: MutableMapping[str, Tensor],
-    team: Team,
+    master_seeds: MasterSeeds,
+    rank_group: RankGroup,
     strict: bool,
     training: bool,
 ) -> list[str]:
@@ -62,14 +63,14 @@ def load_weights(
         )
     omitted = {name: entry for name, entry in record.get("omitted", {}).items() if name not in values}
     if omitted:
-        check_omitted(live, omitted, team)
+        check_omitted(live, omitted, rank_group)
     values.update({name: fitted(live[name], values[name]) for name in shared if values[name].shape == live[name].shape})
 
     changed = [name for name in shared if values[name].dtype != live[name].dtype]
     trainable = {name for name, (parameter, _) in parameters.items() if parameter.requires_grad}
     distinct = [name for name in changed if name not in parameters or parameters[name][1] == name]
     lines = _judge(
-        {name: (values[name], live[name].dtype) for name in distinct}, trainable, record, plan, team, training
+        {name: (values[name], live[name].dtype) for name in distinct}, trainable, record, plan, rank_group, training
     )
 
     values.update({name: live[name] for entry in omitted.values() for name in entry["names"] if name in live})
@@ -80,10 +81,11 @@ def load_weights(
 
     for name in shared:
         if name in parameters:
-            master_seeds.pop(parameters[name][1], None)
+            master_seeds.discard(parameters[name][1])
     for name in changed:
         if name in trainable and live[name].dtype in HALF_DTYPES:
-            master_seeds[parameters[name][1]] = values[name].float()
+            parameter, first_name = parameters[name]
+            master_seeds.keep(first_name, parameter, values[name])
     return [*_plan_changes(record, plan, parameters), *lines] if training else lines
 
 
@@ -92,12 +94,12 @@ def _judge(
     trainable: set[str],
     record: dict[str, Any],
     plan: Plan | None,
-    team: Team,
+    rank_group: RankGroup,
     training: bool,
 ) -> list[str]:
     """Describe the changes of dtype, or refuse those that lose something."""
     lossy = {name for name, (value, dtype) in changes.items() if not _survives(local(value), dtype)}
-    lossy = set().union(*team.share(lossy))
+    lossy = set().union(*rank_group.all_gather(lossy))
     rows = saved_rows(record)
     lowered = {row.name for row in plan.rows if row.lowered} if plan is not None else set()
     counts: Counter[str] = Counter()

@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 from typing_extensions import override
 
 from lightning_mixedprec.compat.operations import is_weight_copy, readable
-from lightning_mixedprec.core.patch import shadowed
+from lightning_mixedprec.compat.patch import MethodPatch
 
 
 class Meter(Callback):
@@ -61,7 +61,7 @@ class Meter(Callback):
                 self._profile_memory(trainer)
         elif len(self._times) == self._warmup + 1 and not self._times[-1] and self._on_cuda:
             torch.cuda.reset_peak_memory_stats(pl_module.device)
-        self._during_batch.enter_context(shadowed(trainer.strategy, "backward", self._note_loss))
+        self._during_batch.enter_context(MethodPatch(trainer.strategy, "backward", self._note_loss))
         self._started = self._now()
 
     def _note_loss(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -15,8 +15,8 @@ from lightning_utilities import apply_to_collection
 from typing_extensions import override
 
 from lightning_mixedprec.compat.operations import version_of
+from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice, parse_count
-from lightning_mixedprec.core.patch import shadowed
 from lightning_mixedprec.diagnostics.tracer.culprit import Culprit, culprit_for, is_due_to_scale
 from lightning_mixedprec.diagnostics.tracer.replay import Moment, obstacle_to_replay, replay
 from lightning_mixedprec.diagnostics.tracer.tape import Tape
@@ -93,7 +93,7 @@ class NonFiniteTracer(Callback):
             self._edits_batches = self._edits_batches or versions != list(map(version_of, tensors))
             return output
 
-        self._during_batch.enter_context(shadowed(trainer.strategy, "training_step", remember))
+        self._during_batch.enter_context(MethodPatch(trainer.strategy, "training_step", remember))
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from lightning_mixedprec.checkpoint.resume import randomness
 from lightning_mixedprec.compat.modules import own_attributes
+from lightning_mixedprec.compat.patch import MethodPatch, do_nothing
 from lightning_mixedprec.compat.trainer import at_global_step
 from lightning_mixedprec.core.autocast import without_autocast
-from lightning_mixedprec.core.patch import do_nothing, shadowed
 from lightning_mixedprec.diagnostics.tracer.rewind import off_the_record
 from lightning_mixedprec.diagnostics.tracer.snapshot import restoring
 from lightning_mixedprec.diagnostics.watch.operations import Watch, loss_in
 from lightning_mixedprec.diagnostics.watch.steps import has_our_plugin
-from lightning_mixedprec.parallelize.parallelized import Applied
+from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 
 
@@ -64,7 +64,7 @@ def obstacle_to_replay(trainer: Trainer) -> str | None:
 def replay(trainer: Trainer, moment: Moment, watch: Watch) -> None:
     """Forward and backward with an unscaled loss, so that what overflows is not the scale's doing."""
     module = trainer.lightning_module
-    applied = Applied.of(module) if isinstance(trainer.strategy, FSDP2Strategy) else None
+    applied = Parallelized.of(module) if isinstance(trainer.strategy, FSDP2Strategy) else None
     session = applied.session if applied else None
 
     def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -102,9 +102,9 @@ def _silenced(trainer: Trainer, backward: Callable[..., None]) -> Iterator[None]
     muted += [(optimizer, "step") for optimizer in trainer.optimizers]
     with ExitStack() as stack:
         for owner, name in muted:
-            stack.enter_context(shadowed(owner, name, do_nothing))
-        stack.enter_context(shadowed(module, "manual_backward", partial(_instead, backward)))
-        stack.enter_context(shadowed(trainer.strategy, "optimizer_step", _only_the_closure))
+            stack.enter_context(MethodPatch(owner, name, do_nothing))
+        stack.enter_context(MethodPatch(module, "manual_backward", partial(_instead, backward)))
+        stack.enter_context(MethodPatch(trainer.strategy, "optimizer_step", _only_the_closure))
         yield
 
 

@@ -24,8 +24,8 @@ from torch.autograd.graph import Node
 
 import lightning_mixedprec
 from lightning_mixedprec.compat.operations import Interception, Operation, running_node, unobserved
+from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.names import modules_by_path
-from lightning_mixedprec.core.patch import shadowed
 
 _LIBRARIES = tuple(
     os.path.dirname(str(package.__file__)) + os.sep for package in (torch, lightning, lightning_mixedprec)
@@ -78,7 +78,7 @@ class Watch:
 
         def backward(method: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
             self.note_manual_loss(loss)
-            with self._observing(False), shadowed(self.root, "backward", self.backward):
+            with self._observing(False), MethodPatch(self.root, "backward", self.backward):
                 return method(loss, *args, **kwargs)
 
         def update(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -86,9 +86,9 @@ class Watch:
                 return method(*args, **kwargs)
 
         with (
-            shadowed(strategy, "training_step", self.forward),
-            shadowed(strategy, "backward", backward),
-            shadowed(strategy, "optimizer_step", update),
+            MethodPatch(strategy, "training_step", self.forward),
+            MethodPatch(strategy, "backward", backward),
+            MethodPatch(strategy, "optimizer_step", update),
         ):
             yield
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.trainer import unscales_itself
+from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.precision.grad_norm import read_norm
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
@@ -49,7 +49,4 @@ def published_records(trainer: Trainer) -> list[StepRecord]:
 
 
 def from_each_rank(trainer: Trainer, value: Any) -> list[Any]:
-    if trainer.world_size == 1:
-        return [value]
-    dist.all_gather_object(gathered := [None] * trainer.world_size, value)
-    return gathered
+    return RankGroup.world(trainer.world_size).all_gather(value)

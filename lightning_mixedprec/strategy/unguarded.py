@@ -1,40 +1,48 @@
-"""Noticing when a frozen weight that is stored in 16 bits, with no master, is thawed or updated by hand."""
+"""What the strategy checks of 16-bit weights by itself: at the start, after a thaw, and after an edit by hand."""
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.optim.families import parameters_of
-from lightning_mixedprec.optim.safety import find_exposures
-from lightning_mixedprec.precision.master_check import describe_exposures
-from lightning_mixedprec.strategy.checks import is_guarded
+from lightning_mixedprec.precision.master_check import check_masters
 
 
-class ThawCheck:
-    """Made at set-up. Where there is a `MasterWeightGuard`, the decision on a thaw is left to it."""
+class MasterCheck:
+    """Made at set-up. Where there is a `MasterWeightGuard`, decisions are left to it."""
 
     def __init__(self, trainer: Trainer) -> None:
-        guarded = is_guarded(trainer)
+        self._guarded = is_guarded(trainer)
         frozen = [p for p in trainer.lightning_module.parameters() if not p.requires_grad and p.dtype in HALF_DTYPES]
-        self._frozen = set() if guarded else set(frozen)
+        self._frozen = set() if self._guarded else set(frozen)
         # Counted from the first step on, because a checkpoint is written into the weights before that.
         self._writes: dict[Tensor, int | None] = dict.fromkeys(frozen)
 
-    def check(self, trainer: Trainer) -> None:
+    def at_start(self, trainer: Trainer) -> None:
+        if self._guarded:
+            return
+        messages = (check_masters(trainer, optimizer)[0] for optimizer in trainer.optimizers)
+        if message := next(filter(None, messages), None):
+            rank_zero_warn(f"{message}\nAdd the MasterWeightGuard callback to stop such a run, or to accept it.")
+
+    def before_batch(self, trainer: Trainer) -> None:
         self._check_writes(trainer)
-        thawed = {parameter for parameter in self._frozen if parameter.requires_grad}
-        for optimizer in trainer.optimizers if thawed else ():
-            if taken := thawed.intersection(parameters_of(optimizer)):
-                self._frozen -= taken
-                exposures = [e for e in find_exposures(optimizer) if e.parameter in taken and e.severity == "error"]
-                if exposures:
-                    names = parameter_names(trainer.lightning_module)
-                    message = describe_exposures(optimizer, exposures, names, trainer.precision_plugin)
-                    raise SetupError(f'{message}\nTo accept it, add MasterWeightGuard(action="warn").')
+        if thawed := {parameter for parameter in self._frozen if parameter.requires_grad}:
+            for optimizer in trainer.optimizers:
+                self._check_thawed(trainer, optimizer, thawed.intersection(parameters_of(optimizer)))
+
+    def _check_thawed(self, trainer: Trainer, optimizer: Optimizer, thawed: set[Tensor]) -> None:
+        if not thawed:
+            return
+        self._frozen -= thawed
+        message, is_error = check_masters(trainer, optimizer, counts=lambda found: found.parameter in thawed)
+        if is_error:
+            raise SetupError(f'{message}\nTo accept it, add MasterWeightGuard(action="warn").')
 
     def _check_writes(self, trainer: Trainer) -> None:
         """No optimizer holds a moving average, so nothing else would notice that it stands still."""
@@ -48,3 +56,7 @@ class ThawCheck:
                 "To keep such weights in fp32, freeze them by requires_grad_(False) rather than by a rule, and call "
                 '.float() on them or pass FSDP2Strategy(storage_dtype="float32").'
             )
+
+
+def is_guarded(trainer: Trainer) -> bool:
+    return any(getattr(callback, "guards_master_weights", False) for callback in trainer.callbacks)  # type: ignore[attr-defined]

@@ -1,0 +1,57 @@
+"""All that decides how a model is laid out."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_mixedprec.distributed.mesh import Meshes
+from lightning_mixedprec.parallelize.user_layout import NO_LAYOUT, OwnLayout
+from lightning_mixedprec.planning.fp8 import Fp8Settings
+from lightning_mixedprec.planning.matching import Matcher
+from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.rules import plan_for
+from lightning_mixedprec.planning.settings import MeshShape, Settings
+
+
+@dataclass(frozen=True)
+class ParallelOptions:
+    """Runs with equal options share one layout."""
+
+    precision: str
+    settings: Settings
+    activation_checkpointing: bool | Matcher
+    compile_blocks: dict[str, Any] | None
+    reshard_after_forward: bool | int
+    cpu_offload: bool
+    prefetch: int
+    fp8: Fp8Settings | None
+    mesh_shape: MeshShape
+    meshes: Meshes | None  # None on one device that does not shard
+    device: torch.device
+    own: OwnLayout = NO_LAYOUT
+
+    def completed_by(self, own: OwnLayout) -> "ParallelOptions":
+        """With what the module's own `fully_shard` calls asked for."""
+        return replace(
+            self,
+            own=own,
+            settings=own.settings(self.settings, self.precision),
+            cpu_offload=self.cpu_offload or own.offload,
+            prefetch=self.prefetch or own.prefetch,
+        )
+
+    def plan_for(self, root: nn.Module, decisions: dict[str, bool]) -> Plan:
+        return plan_for(root, self.precision, self.settings, self.mesh_shape, decisions)
+
+    def check(self) -> None:
+        if self.cpu_offload and not self.mesh_shape.sharded and self.device.type != "cpu":
+            raise ValueError("cpu_offload acts on shards. On one device add shard_single_device=True.")
+        ranks, shards = self.reshard_after_forward, self.mesh_shape.shard
+        if isinstance(ranks, bool):
+            return
+        if ranks != shards and self.own.splits:
+            raise ValueError(f"FSDP2 cannot reshard tensor-parallel weights to {ranks} ranks. Use true or false.")
+        if shards > 1 and shards % ranks:
+            raise ValueError(f"reshard_after_forward={ranks} does not divide the {shards} ranks that share the shards.")

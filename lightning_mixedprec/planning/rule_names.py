@@ -1,0 +1,5 @@
+"""The rules of a plan's rows that other code asks for. Their text is printed and saved."""
+
+BY_PRECISION = "precision"
+ARRIVED_FROZEN = "arrived frozen"
+FROZEN_FOR_GOOD = "frozen for good"

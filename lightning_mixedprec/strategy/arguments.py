@@ -1,0 +1,27 @@
+"""Readers for those of `FSDP2Strategy`'s arguments that take more than one form."""
+
+from lightning_mixedprec.compat.launchers import IS_INTERACTIVE
+from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_switch
+from lightning_mixedprec.planning.matching import Matcher
+
+
+def parse_activation_checkpointing(value: object) -> bool | Matcher:
+    switch = parse_switch(value, default=False)
+    if switch is not None:
+        return switch
+    matcher = Matcher.parse(value, "activation_checkpointing")
+    return matcher if matcher.entries else False
+
+
+def parse_reshard_after_forward(value: object) -> bool | int:
+    switch = parse_switch(value, default=True)
+    return parse_count(value, "reshard_after_forward", 2) if switch is None else switch
+
+
+def parse_start_method(value: object) -> str:
+    default = "fork" if IS_INTERACTIVE else "popen"
+    return parse_choice(or_default(value, default), "start_method", ("popen", "spawn", "fork", "forkserver"))
+
+
+def or_default(value: object, default: object) -> object:
+    return default if is_unset(value) else value

@@ -1,0 +1,218 @@
+"""What the strategy does at Lightning's checkpoint hooks. The work itself is in the `checkpoint` package."""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+
+from lightning_mixedprec.checkpoint import loading
+from lightning_mixedprec.checkpoint.format import full
+from lightning_mixedprec.checkpoint.format.record import make_record
+from lightning_mixedprec.checkpoint.format.tree import RECORD
+from lightning_mixedprec.checkpoint.resume.position import Position
+from lightning_mixedprec.checkpoint.saving import Saver
+from lightning_mixedprec.checkpoint.state import frozen, gradients
+from lightning_mixedprec.checkpoint.state.optimizers import load_optimizers
+from lightning_mixedprec.checkpoint.state.weights import check_planned, load_weights
+from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.fsdp.module_methods import holds_shards
+from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.precision.applied_plan import AppliedPlan
+
+
+class CheckpointHooks:
+    def __init__(
+        self, checkpoint_format: str, async_save: bool, trainable_only: bool, timeout: timedelta | None
+    ) -> None:
+        self._format, self._async_save = checkpoint_format, async_save
+        self._trainable_only, self._timeout = trainable_only, timeout
+        self._saver = Saver(checkpoint_format)
+        self._position = Position()
+        self._baseline: dict[str, int] = {}
+        self._window: dict[str, Any] | None = None
+        self._in_training = False
+
+    def check_io(self, checkpoint_io: object) -> None:
+        if _is_users(checkpoint_io) and (self._format != "full" or self._async_save):
+            raise SetupError(
+                f"{type(checkpoint_io).__name__} writes one whole checkpoint from rank 0, in its own time. Use it"
+                ' with checkpoint_format="full" and async_save=False, or leave it out.'
+            )
+
+    def forget_module(self) -> None:
+        self._baseline, self._position = {}, Position()
+
+    def save(
+        self,
+        trainer: Trainer,
+        plan: Plan | None,
+        rank_group: RankGroup,
+        checkpoint: dict[str, Any],
+        path: _PATH,
+        storage_options: Any,
+    ) -> None:
+        checkpoint_io = trainer.strategy.checkpoint_io
+        if storage_options is not None and not _is_users(checkpoint_io):
+            raise SetupError("storage_options is only for a CheckpointIO plugin. Configure fsspec itself instead.")
+        checkpoint = with_whole_hyperparameters(checkpoint, trainer.lightning_module)
+        checkpoint = self._with_record(trainer, plan, rank_group, checkpoint)
+        if _is_users(checkpoint_io):
+            whole = full.Snapshot.take(checkpoint, rank_group, None).checkpoint
+            rank_group.on_first(
+                f"Saving {path} failed",
+                lambda: checkpoint_io.save_checkpoint(whole, path, storage_options=storage_options),
+            )
+        elif self._may_save_in_background(trainer):
+            self._saver.start_save(checkpoint, path, rank_group, self._timeout)
+        else:
+            self._saver.save(checkpoint, path, rank_group)
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def remove(self, checkpoint_io: CheckpointIO, rank_group: RankGroup, path: _PATH) -> None:
+        if not _is_users(checkpoint_io):
+            self._saver.remove(path, rank_group)
+        elif rank_group.rank == 0:
+            checkpoint_io.remove_checkpoint(path)
+
+    def load(
+        self,
+        trainer: Trainer,
+        rank_group: RankGroup,
+        path: _PATH,
+        weights_only: bool | None,
+        prepared: Callable[[], nn.Module],
+    ) -> dict[str, Any]:
+        """`prepared` lays the model out, for a checkpoint that is read into its shards."""
+        self._saver.wait()
+        checkpoint_io, fitting = trainer.strategy.checkpoint_io, trainer.state.fn == TrainerFn.FITTING
+        if _is_users(checkpoint_io):
+            checkpoint = rank_group.on_each(
+                f"Reading {path} failed", lambda: checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+            )
+        else:
+            # Where no layout is needed the model is prepared later, so that on_load_checkpoint may still reshape it.
+            prepare = prepared if rank_group.size > 1 else None
+            checkpoint = loading.load(path, rank_group, weights_only, prepare, fitting or _has_load_hooks(trainer))
+        if fitting and (positions := checkpoint.get(RECORD, {}).get("ranks")):
+            self._position.expect(checkpoint, positions, rank_group)
+        return checkpoint
+
+    def load_weights(
+        self, trainer: Trainer, applied: AppliedPlan, rank_group: RankGroup, checkpoint: Mapping[str, Any], strict: bool
+    ) -> None:
+        module, plan = trainer.lightning_module, applied.current()
+        if plan.mesh.sharded:
+            check_planned(module, plan)
+        self._note_baseline(module, rank_group)
+        lines = load_weights(
+            module,
+            checkpoint["state_dict"],
+            checkpoint.get(RECORD, {}),
+            plan=plan,
+            master_seeds=applied.seeds,
+            rank_group=rank_group,
+            strict=strict,
+            training=trainer.state.fn == TrainerFn.FITTING,
+        )
+        if "current_model_state" in checkpoint and checkpoint.get("optimizer_states"):
+            applied.seeds.clear()  # those were WeightAveraging's averages, not the masters
+        for line in lines:
+            rank_zero_info(line)
+
+    def load_optimizers(self, trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
+        for line in load_optimizers(trainer.lightning_module, trainer.optimizers, checkpoint):
+            rank_zero_info(line)
+        self._window = checkpoint.get(RECORD, {}).get("window")
+
+    def on_train_loader(self, loader: object, device: torch.device) -> None:
+        self._position.saw_loader(loader, device)
+
+    def on_train_start(self, trainer: Trainer, rank_group: RankGroup) -> None:
+        self._note_baseline(trainer.lightning_module, rank_group)
+        self._position.start(trainer)
+        saved, self._window = self._window, None
+        if saved and (sums := gradients.sums_for(trainer.lightning_module, saved, rank_group)):
+            trainer.precision_plugin.resume_gradients(saved["scale"], sums)  # type: ignore[attr-defined]
+        self._in_training = True
+
+    def on_train_end(self) -> None:
+        self._in_training = False
+        self._saver.wait()
+
+    def teardown(self) -> None:
+        self._in_training, self._window = False, None
+        self._position.stop()
+        try:
+            self._saver.close()
+        except RuntimeError as error:
+            # Training has waited for its saves unless it failed, and that failure must stay the one that is raised.
+            rank_zero_warn(str(error))
+
+    def _may_save_in_background(self, trainer: Trainer) -> bool:
+        if not self._async_save or not self._in_training or trainer.interrupted:
+            return False
+        batches = trainer.fit_loop.epoch_loop.batch_idx + 1
+        epoch_is_over = trainer.is_last_batch or batches >= trainer.num_training_batches
+        unique = ("{step", "{epoch") if epoch_is_over else ("{step",)
+        # ModelCheckpoint numbers a repeated name by looking at the folder, where an unfinished save does not show.
+        return all(
+            saver.save_top_k in (0, 1) or not saver.filename or any(field in saver.filename for field in unique)
+            for saver in trainer.checkpoint_callbacks
+            if isinstance(saver, ModelCheckpoint)
+        )
+
+    def _note_baseline(self, module: nn.Module, rank_group: RankGroup) -> None:
+        if self._trainable_only and not self._baseline:
+            self._baseline = frozen.baseline(module, rank_group)
+
+    def _with_record(
+        self, trainer: Trainer, plan: Plan | None, rank_group: RankGroup, checkpoint: dict[str, Any]
+    ) -> dict[str, Any]:
+        module = trainer.lightning_module
+        optimizers = trainer.optimizers if "optimizer_states" in checkpoint else []
+        record = make_record(module, plan, optimizers, rank_group.size)
+        checkpoint = {**checkpoint, RECORD: record}
+        if optimizers:
+            record["ranks"] = rank_group.gather(self._position.capture(trainer, checkpoint))
+            if trainer.accumulate_grad_batches > 1 or not module.automatic_optimization:
+                scale, sums = trainer.precision_plugin.pending_gradients()  # type: ignore[attr-defined]
+                if any(rank_group.all_gather(bool(sums))):
+                    record["window"] = gradients.describe(module, scale, sums, rank_group)
+        if self._trainable_only:
+            self._note_baseline(module, rank_group)
+            record["omitted"] = frozen.omissions(module, self._baseline, plan, rank_group)
+            checkpoint["state_dict"] = frozen.without(checkpoint["state_dict"], record["omitted"])
+        return checkpoint
+
+
+def _is_users(checkpoint_io: object) -> bool:
+    return type(checkpoint_io) is not TorchCheckpointIO
+
+
+def _has_load_hooks(trainer: Trainer) -> bool:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return is_overridden("on_load_checkpoint", trainer.lightning_module) or any(
+        is_overridden("on_load_checkpoint", callback, Callback) for callback in callbacks
+    )
+
+
+def with_whole_hyperparameters(checkpoint: dict[str, Any], module: LightningModule) -> dict[str, Any]:
+    """`save_hyperparameters` keeps modules that were arguments. Save its copies from before they were sharded."""
+    saved = checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY)
+    if not isinstance(saved, dict) or not (names := [name for name, value in saved.items() if holds_shards(value)]):
+        return checkpoint
+    initial = module.hparams_initial
+    return {**checkpoint, module.CHECKPOINT_HYPER_PARAMS_KEY: {**saved, **{name: initial[name] for name in names}}}

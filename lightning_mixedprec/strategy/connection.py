@@ -1,0 +1,104 @@
+"""A run's process groups, from connecting the ranks to ending them together."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.plugins import ClusterEnvironment
+
+from lightning_mixedprec.compat.launchers import init_process_group
+from lightning_mixedprec.compat.process_groups import naming_gloo_interface
+from lightning_mixedprec.distributed.collective_check import RollCall
+from lightning_mixedprec.distributed.mesh import MeshRequest, make_meshes, side_group
+from lightning_mixedprec.distributed.watchdog import Watchdog
+from lightning_mixedprec.errors import SetupError, as_setup_error
+
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+def default_backend(device: torch.device, cpu_offload: bool) -> str:
+    if device.type != "cuda":
+        return "gloo"
+    # Offloaded shards are CPU tensors, and a reduction over one, such as `weight.norm()`, is a collective.
+    return "cuda:nccl,cpu:gloo" if cpu_offload else "nccl"
+
+
+class Connection:
+    """Made for each run that shards. It outlives the run, for saves and direct calls, but its watchdog does not."""
+
+    def __init__(
+        self,
+        environment: ClusterEnvironment,
+        device: torch.device,
+        backend: str,
+        timeout: timedelta | None,
+        request: MeshRequest,
+    ) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise SetupError(f"FSDP2Strategy shards on CUDA devices and CPUs, not on {device.type}. Use devices=1.")
+        if "PL_GLOBAL_SEED" in os.environ:
+            reset_seed()
+        self._device, self._timeout = device, timeout or _DEFAULT_TIMEOUT
+        # A mesh makes its groups with the backend's own time-out, which for NCCL is a third of ours.
+        self._sets_timeouts = timeout is not None or "nccl" in backend
+        device_id = device if backend == "nccl" else None
+        with naming_gloo_interface():
+            init_process_group(environment, backend, timeout=self._timeout, device_id=device_id)
+        if dist.get_world_size() != environment.world_size():
+            raise SetupError(
+                f"The process group has {dist.get_world_size()} ranks, but devices times num_nodes is "
+                f"{environment.world_size()}. Make them agree."
+            )
+        with as_setup_error():
+            self.meshes, self.host_group = make_meshes(request, device.type), side_group(self._timeout)
+        self._groups: list[Any] = []
+        self.adopt_new_groups()
+        self.roll_call = RollCall.of(self.host_group, device)
+        self.watchdog: Watchdog | None = self.roll_call.begin_run(self._groups, device)
+
+    def adopt_new_groups(self) -> None:
+        """Give the meshes' groups our time-out, and show them to the watchdog. Sharding may have added some."""
+        self._groups[:] = [dist.group.WORLD, self.host_group, *self.meshes.groups]
+        for group in self._groups:
+            backend = dist.get_backend(group)
+            if self._sets_timeouts and ("gloo" in backend or "nccl" in backend):  # others cannot change theirs
+                group.set_timeout(self._timeout)
+
+    @contextmanager
+    def collective(self, activity: str | None, poll: bool) -> Iterator[None]:
+        """One among only some ranks has no `activity`. See Note [Polls]."""
+        with self.roll_call.naming_lost_contact():
+            if activity is not None and poll:
+                self.roll_call.poll(activity)
+            elif activity is not None:
+                self.roll_call.announce(activity)
+            try:
+                yield
+            finally:
+                self.roll_call.check()  # an aborted collective returns garbage
+
+    def fail(self, exception: BaseException) -> bool:
+        """End the run on every rank. Returns whether they have all heard."""
+        try:
+            if self.watchdog is not None and isinstance(exception, Exception):
+                return self.watchdog.fail(exception)
+            if self.watchdog is not None:
+                self.watchdog.leave()
+            return True
+        finally:
+            self.stop_watching()
+
+    def finish(self) -> None:
+        if self.watchdog is not None and dist.is_initialized():
+            self.roll_call.finish_run()  # if it raises, Lightning calls `on_exception`
+        self.stop_watching()
+
+    def stop_watching(self) -> None:
+        watchdog, self.watchdog = self.watchdog, None
+        if watchdog is not None:
+            self.roll_call.forget_run(watchdog)

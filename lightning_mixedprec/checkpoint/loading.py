@@ -11,14 +11,14 @@ from lightning_mixedprec.checkpoint.errors import CheckpointNotFoundError, check
 from lightning_mixedprec.checkpoint.format import full, sharded, tree
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.checkpoint.storage import atomic
-from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.core.names import canonical
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
 
-def find(path: str | os.PathLike[str]) -> Place:
+def find(path: str | os.PathLike[str]) -> StoragePath:
     """The checkpoint at `path`, or the one that a crash left beside it (Note [Atomic save])."""
-    place = Place.of(path)
+    place = StoragePath.of(path)
     place.fs.invalidate_cache()
     for candidate in (place, atomic.displaced(place)):
         if candidate.is_file() or candidate.is_folder():
@@ -62,7 +62,7 @@ def consolidate(
 
     Call this in one process, which needs memory for the whole checkpoint.
     """
-    target = Place.of(out)
+    target = StoragePath.of(out)
     full.Snapshot(load(checkpoint, checkpoint_ranks(), weights_only)).write(target, checkpoint_ranks())
     return str(target)
 

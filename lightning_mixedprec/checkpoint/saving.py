@@ -12,7 +12,7 @@ from lightning_mixedprec.checkpoint.errors import checkpoint_ranks
 from lightning_mixedprec.checkpoint.format import full, sharded
 from lightning_mixedprec.checkpoint.storage import atomic, links
 from lightning_mixedprec.checkpoint.storage.memory import Staging
-from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.compat.process_groups import new_host_group
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
@@ -26,7 +26,7 @@ class Saver:
 
     def __init__(self, checkpoint_format: str) -> None:
         self.format = checkpoint_format
-        self._latest: Place | None = None
+        self._latest: StoragePath | None = None
         self._worker: ThreadPoolExecutor | None = None
         self._rank_group = checkpoint_ranks()
         self._jobs: list[Future[None]] = []
@@ -73,7 +73,7 @@ class Saver:
 
     def remove(self, path: str | os.PathLike[str], rank_group: RankGroup) -> None:
         """Delete a checkpoint once the saves before it have succeeded. This is not a collective."""
-        doomed, latest = Place.of(path), self._latest
+        doomed, latest = StoragePath.of(path), self._latest
 
         def remove() -> None:
             if latest is not None and latest != doomed and latest.parent == doomed.parent:
@@ -113,14 +113,14 @@ class Saver:
         self._jobs.append(self._worker.submit(job))
 
 
-def _agreed(path: str | os.PathLike[str], rank_group: RankGroup) -> Place:
+def _agreed(path: str | os.PathLike[str], rank_group: RankGroup) -> StoragePath:
     """Rank 0's path. A name made from an unsynchronised metric differs between ranks."""
 
     def absolute() -> str:
-        place = Place.of(path)
+        place = StoragePath.of(path)
         if place.is_local:
             # At once, because ModelCheckpoint may put a link there before a background save has begun.
             os.makedirs(place.parent.path, exist_ok=True)
         return place.path if place.is_local else os.fspath(path)
 
-    return Place.of(rank_group.on_first(f"Cannot save to {path}", absolute))
+    return StoragePath.of(rank_group.on_first(f"Cannot save to {path}", absolute))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_mixedprec.checkpoint.exporting.reader import Source, opened
+from lightning_mixedprec.checkpoint.exporting.reader import CheckpointReader, opened
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.planning.plan import format_bytes
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(json.dumps(facts, indent=2) if arguments.json else _text(facts, arguments.tensors))
 
 
-def _facts(source: Source, verified: bool) -> dict[str, Any]:
+def _facts(source: CheckpointReader, verified: bool) -> dict[str, Any]:
     summary = source.summary
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
     seen: set[Stored] = set()

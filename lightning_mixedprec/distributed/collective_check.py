@@ -4,7 +4,7 @@ Note [Polls]
     A collective says nothing of what it is for, so ranks that start different ones swap halves of different layers,
     or hang. In a poll the ranks compare their logbooks first, and all raise if they differ. That costs a host round
     trip. Gloo always pays it, because it aborts the process when sizes differ. NCCL pays it in a run's first steps,
-    in evaluation, for checkpoints and between runs. Otherwise an announcement is only an entry in the logbook: the
+    in evaluation, for checkpoints and between runs. Otherwise an announcement is only an entry in the log: the
     signature in the step's all-reduce finds ranks that got through, and the watchdog those that are stuck.
 """
 
@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from lightning_mixedprec.compat.process_groups import outside_dispatch_modes
 from lightning_mixedprec.distributed.abort import is_lost_contact
-from lightning_mixedprec.distributed.collective_log import DIVERGED_ADVICE, Logbook, OutOfStepError, divergence
+from lightning_mixedprec.distributed.collective_log import DIVERGED_ADVICE, CollectiveLog, OutOfStepError, divergence
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.distributed.watchdog import Watchdog
 
@@ -27,35 +27,35 @@ from lightning_mixedprec.distributed.watchdog import Watchdog
 _LARGEST_HOST_POLL = 32
 _POLLED_UPDATES = 2
 _POLLED_BACKENDS = ("gloo",)
-_ROLL_CALLS: "WeakKeyDictionary[Any, RollCall]" = WeakKeyDictionary()
+_CHECKS: "WeakKeyDictionary[Any, CollectiveCheck]" = WeakKeyDictionary()
 
 
-class RollCall:
+class CollectiveCheck:
     """One for all the models and runs of a process, as they share its groups."""
 
-    def __init__(self, side_group: dist.ProcessGroup, device: torch.device) -> None:
-        self._side, self._device = side_group, device
-        self._hosts = RankGroup(side_group)
-        self._rank, self._size, self._backend = dist.get_rank(), side_group.size(), dist.get_backend()
+    def __init__(self, host_group: dist.ProcessGroup, device: torch.device) -> None:
+        self._side, self._device = host_group, device
+        self._hosts = RankGroup(host_group)
+        self._rank, self._size, self._backend = dist.get_rank(), host_group.size(), dist.get_backend()
         # Torch's fake backend plays one rank of many.
         self._alone = self._size == 1 or self._backend == "fake"
         self._runs: list[Watchdog] = []  # a callback may start a run within a run
-        self._between_runs = Logbook(self._rank)
+        self._between_runs = CollectiveLog(self._rank)
         self._polled_updates_left = 0
 
     @classmethod
-    def of(cls, side_group: dist.ProcessGroup, device: torch.device) -> "RollCall":
-        if dist.group.WORLD not in _ROLL_CALLS:
-            _ROLL_CALLS[dist.group.WORLD] = cls(side_group, device)
-        return _ROLL_CALLS[dist.group.WORLD]
+    def of(cls, host_group: dist.ProcessGroup, device: torch.device) -> "CollectiveCheck":
+        if dist.group.WORLD not in _CHECKS:
+            _CHECKS[dist.group.WORLD] = cls(host_group, device)
+        return _CHECKS[dist.group.WORLD]
 
     @property
     def is_watched(self) -> bool:
         return bool(self._runs)
 
     @property
-    def logbook(self) -> Logbook:
-        return self._runs[-1].logbook if self._runs else self._between_runs
+    def log(self) -> CollectiveLog:
+        return self._runs[-1].log if self._runs else self._between_runs
 
     def begin_run(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> Watchdog | None:
         if self._alone:
@@ -78,7 +78,7 @@ class RollCall:
 
     def note_update(self) -> None:
         self._polled_updates_left -= 1
-        self.logbook.note_update()
+        self.log.note_update()
 
     def check(self) -> None:
         """Raise if the watchdog has broken off the collectives."""
@@ -91,20 +91,20 @@ class RollCall:
             self.poll(activity)
         else:
             self.check()
-            self.logbook.note(activity)
+            self.log.note(activity)
 
     def poll(self, activity: str, word: int = 0, patience: timedelta | None = None) -> list[int]:
         """Raise on every rank unless all have come for `activity` by the same path. Returns each rank's `word`."""
         self.check()
-        earlier = self.logbook.last.digest
-        self.logbook.note(activity)
+        earlier = self.log.last.digest
+        self.log.note(activity)
         if self._alone:
             return [word] * self._size
         on_host = self._size <= _LARGEST_HOST_POLL or "nccl" not in self._backend
         group, device = (self._side, torch.device("cpu")) if on_host else (dist.group.WORLD, self._device)
         # Polls are no part of the model's work, which a mode may count, trace or replay.
         with self.naming_lost_contact(), outside_dispatch_modes():
-            mine = torch.tensor([self.logbook.last.digest, word], device=device)
+            mine = torch.tensor([self.log.last.digest, word], device=device)
             everyone = mine.new_zeros(self._size, 2)
             work = dist.all_gather(list(everyone), mine, group, async_op=True)
             work.wait() if patience is None else work.wait(patience)
@@ -124,17 +124,17 @@ class RollCall:
 
     def _find_difference(self, earlier: int) -> str:
         """All ranks call this together. Afterwards they are in step again, and may for instance save."""
-        logbook = self.logbook
-        places = self._hosts.all_gather((logbook.last.number, earlier, logbook.last.activity))
+        log = self.log
+        places = self._hosts.all_gather((log.last.number, earlier, log.last.activity))
         numbers, earliers, activities = zip(*places, strict=True)
         if len(set(earliers)) == 1:
             message = divergence(enumerate(activities))
         else:
             shortest = numbers.index(min(numbers))
-            page = self._hosts.broadcast(logbook.page(with_gap=False), shortest)
-            found = self._hosts.all_gather(logbook.difference(page))
+            page = self._hosts.broadcast(log.page(with_gap=False), shortest)
+            found = self._hosts.all_gather(log.difference(page))
             message = next(filter(None, found), divergence(enumerate(activities)))
-        logbook.start_afresh(max(numbers) + 1)
+        log.start_afresh(max(numbers) + 1)
         return message
 
     @contextmanager
@@ -151,5 +151,5 @@ class RollCall:
                 "run the same blocks, and make the same calls of save_checkpoint and of collectives."
             )
             raise OutOfStepError(
-                f"Rank {self._rank} lost contact with the others at or after {self.logbook.last.activity}. {cause}"
+                f"Rank {self._rank} lost contact with the others at or after {self.log.last.activity}. {cause}"
             ) from error

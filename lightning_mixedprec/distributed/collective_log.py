@@ -46,7 +46,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Page:
-    """The end of a rank's logbook. It stays true however far that rank goes on."""
+    """The end of a rank's log. It stays true however far that rank goes on."""
 
     rank: int
     number: int  # of the last entry
@@ -62,7 +62,7 @@ class Page:
         return cls(**json.loads(zlib.decompress(data)))
 
 
-class Logbook:
+class CollectiveLog:
     """`count` is the backend's count of collectives. Through it, those that nobody notes show as gaps."""
 
     def __init__(self, rank: int, count: Callable[[], int] = int, exact_gaps: bool = False) -> None:

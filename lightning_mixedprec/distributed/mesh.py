@@ -147,7 +147,7 @@ def spans(mesh: DeviceMesh, role: str) -> bool:
     return any(name in ROLES[role] for name in mesh.mesh_dim_names or ())
 
 
-def side_group(timeout: timedelta) -> dist.ProcessGroup:
+def host_group(timeout: timedelta) -> dist.ProcessGroup:
     """A group over all ranks' hosts, for agreements that need not wait for the device."""
     made = _made()
     if "side" not in made:

@@ -3,7 +3,7 @@
 Note [Stalls]
     NCCL's calls return before they run, so a host whose device is stuck goes on, and then blocks at any line: a read,
     an allocation, a full launch queue. The watchdog therefore asks neither where the host is nor CUDA, whose calls
-    may block too. A rank has stalled when its logbook has stopped growing. Only then does it use the store: it
+    may block too. A rank has stalled when its log has stopped growing. Only then does it use the store: it
     publishes one page and reads those of its two neighbours, so a rank's work does not grow with their number.
     The first to find a difference, or to give up after an error of its own, posts the verdict that all ranks act on.
 """
@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from lightning_mixedprec.compat.process_groups import collective_counter, default_store, forget_groups
 from lightning_mixedprec.distributed.abort import abort_nccl, drains, hang_up, is_lost_contact
-from lightning_mixedprec.distributed.collective_log import Logbook, OutOfStepError, Page
+from lightning_mixedprec.distributed.collective_log import CollectiveLog, OutOfStepError, Page
 
 # All in seconds.
 _STALL = 3.0
@@ -43,7 +43,7 @@ class Watchdog:
         backend = dist.get_backend()
         self._on_nccl = "nccl" in backend and device.type == "cuda"
         count = collective_counter(device) if self._on_nccl or backend == "gloo" else int
-        self.logbook = Logbook(self._rank, count, exact_gaps=self._on_nccl)
+        self.log = CollectiveLog(self._rank, count, exact_gaps=self._on_nccl)
         self._store = dist.PrefixStore(f"lightning_mixedprec/run{next(_RUNS)}", default_store())
         self._published: Page | None = None
         self._watched, self._stopped = threading.get_ident(), threading.Event()
@@ -63,7 +63,7 @@ class Watchdog:
     def leave(self) -> None:
         """This rank is exiting without an error. Ranks that go on would wait for it."""
         self.stop()
-        self.logbook.note("leaving the run")
+        self.log.note("leaving the run")
         with suppress(RuntimeError):
             self._publish()
 
@@ -91,7 +91,7 @@ class Watchdog:
 
     def _all_settle(self) -> bool:
         """Whether every rank has failed with no collective left unmatched, so that the groups can be used again."""
-        number = str(self.logbook.last.number)
+        number = str(self.log.last.number)
         level = self._store.compare_set("number", "", number).decode() == number
         return level and drains(self._device, _GRACE) and self._all_reach("settled", _GRACE, unless="verdict")
 
@@ -109,11 +109,11 @@ class Watchdog:
         return False
 
     def _watch(self) -> None:
-        seen, since, tick = self.logbook.last, time.monotonic(), _TICK
+        seen, since, tick = self.log.last, time.monotonic(), _TICK
         with suppress(RuntimeError):  # with the store gone there is nothing to learn
             while not self._stopped.wait(tick):
-                if seen is not self.logbook.last:
-                    seen, since, tick = self.logbook.last, time.monotonic(), _TICK
+                if seen is not self.log.last:
+                    seen, since, tick = self.log.last, time.monotonic(), _TICK
                 elif (stalled := time.monotonic() - since) >= _STALL:
                     tick = min(max(stalled / 8, _TICK), _LONGEST_TICK)
                     if verdict := self._read("verdict") or self._compare():
@@ -125,13 +125,13 @@ class Watchdog:
         self._publish()
         for rank in {(self._rank - 1) % self._size, (self._rank + 1) % self._size}:
             key = f"page{rank}"
-            if self._store.check([key]) and (found := self.logbook.difference(Page.decode(self._store.get(key)))):
+            if self._store.check([key]) and (found := self.log.difference(Page.decode(self._store.get(key)))):
                 return self._store.compare_set("verdict", "", found).decode()
         return None
 
     def _publish(self) -> None:
         # Gloo counts sends and receives too, in which ranks may differ. But its collectives block, and so can be seen.
-        page = self.logbook.page(with_gap=self._on_nccl or _is_in_collective(self._watched))
+        page = self.log.page(with_gap=self._on_nccl or _is_in_collective(self._watched))
         if page != self._published:
             self._store.set(f"page{self._rank}", page.encode())  # type: ignore[arg-type]
             self._published = page

@@ -8,14 +8,14 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_mixedprec.compat.modules import is_view, map_tensors, never_compiled
 from lightning_mixedprec.core.overrides import Forward, override_forward
-from lightning_mixedprec.fsdp.runtime import Session
+from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.fsdp.sharded_model import Block
 from lightning_mixedprec.planning.callable_modules import callable_modules
 from lightning_mixedprec.planning.plan import Plan
 
 
-def install_session_gates(root: nn.Module, plan: Plan, session: Session) -> list[RemovableHandle]:
-    gates = {path: _BlockGate(block, session, plan, path) for path, block in session.model.blocks.items()}
+def install_forward_hooks(root: nn.Module, plan: Plan, runtime: Runtime) -> list[RemovableHandle]:
+    gates = {path: _BlockGate(block, runtime, plan, path) for path, block in runtime.model.blocks.items()}
     handles = []
     for gate in gates.values():
         handles.append(gate.block.module.register_forward_pre_hook(gate.before, prepend=True, with_kwargs=True))
@@ -26,20 +26,20 @@ def install_session_gates(root: nn.Module, plan: Plan, session: Session) -> list
         if module in owners:
             override_forward(module, _inner_gate, owners[module])
         else:
-            override_forward(module, _outer_gate, session)
+            override_forward(module, _outer_gate, runtime)
     return handles
 
 
-def _outer_gate(forward: Forward, session: Session, /, *args: Any, **kwargs: Any) -> Any:
-    if session.depth:
+def _outer_gate(forward: Forward, runtime: Runtime, /, *args: Any, **kwargs: Any) -> Any:
+    if runtime.depth:
         return forward(*args, **kwargs)
-    session.enter()
+    runtime.enter()
     try:
         output = forward(*args, **kwargs)
     except BaseException as error:
-        session.leave(error)
+        runtime.leave(error)
         raise
-    session.leave()
+    runtime.leave()
     return output
 
 
@@ -57,8 +57,8 @@ def _inner_gate(forward: Forward, gate: "_BlockGate", /, *args: Any, **kwargs: A
 
 
 class _BlockGate:
-    def __init__(self, block: Block, session: Session, plan: Plan, path: str) -> None:
-        self.block, self._session = block, session
+    def __init__(self, block: Block, runtime: Runtime, plan: Plan, path: str) -> None:
+        self.block, self._runtime = block, runtime
         ordinary = path not in dict(plan.regions)
         self._input_dtype = plan.compute if plan.policy.cast_forward_inputs and ordinary else None
         self._output_dtype = plan.policy.output_dtype if ordinary else None
@@ -81,7 +81,7 @@ class _BlockGate:
         return self.leave(output)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        self._session.enter()
+        self._runtime.enter()
         self._entered += 1
         return self.block.before_forward(args, kwargs)
 
@@ -93,7 +93,7 @@ class _BlockGate:
             # An in-place operation on a view would drop the hook that gathers the block for its backward pass.
             return self.block.after_forward(map_tensors(_own_memory, output))
         finally:
-            self._session.leave()
+            self._runtime.leave()
 
 
 def _is_activation(value: Any) -> bool:

@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.patch import Patch, do_nothing
 from lightning_mixedprec.core.dtensors import laid_out_as, whole
-from lightning_mixedprec.fsdp.runtime import Session
+from lightning_mixedprec.fsdp.runtime import Runtime
 
 
-def patch_module_methods(root: nn.Module, session: Session) -> ExitStack:
+def patch_module_methods(root: nn.Module, runtime: Runtime) -> ExitStack:
     """Returns what undoes it."""
     patches = ExitStack()
     for module in root.modules():
@@ -26,8 +26,8 @@ def patch_module_methods(root: nn.Module, session: Session) -> ExitStack:
             # On CUDA it would move the working copies out of the memory that the next gather fills.
             patches.enter_context(Patch(module, "flatten_parameters", do_nothing))
         if hasattr(type(module), "save_pretrained"):
-            patches.enter_context(Patch(module, "save_pretrained", partial(_save_pretrained, module, session)))
-    vars(session)["__deepcopy__"] = vars(session)["__reduce_ex__"] = refuse_copy
+            patches.enter_context(Patch(module, "save_pretrained", partial(_save_pretrained, module, runtime)))
+    vars(runtime)["__deepcopy__"] = vars(runtime)["__reduce_ex__"] = refuse_copy
     return patches
 
 
@@ -51,9 +51,9 @@ def _accept_whole_tensors(module: nn.Module, state_dict: dict[str, Any], prefix:
             state_dict[prefix + name] = laid_out_as(parameter, value)
 
 
-def _save_pretrained(module: Any, session: Session, /, *args: Any, **kwargs: Any) -> None:
+def _save_pretrained(module: Any, runtime: Runtime, /, *args: Any, **kwargs: Any) -> None:
     """Every rank calls it; rank 0 writes."""
-    session.meet("called save_pretrained on the sharded model")
+    runtime.meet("called save_pretrained on the sharded model")
     save = type(module).save_pretrained
     given = inspect.signature(save).bind(module, *args, **kwargs).arguments
     state = given.get("state_dict") or kwargs.get("state_dict") or module.state_dict(keep_vars=True)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_mixedprec.core.names import some
-from lightning_mixedprec.distributed.collective_check import RollCall
+from lightning_mixedprec.distributed.collective_check import CollectiveCheck
 from lightning_mixedprec.distributed.collective_log import OutOfStepError
 from lightning_mixedprec.fsdp.sharded_model import ShardedModel
 
@@ -22,19 +22,21 @@ from lightning_mixedprec.fsdp.sharded_model import ShardedModel
 _WAITING, _FINISHED = -1, -2
 
 
-class Lockstep:
-    def __init__(self, model: ShardedModel, side_group: dist.ProcessGroup, device: torch.device) -> None:
-        self._model, self.roll_call = model, RollCall.of(side_group, device)
+class RankAgreement:
+    def __init__(self, model: ShardedModel, host_group: dist.ProcessGroup, device: torch.device) -> None:
+        self._model, self.collective_check = model, CollectiveCheck.of(host_group, device)
 
     def insist(self, code: int) -> None:
         """Every rank must start this gather or reduction next."""
-        self.roll_call.announce(self._model.describe(code))
+        self.collective_check.announce(self._model.describe(code))
 
     def insist_outside_steps(self, patience: timedelta, activity: str, code: int | None = None) -> None:
         """`patience` counts between runs, where no watchdog can tell a slow rank from one that will never come."""
         doing = "gathering a weight" if code is None else self._model.describe(code)
         try:
-            self.roll_call.poll(f"{doing} outside a step", patience=None if self.roll_call.is_watched else patience)
+            self.collective_check.poll(
+                f"{doing} outside a step", patience=None if self.collective_check.is_watched else patience
+            )
         except RuntimeError as error:
             late = f"They did not come within {patience.total_seconds():g} s. If they are only slow, set "
             cause = str(error) if isinstance(error, OutOfStepError) else f"{late}FSDP2Strategy(timeout=...)."
@@ -45,11 +47,11 @@ class Lockstep:
             ) from error.__cause__
 
     def counts_may_differ(self, batches: float) -> bool:
-        counts = self.roll_call.poll("starting an epoch", 0 if math.isinf(batches) else int(batches))
+        counts = self.collective_check.poll("starting an epoch", 0 if math.isinf(batches) else int(batches))
         return len(set(counts)) > 1 or math.isinf(batches)
 
     def insist_on_batch(self, is_last: bool) -> None:
-        words = self.roll_call.poll("starting a training batch", is_last)
+        words = self.collective_check.poll("starting a training batch", is_last)
         if len(set(words)) > 1:
             last, more = (some([str(rank) for rank, word in enumerate(words) if word == said]) for said in (1, 0))
             raise RuntimeError(
@@ -60,13 +62,13 @@ class Lockstep:
 
     def take_turn(self, code: int) -> None:
         """Serve other ranks until it is the turn of this rank's gather."""
-        while (chosen := self._choose(self.roll_call.poll("evaluating", code))) != code:
+        while (chosen := self._choose(self.collective_check.poll("evaluating", code))) != code:
             self._model.serve(chosen)
 
     def serve_others(self, finished: bool) -> None:
         """Serve other ranks until none needs a gather or, if this one has `finished`, until all have."""
         while True:
-            words = self.roll_call.poll("evaluating", _FINISHED if finished else _WAITING)
+            words = self.collective_check.poll("evaluating", _FINISHED if finished else _WAITING)
             if max(words) >= 0:
                 self._model.serve(self._choose(words))
             elif not finished or set(words) == {_FINISHED}:
@@ -78,7 +80,7 @@ class Lockstep:
         return min(word for word in words if word >= 0)
 
 
-def meet_without_model(side_group: Any, device: torch.device, patience: timedelta) -> Callable[[str], None]:
-    """As `Session.meet`, but it keeps no model alive."""
-    lockstep = Lockstep(None, side_group, device)  # type: ignore[arg-type]
-    return partial(lockstep.insist_outside_steps, patience)
+def meet_without_model(host_group: Any, device: torch.device, patience: timedelta) -> Callable[[str], None]:
+    """As `Runtime.meet`, but it keeps no model alive."""
+    agreement = RankAgreement(None, host_group, device)  # type: ignore[arg-type]
+    return partial(agreement.insist_outside_steps, patience)

@@ -24,7 +24,7 @@ from lightning_mixedprec.distributed.mesh import spans
 from lightning_mixedprec.distributed.stop_flag import StopFlag
 from lightning_mixedprec.fsdp.dtensor_patches import give_whole_semantics
 from lightning_mixedprec.fsdp.error_advice import SHARD_IN_LOSS
-from lightning_mixedprec.fsdp.rank_agreement import Lockstep
+from lightning_mixedprec.fsdp.rank_agreement import RankAgreement
 from lightning_mixedprec.fsdp.sharded_model import ShardedModel, set_synced_generation
 from lightning_mixedprec.planning.plan import Plan
 
@@ -35,15 +35,15 @@ class Phase(Enum):
     GATHERED = auto()
 
 
-class Session:
+class Runtime:
     """Also the plugin's `Peers`."""
 
-    def __init__(self, root: nn.Module, plan: Plan, device: torch.device, side_group: Any) -> None:
+    def __init__(self, root: nn.Module, plan: Plan, device: torch.device, host_group: Any) -> None:
         self.device, self._root, self._dtype = device, root, plan.forward_dtype
         self.model = ShardedModel(root, plan, self._in_step_code)
         give_whole_semantics({p.device_mesh for p in root.parameters() if isinstance(p, DTensor)}, self.meet)
-        self.lockstep = Lockstep(self.model, side_group, device)
-        self.model.on_collective = self.lockstep.insist
+        self.agreement = RankAgreement(self.model, host_group, device)
+        self.model.on_collective = self.agreement.insist
         self.patience = timedelta(seconds=30)
         self.stop, self.early_norm = StopFlag(), self.model.early_norm
         self.reduce = True
@@ -58,7 +58,7 @@ class Session:
 
     @contextmanager
     def step(self, *, training: bool, gather_first: bool) -> Iterator[None]:
-        with self._open(training, self.lockstep.insist, keep_graph=training):
+        with self._open(training, self.agreement.insist, keep_graph=training):
             self._gather() if gather_first else self._watch(True)
             yield
 
@@ -69,7 +69,7 @@ class Session:
             model.rest()
         outer = model.training, model.on_collective
         model.training, model.failed = training, False
-        model.on_collective = self.lockstep.take_turn if self.evaluating else on_collective
+        model.on_collective = self.agreement.take_turn if self.evaluating else on_collective
         self._phase, model.in_session = Phase.OPEN, True
         try:
             yield
@@ -111,7 +111,7 @@ class Session:
 
     def _open_direct_call(self) -> None:
         self._direct_call = stack = ExitStack()
-        insist = partial(self.lockstep.insist_outside_steps, self.patience, "called the sharded model outside a step")
+        insist = partial(self.agreement.insist_outside_steps, self.patience, "called the sharded model outside a step")
         stack.enter_context(self._open(False, insist, keep_graph=torch.is_grad_enabled()))
         stack.enter_context(computing_in(self._dtype, self.device.type))
 
@@ -142,7 +142,7 @@ class Session:
     def meet(self, activity: str) -> None:
         """Raise promptly, rather than hang, unless every rank has come to do the same."""
         self.serve_others()
-        self.lockstep.insist_outside_steps(self.patience, activity)
+        self.agreement.insist_outside_steps(self.patience, activity)
 
     def begin_evaluation(self) -> None:
         self.evaluating, self.model.reduces_foreign_gradients = True, False
@@ -151,14 +151,14 @@ class Session:
     def serve_others(self) -> None:
         """Call this before any other collective during evaluation: other ranks may still need this one's shards."""
         if self.evaluating:
-            self.lockstep.serve_others(finished=False)
+            self.agreement.serve_others(finished=False)
 
     def end_evaluation(self, *, wait: bool = True) -> None:
         if self.evaluating:
             self.evaluating, self.model.reduces_foreign_gradients = False, True
             set_synced_generation(self._root, True)
             if wait:
-                self.lockstep.serve_others(finished=True)
+                self.agreement.serve_others(finished=True)
 
     def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
         if isinstance(loss, DTensor) and (spans(loss.device_mesh, "shard") or not spans(loss.device_mesh, "tensor")):
@@ -173,7 +173,7 @@ class Session:
     def _backward(self) -> Iterator[None]:
         model = self.model
         outer = self._phase, model.training, model.on_collective
-        model.training, model.on_collective = True, self.lockstep.insist
+        model.training, model.on_collective = True, self.agreement.insist
         try:
             self._gather()
             with model.backward(self.reduce):
@@ -191,7 +191,7 @@ class Session:
                 pass
 
     def before_update(self) -> None:
-        self.lockstep.roll_call.note_update()
+        self.agreement.collective_check.note_update()
         self._watch(False)
         if not self.model.at_rest:
             self.model.rest()
@@ -199,12 +199,12 @@ class Session:
             self._phase = Phase.OPEN
 
     def take_signature(self) -> int:
-        roll_call = self.lockstep.roll_call
-        roll_call.announce("ending its backward pass, at the all-reduce before the update")
-        return roll_call.logbook.last.digest
+        collective_check = self.agreement.collective_check
+        collective_check.announce("ending its backward pass, at the all-reduce before the update")
+        return collective_check.log.last.digest
 
     def take_unused(self, parameters: Sequence[Tensor]) -> set[Tensor]:
         return self.model.take_unused(parameters)
 
     def mismatch(self) -> Exception:
-        return self.lockstep.roll_call.mismatch()
+        return self.agreement.collective_check.mismatch()

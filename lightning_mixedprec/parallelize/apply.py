@@ -6,9 +6,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_mixedprec.compat.launchers import report_device
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.distributed.rank_group import RankGroup
-from lightning_mixedprec.fsdp.forward_hooks import install_session_gates
+from lightning_mixedprec.fsdp.forward_hooks import install_forward_hooks
 from lightning_mixedprec.fsdp.module_methods import patch_module_methods
-from lightning_mixedprec.fsdp.runtime import Session
+from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.parallelize.activation_checkpointing import apply_activation_checkpointing, checkpoint_targets
 from lightning_mixedprec.parallelize.buffers import BufferSync, move_buffers, move_other_state
 from lightning_mixedprec.parallelize.compile import apply_compile, share_compiled_code
@@ -78,7 +78,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         apply_compile(root, plan, options.compile_blocks)
     apply_activation_checkpointing(checkpointed, fp8.checkpoint)
 
-    # Place every tensor in its storage dtype, and fill those that have no values yet.
+    # StoragePath every tensor in its storage dtype, and fill those that have no values yet.
     placed = Placed(blank=blank_names(root, rank_group))
     store_buffers(root, plan)
     move_buffers(root, device)
@@ -99,11 +99,11 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     else:
         model.buffers = BufferSync(root)
         model.buffers.at_start()
-        model.session = Session(root, plan, device, rank_group.group)
+        model.runtime = Runtime(root, plan, device, rank_group.group)
         options.own.finish(root)
-        for handle in install_session_gates(root, plan, model.session):
+        for handle in install_forward_hooks(root, plan, model.runtime):
             model.patches.enter_context(handle)
-        model.patches.enter_context(patch_module_methods(root, model.session))
+        model.patches.enter_context(patch_module_methods(root, model.runtime))
     if options.compile_blocks is not None:
         share_compiled_code(root, plan)
     model.attach()

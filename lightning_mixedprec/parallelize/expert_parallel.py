@@ -19,7 +19,7 @@ from lightning_mixedprec.compat.modules import carry_over, never_compiled
 from lightning_mixedprec.core.names import join, modules_by_path, some
 from lightning_mixedprec.core.overrides import override_forward
 from lightning_mixedprec.distributed.mesh import Meshes, spans
-from lightning_mixedprec.parallelize.user_layout import OwnLayout, remember
+from lightning_mixedprec.parallelize.user_layout import UserLayout, remember
 from lightning_mixedprec.planning.freeze import FreezeConfig
 
 _NUMBERED = re.compile(r"(weight|bias)\d+")
@@ -48,7 +48,7 @@ def refuse_numbered_names(root: nn.Module, configs: Iterable[FreezeConfig], mesh
                     )
 
 
-def stack_local_experts(root: nn.Module, layout: OwnLayout, meshes: Meshes | None) -> OwnLayout:
+def stack_local_experts(root: nn.Module, layout: UserLayout, meshes: Meshes | None) -> UserLayout:
     """See Note [Local experts]."""
     if meshes is None or meshes.expert is None:
         return layout
@@ -75,7 +75,7 @@ def stack_local_experts(root: nn.Module, layout: OwnLayout, meshes: Meshes | Non
     return remember(root, replace(layout, splits=splits, local_experts=layout.local_experts.union(slots)))
 
 
-def expert_owners(modules: Mapping[str, nn.Module], layout: OwnLayout) -> dict[str, list[str]]:
+def expert_owners(modules: Mapping[str, nn.Module], layout: UserLayout) -> dict[str, list[str]]:
     """The modules that hold experts, with the weights' own names. Each is a group, over fewer ranks than the rest."""
     owners = defaultdict(list)
     for name, (mesh, _) in layout.splits.items():
@@ -93,7 +93,7 @@ def expert_owners(modules: Mapping[str, nn.Module], layout: OwnLayout) -> dict[s
     return owners
 
 
-def install_expert_averaging(root: nn.Module, layout: OwnLayout, meshes: Meshes | None) -> None:
+def install_expert_averaging(root: nn.Module, layout: UserLayout, meshes: Meshes | None) -> None:
     if meshes is not None and meshes.expert is not None:
         modules = modules_by_path(root)
         for path, leaves in expert_owners(modules, layout).items():

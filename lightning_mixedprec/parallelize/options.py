@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_mixedprec.distributed.mesh import Meshes
-from lightning_mixedprec.parallelize.user_layout import NO_LAYOUT, OwnLayout
+from lightning_mixedprec.parallelize.user_layout import NO_LAYOUT, UserLayout
 from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan
@@ -30,9 +30,9 @@ class ParallelOptions:
     mesh_shape: MeshShape
     meshes: Meshes | None  # None on one device that does not shard
     device: torch.device
-    own: OwnLayout = NO_LAYOUT
+    own: UserLayout = NO_LAYOUT
 
-    def completed_by(self, own: OwnLayout) -> "ParallelOptions":
+    def completed_by(self, own: UserLayout) -> "ParallelOptions":
         """With what the module's own `fully_shard` calls asked for."""
         return replace(
             self,

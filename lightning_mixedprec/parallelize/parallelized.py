@@ -19,7 +19,7 @@ from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.dtensor_patches import give_whole_semantics
 from lightning_mixedprec.fsdp.rank_agreement import meet_without_model
-from lightning_mixedprec.fsdp.runtime import Session
+from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.parallelize.buffers import BufferSync
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.rebind import redirect_attributes
@@ -42,7 +42,7 @@ class Parallelized:
     applied: AppliedPlan
     fp8: Fp8
     replaced: dict[Tensor, Tensor]  # the user's parameter objects, each with the one that took its place
-    session: Session | None = None  # where it is sharded
+    runtime: Runtime | None = None  # where it is sharded
     buffers: BufferSync | None = None  # likewise
     direct_calls: DirectCalls | None = None  # where it is not
     patches: ExitStack = field(default_factory=ExitStack)
@@ -59,15 +59,15 @@ class Parallelized:
     def attach(self) -> None:
         """Of all models on a mesh, the one that runs must be the one that meets the other ranks."""
         vars(self.root)[_ATTRIBUTE] = self
-        if self.session is not None:
+        if self.runtime is not None:
             meshes = {p.device_mesh for p in self.applied.names if isinstance(p, DTensor)}
-            later = meet_without_model(self.rank_group.group, self.options.device, self.session.patience)
-            give_whole_semantics(meshes, self.session.meet, later)
+            later = meet_without_model(self.rank_group.group, self.options.device, self.runtime.patience)
+            give_whole_semantics(meshes, self.runtime.meet, later)
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:
         """Surrounds a step method."""
-        if self.session is None:
+        if self.runtime is None:
             with self.not_direct():
                 yield
             return
@@ -75,7 +75,7 @@ class Parallelized:
             self.buffers.before_training_step()
         # With no blocks the user wants to read weights anywhere.
         no_blocks = self.options.settings.blocks is not None and not self.applied.plan.blocks
-        with self.session.step(training=training, gather_first=no_blocks):
+        with self.runtime.step(training=training, gather_first=no_blocks):
             yield
 
     @contextmanager
@@ -138,8 +138,8 @@ class Parallelized:
             carry_over(shard, parameter)
             return parameter
 
-        if self.session is not None:
-            self.session.model.release(gathered)
+        if self.runtime is not None:
+            self.runtime.model.release(gathered)
             redirect_attributes(self.root.modules(), now)
             self.root.cpu()
         return {**{old: now.get(new, new) for old, new in self.replaced.items()}, **now}

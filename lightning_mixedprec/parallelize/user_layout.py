@@ -22,7 +22,7 @@ from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.core.names import canonical, lineage, modules_by_path, parameter_names, some
 from lightning_mixedprec.core.overrides import override_forward
 from lightning_mixedprec.distributed.mesh import Meshes, spans
-from lightning_mixedprec.parallelize.user_sharding import OwnCall, stand_for_root, undo_sharding
+from lightning_mixedprec.parallelize.user_sharding import UserCall, stand_for_root, undo_sharding
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.settings import Part, Settings
@@ -30,23 +30,23 @@ from lightning_mixedprec.planning.settings import Part, Settings
 Split = tuple[DeviceMesh, tuple[Placement, ...]]
 
 # A later run finds our layout on the model, no longer the module's own.
-_READ: "WeakKeyDictionary[nn.Module, OwnLayout]" = WeakKeyDictionary()
+_READ: "WeakKeyDictionary[nn.Module, UserLayout]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class OwnGroup:
+class UserGroup:
     path: str
     names: tuple[str, ...]
     elements: int
-    call: OwnCall  # without its modules and tensors
+    call: UserCall  # without its modules and tensors
     kind: type
 
 
 @dataclass(frozen=True, eq=False)
-class OwnLayout:
+class UserLayout:
     """Empty for a module that leaves all to the strategy."""
 
-    groups: tuple[OwnGroup, ...] = ()
+    groups: tuple[UserGroup, ...] = ()
     splits: dict[str, Split] = field(default_factory=dict)  # each weight's tensor- or expert-parallel layout
     shard_dims: dict[str, int] = field(default_factory=dict)  # where a weight is not sharded by rows
     local_experts: frozenset[str] = frozenset()  # split by us: their modules want plain tensors
@@ -147,10 +147,10 @@ class OwnLayout:
         stand_for_root(root, [(modules[g.path], g.kind) for g in groups if issubclass(g.kind, type(modules[g.path]))])
 
 
-NO_LAYOUT = OwnLayout()
+NO_LAYOUT = UserLayout()
 
 
-def read_layout(root: nn.Module, meshes: Meshes | None, is_ours: bool) -> OwnLayout:
+def read_layout(root: nn.Module, meshes: Meshes | None, is_ours: bool) -> UserLayout:
     """`is_ours` says that an earlier run laid the model out. See Note [Own layouts]."""
     if is_ours:
         return _READ.get(root, NO_LAYOUT)
@@ -167,7 +167,7 @@ def read_layout(root: nn.Module, meshes: Meshes | None, is_ours: bool) -> OwnLay
         for module in call.modules:
             held = [p for p in module.parameters() if p in call.mesh_dims]
             bare, elements = replace(call, modules=(), mesh_dims={}, shard_dims={}), sum(p.numel() for p in held)
-            groups.append(OwnGroup(paths[module], tuple(names[p] for p in held), elements, bare, classes[module]))
+            groups.append(UserGroup(paths[module], tuple(names[p] for p in held), elements, bare, classes[module]))
     added = {parameter: count for call in calls for parameter, count in call.mesh_dims.items()}
     splits = {
         name: _split_of(parameter, name, added.get(parameter, 0), meshes)
@@ -175,19 +175,19 @@ def read_layout(root: nn.Module, meshes: Meshes | None, is_ours: bool) -> OwnLay
         if isinstance(parameter, DTensor) and parameter.device_mesh.ndim > added.get(parameter, 0)
     }
     shard_dims = {names[p]: dim for call in calls for p, dim in call.shard_dims.items() if dim}
-    return remember(root, OwnLayout(tuple(groups), splits, shard_dims))
+    return remember(root, UserLayout(tuple(groups), splits, shard_dims))
 
 
-def has_own_layout(root: nn.Module) -> bool:
+def has_user_layout(root: nn.Module) -> bool:
     return root in _READ
 
 
-def remember(root: nn.Module, layout: OwnLayout) -> OwnLayout:
+def remember(root: nn.Module, layout: UserLayout) -> UserLayout:
     _READ[root] = layout
     return layout
 
 
-def _check_call(call: OwnCall, calls: list[OwnCall], meshes: Meshes) -> None:
+def _check_call(call: UserCall, calls: list[UserCall], meshes: Meshes) -> None:
     if call.divide_factor not in (None, meshes.data.size()):
         raise ValueError(
             f"configure_model sets a gradient divide factor of {call.divide_factor:g}, but FSDP2Strategy averages over "

@@ -13,7 +13,7 @@ from lightning_mixedprec.fsdp.sharded_model import forget_sharding
 
 
 @dataclass(frozen=True)
-class OwnCall:
+class UserCall:
     """What one call of `fully_shard` asked for."""
 
     modules: tuple[nn.Module, ...]
@@ -26,7 +26,7 @@ class OwnCall:
     shard_dims: dict[Tensor, int]
 
 
-def undo_sharding(root: nn.Module) -> tuple[list[OwnCall], dict[nn.Module, type]]:
+def undo_sharding(root: nn.Module) -> tuple[list[UserCall], dict[nn.Module, type]]:
     """Take FSDP2 off the modules, which keep their shards. Also returns the class that each module had."""
     classes: dict[nn.Module, type] = {m: type(m) for m in root.modules() if isinstance(m, FSDPModule)}
     states = dict.fromkeys(module._get_fsdp_state() for module in classes)  # type: ignore[operator]
@@ -42,7 +42,7 @@ def undo_sharding(root: nn.Module) -> tuple[list[OwnCall], dict[nn.Module, type]
     return calls, classes
 
 
-def _undo(state: Any) -> OwnCall:
+def _undo(state: Any) -> UserCall:
     state._pre_forward_hook_handle.remove()
     state._post_forward_hook_handle.remove()
     groups = groups_of(state)
@@ -58,7 +58,7 @@ def _undo(state: Any) -> OwnCall:
     slots = {
         getattr(p._module_info.module, p._module_info.param_name): p for group in groups for p in group.fsdp_params
     }
-    return OwnCall(
+    return UserCall(
         state._modules,
         state._mp_policy,
         None if state._auto_reshard_after_forward or not groups else _reshard_setting(groups[0]),

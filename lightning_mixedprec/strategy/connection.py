@@ -13,8 +13,8 @@ from lightning.pytorch.plugins import ClusterEnvironment
 
 from lightning_mixedprec.compat.launchers import init_process_group
 from lightning_mixedprec.compat.process_groups import naming_gloo_interface
-from lightning_mixedprec.distributed.collective_check import RollCall
-from lightning_mixedprec.distributed.mesh import MeshRequest, make_meshes, side_group
+from lightning_mixedprec.distributed.collective_check import CollectiveCheck
+from lightning_mixedprec.distributed.mesh import MeshRequest, host_group, make_meshes
 from lightning_mixedprec.distributed.watchdog import Watchdog
 from lightning_mixedprec.errors import SetupError, as_setup_error
 
@@ -55,11 +55,11 @@ class Connection:
                 f"{environment.world_size()}. Make them agree."
             )
         with as_setup_error():
-            self.meshes, self.host_group = make_meshes(request, device.type), side_group(self._timeout)
+            self.meshes, self.host_group = make_meshes(request, device.type), host_group(self._timeout)
         self._groups: list[Any] = []
         self.adopt_new_groups()
-        self.roll_call = RollCall.of(self.host_group, device)
-        self.watchdog: Watchdog | None = self.roll_call.begin_run(self._groups, device)
+        self.collective_check = CollectiveCheck.of(self.host_group, device)
+        self.watchdog: Watchdog | None = self.collective_check.begin_run(self._groups, device)
 
     def adopt_new_groups(self) -> None:
         """Give the meshes' groups our time-out, and show them to the watchdog. Sharding may have added some."""
@@ -72,15 +72,15 @@ class Connection:
     @contextmanager
     def collective(self, activity: str | None, poll: bool) -> Iterator[None]:
         """One among only some ranks has no `activity`. See Note [Polls]."""
-        with self.roll_call.naming_lost_contact():
+        with self.collective_check.naming_lost_contact():
             if activity is not None and poll:
-                self.roll_call.poll(activity)
+                self.collective_check.poll(activity)
             elif activity is not None:
-                self.roll_call.announce(activity)
+                self.collective_check.announce(activity)
             try:
                 yield
             finally:
-                self.roll_call.check()  # an aborted collective returns garbage
+                self.collective_check.check()  # an aborted collective returns garbage
 
     def fail(self, exception: BaseException) -> bool:
         """End the run on every rank. Returns whether they have all heard."""
@@ -95,10 +95,10 @@ class Connection:
 
     def finish(self) -> None:
         if self.watchdog is not None and dist.is_initialized():
-            self.roll_call.finish_run()  # if it raises, Lightning calls `on_exception`
+            self.collective_check.finish_run()  # if it raises, Lightning calls `on_exception`
         self.stop_watching()
 
     def stop_watching(self) -> None:
         watchdog, self.watchdog = self.watchdog, None
         if watchdog is not None:
-            self.roll_call.forget_run(watchdog)
+            self.collective_check.forget_run(watchdog)

@@ -50,13 +50,13 @@ from lightning_mixedprec.distributed.mesh_on_demand import MeshOnDemand
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.fsdp.error_advice import advice_for
-from lightning_mixedprec.fsdp.runtime import Session
+from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.parallelize.apply import parallelize
 from lightning_mixedprec.parallelize.compile import parse_compile_options
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.rebind import redirect_optimizer
-from lightning_mixedprec.parallelize.user_layout import has_own_layout
+from lightning_mixedprec.parallelize.user_layout import has_user_layout
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.settings import MeshShape, Settings
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
@@ -274,8 +274,8 @@ class FSDP2Strategy(ParallelStrategy):
         return self._parallelized
 
     @property
-    def _session(self) -> Session | None:
-        return self._parallelized.session if self._parallelized else None
+    def _runtime(self) -> Runtime | None:
+        return self._parallelized.runtime if self._parallelized else None
 
     @property
     def _weight_averages(self) -> list[WeightAveraging]:
@@ -307,7 +307,7 @@ class FSDP2Strategy(ParallelStrategy):
             self._checkpoints.forget_module()
         super().connect(model)
         self._parallelized, self._prepared_for_run = Parallelized.of(model), False
-        self._module_wants_mesh = has_own_layout(model)
+        self._module_wants_mesh = has_user_layout(model)
         if self.mesh_shape.sharded or is_overridden("configure_model", model):
             self._until_teardown.enter_context(log_whole_values(model))
 
@@ -351,12 +351,12 @@ class FSDP2Strategy(ParallelStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         self.prepare_model()
-        if session := self._session:
-            session.begin_run()
-            session.patience = self.timeout or session.patience
-            hooks = hook_evaluation_loops(trainer, self._sync_buffers, session.serve_others, session.end_evaluation)
+        if runtime := self._runtime:
+            runtime.begin_run()
+            runtime.patience = self.timeout or runtime.patience
+            hooks = hook_evaluation_loops(trainer, self._sync_buffers, runtime.serve_others, runtime.end_evaluation)
             self._until_teardown.enter_context(hooks)
-            self._until_teardown.callback(session.end_evaluation, wait=False)
+            self._until_teardown.callback(runtime.end_evaluation, wait=False)
         if trainer.state.fn == "fit":
             self._setup_fit(trainer)
         self.setup_precision_plugin()
@@ -364,9 +364,9 @@ class FSDP2Strategy(ParallelStrategy):
     def _setup_fit(self, trainer: Trainer) -> None:
         if self.reduce_every == "step" and not self._module.automatic_optimization:
             raise SetupError('reduce_every="step" needs automatic optimization. Leave it out.')
-        if self._session and self.is_distributed:
-            self._until_teardown.enter_context(take_over_sigterm(self._session.stop, trainer))
-            self._batch_counts = BatchCounts(self._session.lockstep)
+        if self._runtime and self.is_distributed:
+            self._until_teardown.enter_context(take_over_sigterm(self._runtime.stop, trainer))
+            self._batch_counts = BatchCounts(self._runtime.agreement)
         self.setup_optimizers(trainer)
         self._master_check = MasterCheck(trainer)
 
@@ -393,7 +393,7 @@ class FSDP2Strategy(ParallelStrategy):
             self._parallelized = model = parallelize(self._module, options, RankGroup(self.cpu_group))
         if self._connection is not None:
             self._connection.adopt_new_groups()
-        self.precision_plugin.adopt(model.applied, model.session)
+        self.precision_plugin.adopt(model.applied, model.runtime)
         self.precision_plugin.fp8 = model.fp8
         for callback in self._weight_averages:
             lay_out_average(callback, self._module)
@@ -448,7 +448,7 @@ class FSDP2Strategy(ParallelStrategy):
             # Lightning clears them after the forward pass, when they have added to its peak.
             self._module.optimizer_zero_grad(self._trainer.current_epoch, 0, self.optimizers[0])
         if self._connection is not None:
-            self._connection.roll_call.announce("starting a training step")  # its buffers may be broadcast first
+            self._connection.collective_check.announce("starting a training step")  # its buffers may be broadcast first
         return self._run_step(super().training_step, args, kwargs, training=True)
 
     @override
@@ -459,17 +459,17 @@ class FSDP2Strategy(ParallelStrategy):
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        session = self._session
-        if session is None or self.reduce_every == "microbatch":
+        runtime = self._runtime
+        if runtime is None or self.reduce_every == "microbatch":
             yield
             return
         if starts_accumulation_window(self._trainer):
-            session.model.drop_unreduced_gradients()
-        session.reduce = False
+            runtime.model.drop_unreduced_gradients()
+        runtime.reduce = False
         try:
             yield
         finally:
-            session.reduce = True
+            runtime.reduce = True
 
     @override
     def on_train_end(self) -> None:
@@ -480,8 +480,8 @@ class FSDP2Strategy(ParallelStrategy):
 
     def _begin_evaluation(self) -> None:
         self._sync_buffers()
-        if self._session is not None:
-            self._session.begin_evaluation()
+        if self._runtime is not None:
+            self._runtime.begin_evaluation()
 
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation
 
@@ -500,16 +500,16 @@ class FSDP2Strategy(ParallelStrategy):
     def _run_step(self, step: Callable[..., Any], args: Any, kwargs: Any, training: bool = False) -> Any:
         with self._explaining(), self._model.step(training):
             output = step(*args, **kwargs)
-            return self._session.model.without_working_copies(output) if self._session else output
+            return self._runtime.model.without_working_copies(output) if self._runtime else output
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         """Give torch's errors their cause and their fix."""
         try:
-            with self._connection.roll_call.naming_lost_contact() if self._connection else nullcontext():
+            with self._connection.collective_check.naming_lost_contact() if self._connection else nullcontext():
                 yield
         except Exception as error:
-            if advice := advice_for(error, sharded=self._session is not None):
+            if advice := advice_for(error, sharded=self._runtime is not None):
                 raise RuntimeError(f"{advice}\nThe error was: {error}") from error
             raise
 
@@ -521,9 +521,9 @@ class FSDP2Strategy(ParallelStrategy):
 
     @contextmanager
     def _collective(self, activity: str | None, poll: bool = False) -> Iterator[None]:
-        if self._session is not None:
+        if self._runtime is not None:
             with self._explaining():
-                self._session.serve_others()
+                self._runtime.serve_others()
         with self._connection.collective(activity, poll) if self._connection and self._connected else nullcontext():
             yield
 
@@ -620,7 +620,7 @@ class FSDP2Strategy(ParallelStrategy):
         self._batch_counts = self._master_check = None
         self._checkpoints.teardown()
         # Shards stay on their devices, where the next run or a direct call finds them.
-        with staying_in_place(self) if self._session else nullcontext():
+        with staying_in_place(self) if self._runtime else nullcontext():
             super().teardown()
 
     def unshard_model(self) -> None:

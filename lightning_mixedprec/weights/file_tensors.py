@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_mixedprec.compat.modules import map_tensors
 
 
-class Source:
+class FileTensor:
     shape: torch.Size
     dtype: torch.dtype
 
@@ -24,7 +24,7 @@ class Source:
         return type(None), ()
 
 
-class Stored(Source):
+class InSafetensors(FileTensor):
     """One tensor of a safetensors file."""
 
     def __init__(self, path: str, key: str, like: Tensor) -> None:
@@ -44,7 +44,7 @@ class Stored(Source):
             return file.get_tensor(self.key)[... if rows is None else rows]
 
 
-class Held(Source):
+class InMemory(FileTensor):
     """A tensor that is in memory, or mapped from a pickled file."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -54,7 +54,7 @@ class Held(Source):
         return self.tensor[... if rows is None else rows]
 
 
-class Converted(Source):
+class Converted(FileTensor):
     """One result of an operation on other sources, such as stacking the experts of a mixture."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, index: int, like: Tensor) -> None:
@@ -81,11 +81,11 @@ class Converted(Source):
 class Traced(Tensor):
     """Stands in for a file's tensor while transformers renames, merges and splits it, and notes what was done."""
 
-    source: Source
+    source: FileTensor
     outline: Tensor
 
     @staticmethod
-    def of(source: Source, dtype: torch.dtype | None = None) -> "Traced":
+    def of(source: FileTensor, dtype: torch.dtype | None = None) -> "Traced":
         outline = torch.empty(source.shape, dtype=dtype or source.dtype, device="meta")
         traced = outline.as_subclass(Traced)
         traced.source, traced.outline = source, outline
@@ -125,7 +125,7 @@ def _outline(tensor: Tensor) -> Tensor:
 
 
 def _read(tensor: Tensor, rows: slice | None = None) -> Tensor:
-    return (tensor.source if isinstance(tensor, Traced) else Held(tensor)).read(rows)
+    return (tensor.source if isinstance(tensor, Traced) else InMemory(tensor)).read(rows)
 
 
 def _tensors(value: Any) -> list[Tensor]:

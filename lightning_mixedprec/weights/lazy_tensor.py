@@ -1,6 +1,6 @@
 """A tensor whose values are still in a file.
 
-Note [Deferred tensors]
+Note [LazyTensor tensors]
     A tensor on the meta device swallows every write and cannot be read, so resizing an embedding, DoRA, or an edit in
     `configure_model` would silently be lost. A deferred tensor holds no memory either, but it passes for a CPU tensor,
     and the first operation that needs its values reads them and turns it, in place, into an ordinary tensor. Asking
@@ -52,8 +52,8 @@ class _Cell:
         return self.value
 
 
-class Deferred(Tensor):
-    """See Note [Deferred tensors]."""
+class LazyTensor(Tensor):
+    """See Note [LazyTensor tensors]."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,7 +62,7 @@ class Deferred(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if (field and field not in _VIEWS) or _DESCRIBES.fullmatch(name):
                 return func(*args, **kwargs)
-            if field == "data" and name == "__set__" and isinstance(args[0], Deferred):
+            if field == "data" and name == "__set__" and isinstance(args[0], LazyTensor):
                 return _assign(*args)
             if args and is_deferred(tensor := args[0]):
                 cell = vars(tensor)[_CELL]
@@ -92,7 +92,7 @@ def deferred_parameter(source: Readable, like: Tensor) -> nn.Parameter:
 
 
 def is_deferred(tensor: object) -> bool:
-    return isinstance(tensor, Deferred) and vars(tensor)[_CELL].value is None
+    return isinstance(tensor, LazyTensor) and vars(tensor)[_CELL].value is None
 
 
 def is_blank(tensor: Tensor) -> bool:
@@ -116,7 +116,7 @@ def take_origin(tensor: Tensor) -> Any:
 
 def abandon(tensor: Tensor) -> None:
     """A deferred parameter that has been replaced must neither keep its file mapped nor pass for the weight."""
-    if isinstance(tensor, Deferred):
+    if isinstance(tensor, LazyTensor):
         _assign(tensor, tensor.new_empty(0))
         take_origin(tensor)
 
@@ -129,23 +129,23 @@ def _only_casts(tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
     return plain and not (tensor.requires_grad and torch.is_grad_enabled())
 
 
-def _stand_in(shape: torch.Size, cell: _Cell) -> Deferred:
+def _stand_in(shape: torch.Size, cell: _Cell) -> LazyTensor:
     dtype = cell.casts[-1]
     with torch.inference_mode(False):
         # Code that gets past `__torch_function__` finds NaN, and cannot write to it.
         nothing = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device="cpu").expand(shape)
-        tensor = Tensor._make_subclass(Deferred, nothing)
+        tensor = Tensor._make_subclass(LazyTensor, nothing)
     vars(tensor)[_CELL] = vars(nothing.untyped_storage())[_CELL] = cell
     return tensor
 
 
 def _load(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Deferred):
+    if isinstance(tensor, LazyTensor):
         _assign(tensor, vars(tensor)[_CELL].load())
     return tensor
 
 
-def _assign(tensor: Deferred, value: Tensor) -> None:
+def _assign(tensor: LazyTensor, value: Tensor) -> None:
     with torch._C.DisableTorchFunctionSubclass():
         TENSOR_DATA.__set__(tensor, value if is_deferred(value) else _load(value))
     if is_deferred(value):

@@ -18,9 +18,9 @@ from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
 from lightning_mixedprec.precision.storage import to_storage
-from lightning_mixedprec.weights.file_tensors import Source
+from lightning_mixedprec.weights.file_tensors import FileTensor
 from lightning_mixedprec.weights.lazy_tensor import abandon, take_origin
-from lightning_mixedprec.weights.meta_init import Initialisers, ReadsOtherTensors, passes
+from lightning_mixedprec.weights.meta_init import Initializers, ReadsOtherTensors, passes
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class _Filler:
     ) -> None:
         self.plan, self.device, self.seeds, self.rank_group = plan, device, seeds, rank_group
         self.tensors = {names[0]: t for t, names in (parameter_aliases(root) | buffer_aliases(root)).items()}
-        self.initialisers = Initialisers(root, plan, device)
+        self.initialisers = Initializers(root, plan, device)
 
     def together(self, work: Callable[[], T]) -> T:
         """A file may be unreadable, or a value out of range, on one rank alone."""
@@ -78,10 +78,10 @@ class _Filler:
         self.tensors[row.name] = torch.zeros(row.shape, dtype=row.storage, device=self.device)
         self.initialisers.install(row, self.tensors[row.name])
 
-    def read(self, row: Row, source: Source) -> None:
+    def read(self, row: Row, source: FileTensor) -> None:
         self._write(row, _own_part(self.tensors[row.name], source))
 
-    def restore_bits(self, row: Row, source: Source) -> None:
+    def restore_bits(self, row: Row, source: FileTensor) -> None:
         """A tensor that was read early arrived rounded. Its elements that nothing has changed get their bits back."""
         tensor, floats = self.tensors[row.name], row.arrived.is_floating_point and source.dtype.is_floating_point
         if not floats or holds_exactly(row.arrived, source.dtype) or source.shape[1:] != row.shape[1:]:
@@ -97,7 +97,7 @@ class _Filler:
         shared.copy_(torch.where(exact.to(row.arrived) == shared, exact, shared))
         self._write(row, part)
 
-    def relay(self, row: Row, source: Source | None) -> None:
+    def relay(self, row: Row, source: FileTensor | None) -> None:
         """For ranks that built the model on the meta device while rank 0 loaded it."""
         value = torch.empty(
             row.shape, dtype=self.rank_group.broadcast(source.dtype if source else None), device=self.device
@@ -184,7 +184,7 @@ def _own_rows(tensor: Tensor) -> slice | None:
     return slice(start, start + len(local(tensor)))
 
 
-def _own_part(tensor: Tensor, source: Source) -> Tensor:
+def _own_part(tensor: Tensor, source: FileTensor) -> Tensor:
     rows = _own_rows(tensor)
     return source.read(rows) if rows or not isinstance(tensor, DTensor) else local(laid_out_as(tensor, source.read()))
 

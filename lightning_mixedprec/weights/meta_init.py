@@ -1,7 +1,7 @@
 """Running the initialisers of modules that were built on the meta device.
 
 Note [Initialising in passes]
-    Initialisers are written for whole tensors, and a parent's may write anywhere below it. So they run in passes. Each
+    Initializers are written for whole tensors, and a parent's may write anywhere below it. So they run in passes. Each
     pass lends the model whole scratch tensors for a few modules, and meta stand-ins for everything else, which soak
     up writes: loaded weights cannot be touched, and memory stays small. Only where an initialiser reads a stand-in
     does one pass have to hold everything.
@@ -46,7 +46,7 @@ def passes(rows: Sequence[Row]) -> list[list[Row]]:
     return batches
 
 
-class Initialisers:
+class Initializers:
     def __init__(self, root: nn.Module, plan: Plan, device: torch.device) -> None:
         self.modules, self.plan, self.device = modules_by_path(root), plan, device
         self.writes: dict[str, int] = {}  # how many times the initialisers wrote to each tensor in place

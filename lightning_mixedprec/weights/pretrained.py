@@ -18,7 +18,7 @@ from lightning_mixedprec.core.dtypes import parse_dtype
 from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_auto, is_unset
 from lightning_mixedprec.errors import SetupError, as_setup_error
-from lightning_mixedprec.weights.file_tensors import Held, Source, Stored, Traced
+from lightning_mixedprec.weights.file_tensors import FileTensor, InMemory, InSafetensors, Traced
 from lightning_mixedprec.weights.lazy_tensor import deferred_parameter, set_origin
 
 _PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "device_mesh", "distributed_config")
@@ -100,7 +100,7 @@ def _defer(
     *,
     weights_only: bool,
 ) -> Any:
-    sources: dict[str, Source] = {key: Held(tensor) for key, tensor in (state_dict or {}).items()}
+    sources: dict[str, FileTensor] = {key: InMemory(tensor) for key, tensor in (state_dict or {}).items()}
     for path in files if state_dict is None else ():
         sources.update(_sources_in(path, weights_only))
     report = load({key: Traced.of(source) for key, source in sources.items()})
@@ -120,10 +120,10 @@ def _defer(
     return report
 
 
-def _sources_in(path: str, weights_only: bool) -> dict[str, Source]:
+def _sources_in(path: str, weights_only: bool) -> dict[str, FileTensor]:
     from safetensors import safe_open
 
     if not path.endswith(".safetensors"):
-        return {key: Held(tensor) for key, tensor in read_pickled(path, weights_only).items()}
+        return {key: InMemory(tensor) for key, tensor in read_pickled(path, weights_only).items()}
     with safe_open(path, framework="pt") as file:
-        return {key: Stored(path, key, file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+        return {key: InSafetensors(path, key, file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118

@@ -13,10 +13,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from lightning_mixedprec.compat.process_groups import new_host_group
-from lightning_mixedprec.distributed import collective_check as roll_call
+from lightning_mixedprec.distributed import collective_check as collective_check
 from lightning_mixedprec.distributed import watchdog
 from lightning_mixedprec.distributed.abort import is_lost_contact
-from lightning_mixedprec.distributed.collective_log import Logbook, Page
+from lightning_mixedprec.distributed.collective_log import CollectiveLog, Page
 from tests.device import CUDA
 from tests.ranks import rank
 from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop
@@ -32,7 +32,7 @@ def impatient(polled=True):
         for name, seconds in {"_STALL": 0.2, "_TICK": 0.05, "_GRACE": 1}.items():
             patch.setattr(watchdog, name, seconds)
         if not polled:
-            patch.setattr(roll_call, "_POLLED_BACKENDS", ())
+            patch.setattr(collective_check, "_POLLED_BACKENDS", ())
         yield
 
 
@@ -119,7 +119,7 @@ def test_a_slow_rank_is_waited_for_and_only_a_stall_polls_or_publishes(ranks):
     class Slow(Task):
         def on_train_batch_start(self, batch, index):
             if index == STEP:
-                self.patch.setattr(roll_call.RollCall, "poll", None)
+                self.patch.setattr(collective_check.CollectiveCheck, "poll", None)
                 self.patch.setattr(watchdog, "_STALL", 30)
                 self.store = self.trainer.strategy._connection.watchdog._store
                 time.sleep(0.2)  # for the watchdog to see the new limit
@@ -164,14 +164,14 @@ def test_ranks_that_fail_in_different_blocks_all_print_why(ranks):
 
 
 def written(rank, activities, **options):
-    """A logbook. None stands for a collective that nobody noted."""
+    """A log. None stands for a collective that nobody noted."""
     count = 0
-    logbook = Logbook(rank, lambda: count, **options)
+    log = CollectiveLog(rank, lambda: count, **options)
     for activity in activities:
         if activity:
-            logbook.note(activity)
+            log.note(activity)
         count += 1
-    return logbook
+    return log
 
 
 @pytest.mark.parametrize(
@@ -195,11 +195,11 @@ def test_a_host_that_ran_ahead_finds_the_first_difference_and_none_in_a_shorter_
 
 
 def test_uneven_sends_that_the_ranks_got_past_accuse_nobody():
-    logbook, page = written(0, "abcd", exact_gaps=True), written(1, ["a", None, "b", "c", None]).page()
-    assert logbook.difference(page) is not None
+    log, page = written(0, "abcd", exact_gaps=True), written(1, ["a", None, "b", "c", None]).page()
+    assert log.difference(page) is not None
     for _ in range(2):
-        logbook.note_update()
-    assert logbook.difference(page) is None
+        log.note_update()
+    assert log.difference(page) is None
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch import nn
 from lightning_mixedprec import FreezeParameters, MasterAdamW, from_pretrained
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.optim.masters import master_of
-from lightning_mixedprec.weights.file_tensors import Stored
+from lightning_mixedprec.weights.file_tensors import InSafetensors
 from lightning_mixedprec.weights.lazy_tensor import is_deferred
 from tests.ranks import rank
 from tests.training import assert_close, fit, loader, make_trainer, plain_loop, weights, whole
@@ -62,14 +62,14 @@ def test_the_ranks_together_read_each_weight_once(ranks, published, name):
     folder = published(name)
 
     def elements_read():
-        counts, read = [], Stored.read
+        counts, read = [], InSafetensors.read
 
         def counting(self, rows=None):
             counts.append((value := read(self, rows)).numel())
             return value
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Stored, "read", counting)
+            patch.setattr(InSafetensors, "read", counting)
             start(lambda: with_lora(from_pretrained(folder)))
         return sum(counts)
 

@@ -13,14 +13,14 @@ from lightning_mixedprec.checkpoint.format import full, sharded, tree
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Reader, Stored
 from lightning_mixedprec.checkpoint.format.record import summarize
 from lightning_mixedprec.checkpoint.loading import find
-from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.compat.dcp import file_position
 from lightning_mixedprec.core.names import canonical
 
 
 @dataclass
-class Source:
-    place: Place
+class CheckpointReader:
+    place: StoragePath
     kind: str
     summary: dict[str, Any]
     files: dict[str, int]
@@ -55,7 +55,7 @@ class Source:
 
 
 @contextlib.contextmanager
-def opened(path: str | os.PathLike[str], weights_only: bool | None, verify: bool = True) -> Iterator[Source]:
+def opened(path: str | os.PathLike[str], weights_only: bool | None, verify: bool = True) -> Iterator[CheckpointReader]:
     place = find(path)
     if place.is_folder():
         folder = sharded.Folder(place, weights_only)
@@ -63,16 +63,18 @@ def opened(path: str | os.PathLike[str], weights_only: bool | None, verify: bool
             index = folder.index
             summary = summarize(folder.skeleton(reader)) if folder.is_stock else index.summary
             items = {index.paths[key]: item for key, item in index.items.items()}
-            yield Source(place, "sharded", summary, index.files, items, reader)
+            yield CheckpointReader(place, "sharded", summary, index.files, items, reader)
         return
     with full.on_disk(place) as file:
         if verify:
             full.verify(file, str(place))
         # Mapping the file instead would count every page that was read against the process.
         checkpoint = full.read(file, str(place), weights_only, map_location="meta")
-        on_disk = Place.of(file)
+        on_disk = StoragePath.of(file)
         with Reader(on_disk.parent) as reader:
-            source = Source(place, "full", summarize(checkpoint), {place.name: os.path.getsize(file)}, {}, reader)
+            source = CheckpointReader(
+                place, "full", summarize(checkpoint), {place.name: os.path.getsize(file)}, {}, reader
+            )
             for at, tensor in tree.split(checkpoint, allow_meta=True)[1].values():
                 source.items[at] = stored = _located(tensor, on_disk.name)
                 if not tensor.is_contiguous():

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
-from lightning_mixedprec.checkpoint.exporting.reader import Source, opened
+from lightning_mixedprec.checkpoint.exporting.reader import CheckpointReader, opened
 from lightning_mixedprec.checkpoint.exporting.selection import Folder, Output, select
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.checkpoint.format.record import saved_rows
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import host_empty
-from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly, parse_dtype
 from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_bool
 from lightning_mixedprec.optim.formats import MASTER
@@ -59,7 +59,7 @@ def export(
         weights_only: As for `torch.load`. Our sharded checkpoints are exported without unpickling anything.
     """
     wanted = None if is_unset(dtype) or is_auto(dtype) else parse_dtype(dtype, "dtype")
-    limit, target = _parse_size(max_shard_size), Place.of(out)
+    limit, target = _parse_size(max_shard_size), StoragePath.of(out)
     if importlib.util.find_spec("safetensors") is None:
         raise ModuleNotFoundError("Export needs safetensors. Run: pip install safetensors")
     _check_free(target, parse_bool(overwrite, "overwrite"))
@@ -85,7 +85,7 @@ def _parse_size(value: int | str) -> int:
     return size
 
 
-def _check_free(target: Place, overwrite: bool) -> None:
+def _check_free(target: StoragePath, overwrite: bool) -> None:
     if target.is_file():
         raise FileExistsError(f"{target} is a file. An export is a folder, so choose another path.")
     if target.is_local and (os.path.ismount(real := os.path.realpath(target.path)) or real == os.getcwd()):
@@ -101,11 +101,11 @@ def _check_free(target: Place, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def _published(target: Place) -> Iterator[Path]:
+def _published(target: StoragePath) -> Iterator[Path]:
     """A local folder that becomes `target` if the block succeeds, and vanishes otherwise."""
     target.fs.makedirs(target.parent.path, exist_ok=True)
     if target.is_local:
-        target = Place.of(os.path.realpath(target.path))
+        target = StoragePath.of(os.path.realpath(target.path))
         atomic.clear_drafts(target)
     draft = atomic.draft(target, atomic.new_id())
     work = Path(draft.path if target.is_local else tempfile.mkdtemp())
@@ -129,7 +129,7 @@ def _published(target: Place) -> Iterator[Path]:
 class _Values:
     """Reads a weight into its output dtype, from the optimizer's master if it has one."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: CheckpointReader) -> None:
         self.source, self.weights, self.rows = source, source.weights, saved_rows(source.summary)
         # A callback such as WeightAveraging may have put other weights than the optimizer's in the state dict.
         replaced = any(path[0] == "current_model_state" for path in source.items)

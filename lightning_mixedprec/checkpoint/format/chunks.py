@@ -20,7 +20,7 @@ from lightning_mixedprec.checkpoint.errors import damaged
 from lightning_mixedprec.checkpoint.format.checksum import crc32
 from lightning_mixedprec.checkpoint.storage.atomic import Sink
 from lightning_mixedprec.checkpoint.storage.memory import host_empty, raw_bytes
-from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 
 # Small enough to be summed while still in the cache.
 _READ_BYTES = 1 << 20
@@ -104,7 +104,7 @@ class Reader(contextlib.AbstractContextManager):
     the `with` block has ended.
     """
 
-    def __init__(self, folder: Place, check_behind: bool = False) -> None:
+    def __init__(self, folder: StoragePath, check_behind: bool = False) -> None:
         self.folder = folder
         self._summers = ThreadPoolExecutor(_SUMMING_THREADS, "checksum") if check_behind else None
         self._sums: list[tuple[Chunk, Future[int]]] = []

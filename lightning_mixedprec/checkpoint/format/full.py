@@ -19,7 +19,7 @@ from lightning_mixedprec.checkpoint.format import tree
 from lightning_mixedprec.checkpoint.format.checksum import crc32
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import Staging, identity
-from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.core.dtensors import local, whole
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
@@ -87,12 +87,12 @@ class Snapshot:
             staging.wait()
         return cls(tree.join(skeleton, values.__getitem__) if rank_group.rank == 0 else {})
 
-    def write(self, target: Place, rank_group: RankGroup) -> None:
+    def write(self, target: StoragePath, rank_group: RankGroup) -> None:
         rank_group.on_first(
             f"Saving {target} failed, and what was at that path is unchanged", lambda: self._write(target)
         )
 
-    def _write(self, target: Place) -> None:
+    def _write(self, target: StoragePath) -> None:
         work = atomic.draft(target, atomic.begin(target))
         try:
             with atomic.durable(work) as stream:
@@ -106,7 +106,7 @@ class Snapshot:
 
 
 @contextlib.contextmanager
-def on_disk(file: Place) -> Iterator[str]:
+def on_disk(file: StoragePath) -> Iterator[str]:
     """A local path to the file, so that it can be mapped and each rank touches only its own part."""
     if file.is_local:
         yield file.path

@@ -16,7 +16,7 @@ from lightning_mixedprec.checkpoint.format.record import summarize
 from lightning_mixedprec.checkpoint.format.shards import built_like, is_owner, layout_of, offsets_of
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import Staging, identity
-from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
@@ -66,7 +66,7 @@ class Snapshot:
             staging.wait()
         return cls(pieces, tree.pickled(skeleton), summarize(checkpoint)) if rank == 0 else cls(pieces, b"", {})
 
-    def write(self, target: Place, rank_group: RankGroup) -> None:
+    def write(self, target: StoragePath, rank_group: RankGroup) -> None:
         """See Note [Atomic save]."""
         failed = f"Saving {target} failed, and what was at that path is unchanged"
 
@@ -77,7 +77,7 @@ class Snapshot:
             return save_id, work.path
 
         save_id, path = rank_group.on_first(failed, begin)
-        work = Place(target.fs, path)
+        work = StoragePath(target.fs, path)
         try:
             parts = rank_group.gather(
                 rank_group.on_each(failed, lambda: self._write_file(work / f"__{rank_group.rank}_{save_id}.distcp"))
@@ -88,7 +88,7 @@ class Snapshot:
                 atomic.abandon(work, target, save_id)
             raise
 
-    def _write_file(self, file: Place) -> index.Index:
+    def _write_file(self, file: StoragePath) -> index.Index:
         if file.is_local and not file.parent.is_folder():
             raise _not_shared(file.parent)
         items, paths = {}, {key: piece.path for key, piece in self.pieces.items()}
@@ -104,7 +104,7 @@ class Snapshot:
                 paths[SKELETON] = (SKELETON,)
             return index.Index({}, {file.name: stream.tell()}, items, paths)
 
-    def _commit(self, parts: list[index.Index], work: Place, target: Place) -> None:
+    def _commit(self, parts: list[index.Index], work: StoragePath, target: StoragePath) -> None:
         files = {name: size for part in parts for name, size in part.files.items()}
         work.fs.invalidate_cache()
         if any((work / name).size() != size for name, size in files.items()):
@@ -125,7 +125,7 @@ def _merged(key: str, parts: list[Stored]) -> Stored:
     return Stored(first.dtype, first.shape, chunks, first.was_sharded)
 
 
-def _not_shared(folder: Place) -> CheckpointError:
+def _not_shared(folder: StoragePath) -> CheckpointError:
     return CheckpointError(
         f"The ranks do not all see the same {folder}, so nothing was saved. A sharded checkpoint needs storage that"
         ' every rank shares. Save there, or use checkpoint_format="full", which only rank 0 writes.'
@@ -135,7 +135,7 @@ def _not_shared(folder: Place) -> CheckpointError:
 class Folder:
     """A sharded checkpoint, ours or stock Lightning's, whose files are all present at their full length."""
 
-    def __init__(self, place: Place, weights_only: bool | None) -> None:
+    def __init__(self, place: StoragePath, weights_only: bool | None) -> None:
         self.place, self.weights_only = place, weights_only
         file = place / atomic.INDEX
         place.fs.invalidate_cache()

@@ -9,13 +9,13 @@ from lightning_mixedprec.checkpoint.format import tree
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Reader, Stored
 from lightning_mixedprec.checkpoint.format.index import Index
 from lightning_mixedprec.checkpoint.storage import atomic
-from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.compat.dcp import load_metadata
 
 _REST = "meta.pt"
 
 
-def read_index(data: bytes, folder: Place, weights_only: bool | None) -> Index:
+def read_index(data: bytes, folder: StoragePath, weights_only: bool | None) -> Index:
     try:
         metadata = load_metadata(data, trusted=weights_only is False)
     except (pickle.UnpicklingError, EOFError, ValueError, AttributeError) as error:

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
-from lightning_mixedprec.checkpoint.storage.path import Place
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 
 INDEX = ".metadata"
 _DATA_FILE = re.compile(r"__\d+_\w+\.distcp|meta\.pt")
@@ -33,12 +33,12 @@ _ABANDONED_SECONDS = 24 * 3600
 _FLUSH_SECONDS = 0.02
 
 
-def displaced(target: Place) -> Place:
+def displaced(target: StoragePath) -> StoragePath:
     stem, suffix = os.path.splitext(target.name)
     return target.parent / f"{stem}.displaced{suffix}"
 
 
-def draft(target: Place, save_id: str) -> Place:
+def draft(target: StoragePath, save_id: str) -> StoragePath:
     return target.parent / f".{target.name}.{save_id}.partial"
 
 
@@ -46,7 +46,7 @@ def new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def begin(target: Place) -> str:
+def begin(target: StoragePath) -> str:
     """Check that `target` may be replaced, clear what killed saves left behind, and return an id for this save."""
     names = target.names()
     if INDEX not in names and not all(_DATA_FILE.fullmatch(name) for name in names):
@@ -57,7 +57,7 @@ def begin(target: Place) -> str:
     return new_id()
 
 
-def clear_drafts(target: Place) -> None:
+def clear_drafts(target: StoragePath) -> None:
     for name in target.parent.names():
         if match := _DRAFT.fullmatch(name):
             found = target.parent / name
@@ -67,7 +67,7 @@ def clear_drafts(target: Place) -> None:
 
 
 @contextlib.contextmanager
-def durable(file: Place) -> Iterator[IO[bytes]]:
+def durable(file: StoragePath) -> Iterator[IO[bytes]]:
     """Open a new file that is on disk, whole, once the block ends."""
     if not file.is_local:
         with file.fs.open(file.path, "wb") as stream:
@@ -104,12 +104,12 @@ def _flushing(descriptor: int) -> Iterator[None]:
         raise errors[0]
 
 
-def workspace(target: Place, save_id: str) -> Place:
+def workspace(target: StoragePath, save_id: str) -> StoragePath:
     """The folder that a sharded save writes its data files to. Object stores cannot rename, so they get no draft."""
     return target if not target.is_local and not target.is_file() else draft(target, save_id)
 
 
-def commit_folder(work: Place, target: Place, files: list[str], index: bytes) -> None:
+def commit_folder(work: StoragePath, target: StoragePath, files: list[str], index: bytes) -> None:
     """Make `target` the checkpoint that `index` describes. See Note [Atomic save]."""
     if not target.is_local:
         work.fs.pipe_file((work / INDEX).path, index)
@@ -135,7 +135,7 @@ def commit_folder(work: Place, target: Place, files: list[str], index: bytes) ->
             delete(work)
 
 
-def swap_in(new: Place, target: Place) -> None:
+def swap_in(new: StoragePath, target: StoragePath) -> None:
     """Move the finished file or folder `new` to `target`, whatever is there."""
     target.fs.invalidate_cache()
     is_link = target.is_local and os.path.islink(target.path)
@@ -155,7 +155,7 @@ def swap_in(new: Place, target: Place) -> None:
             remove(displaced(target))
 
 
-def abandon(work: Place, target: Place, save_id: str) -> None:
+def abandon(work: StoragePath, target: StoragePath, save_id: str) -> None:
     """Give back the space of a save that failed."""
     with contextlib.suppress(OSError):
         # A failure may come after the commit, and then the files are the checkpoint.
@@ -167,7 +167,7 @@ def abandon(work: Place, target: Place, save_id: str) -> None:
             delete(work)
 
 
-def remove(target: Place) -> None:
+def remove(target: StoragePath) -> None:
     """Delete a checkpoint. A local folder is hidden first, so that no half of it is ever visible."""
     if target.is_local and target.is_folder() and not os.path.islink(target.path):
         hidden = draft(target, new_id())
@@ -176,7 +176,7 @@ def remove(target: Place) -> None:
     delete(target)
 
 
-def delete(target: Place) -> None:
+def delete(target: StoragePath) -> None:
     with contextlib.suppress(FileNotFoundError):
         if not target.is_local:
             target.fs.rm(target.path, recursive=True)
@@ -186,7 +186,7 @@ def delete(target: Place) -> None:
             os.remove(target.path)
 
 
-def sync_folder(folder: Place) -> None:
+def sync_folder(folder: StoragePath) -> None:
     if not folder.is_local or os.name != "posix":
         return
     descriptor = os.open(folder.path, os.O_RDONLY)
@@ -200,7 +200,7 @@ def sync_folder(folder: Place) -> None:
         os.close(descriptor)
 
 
-def _confirm(folder: Place, target: Place) -> None:
+def _confirm(folder: StoragePath, target: StoragePath) -> None:
     """Sync the rename that committed `target`. If that fails, the old files must stay."""
     try:
         sync_folder(folder)
@@ -208,7 +208,7 @@ def _confirm(folder: Place, target: Place) -> None:
         raise CheckpointError(f"{target} was written, but the disk did not confirm it: {error}") from error
 
 
-def _rename(source: Place, target: Place) -> None:
+def _rename(source: StoragePath, target: StoragePath) -> None:
     if source.is_local:
         os.replace(source.path, target.path)
     else:

@@ -11,20 +11,20 @@ from fsspec.implementations.local import LocalFileSystem
 
 
 @dataclass(frozen=True)
-class Place:
+class StoragePath:
     fs: AbstractFileSystem
     path: str
 
     @classmethod
-    def of(cls, url: str | os.PathLike[str]) -> "Place":
+    def of(cls, url: str | os.PathLike[str]) -> "StoragePath":
         fs, path = url_to_fs(os.fspath(url))
         return cls(fs, path.rstrip("/") or path)
 
     def __str__(self) -> str:
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(self.fs, posixpath.join(self.path, name))
+    def __truediv__(self, name: str) -> "StoragePath":
+        return StoragePath(self.fs, posixpath.join(self.path, name))
 
     @property
     def is_local(self) -> bool:
@@ -35,8 +35,8 @@ class Place:
         return posixpath.basename(self.path)
 
     @property
-    def parent(self) -> "Place":
-        return Place(self.fs, posixpath.dirname(self.path))
+    def parent(self) -> "StoragePath":
+        return StoragePath(self.fs, posixpath.dirname(self.path))
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path) if self.is_local else self.fs.isfile(self.path)

@@ -65,20 +65,20 @@ def replay(trainer: Trainer, moment: Moment, watch: Watch) -> None:
     """Forward and backward with an unscaled loss, so that what overflows is not the scale's doing."""
     module = trainer.lightning_module
     applied = Parallelized.of(module) if isinstance(trainer.strategy, FSDP2Strategy) else None
-    session = applied.session if applied else None
+    runtime = applied.runtime if applied else None
 
     def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
         watch.note_manual_loss(loss)
         with (
             applied.not_direct() if applied else nullcontext(),
-            session.backward(loss, kwargs) if session else nullcontext(),
+            runtime.backward(loss, kwargs) if runtime else nullcontext(),
             without_autocast(module.device.type),
         ):
             watch.backward(module.backward, loss, *args, **kwargs)
 
     with (
         restoring(module),
-        off_the_record(session.model) if session else nullcontext(),
+        off_the_record(runtime.model) if runtime else nullcontext(),
         at_global_step(trainer, moment.step),
         _silenced(trainer, backward),
         torch.enable_grad(),

@@ -3,9 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch.strategies import StrategyRegistry
-
 from lightning_mixedprec._moved import keep_moved_paths
+from lightning_mixedprec.compat.lightning import StrategyRegistry
 from lightning_mixedprec.compat.old_namespace import explain_old_namespace
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning_mixedprec.compat.lightning import MisconfigurationException
 
 
 class SetupError(MisconfigurationException, ValueError):

@@ -2,13 +2,17 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import BaseFinetuning
-from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_mixedprec.compat.lightning import (
+    BaseFinetuning,
+    Callback,
+    LightningModule,
+    Trainer,
+    is_overridden,
+    rank_zero_warn,
+)
 from lightning_mixedprec.compat.old_namespace import explain_old_namespace
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.core.parsing import is_unset

@@ -7,12 +7,11 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 from typing_extensions import override
 
+from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
 from lightning_mixedprec.compat.old_namespace import explain_old_namespace
 from lightning_mixedprec.compat.trainer import unlog, unscales_itself
 from lightning_mixedprec.core.names import parameter_names, some

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
+from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
 from lightning_mixedprec.compat.old_namespace import explain_old_namespace
 from lightning_mixedprec.core.names import canonical, lineage, nearest, parameter_aliases
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_list

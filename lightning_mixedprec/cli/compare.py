@@ -11,11 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
-
 from lightning_mixedprec.cli.config.arguments import add_target_arguments, named_values
 from lightning_mixedprec.cli.config.classes import ClassSpec
+from lightning_mixedprec.compat.lightning import MisconfigurationException, PossibleUserWarning
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_list
 from lightning_mixedprec.diagnostics.compare.modes import MODES
 from lightning_mixedprec.diagnostics.compare.results import Comparison

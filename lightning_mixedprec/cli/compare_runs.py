@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import Dataset, IterableDataset
 from tqdm import tqdm
@@ -15,6 +14,7 @@ from tqdm import tqdm
 from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
 from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
 from lightning_mixedprec.cli.config.target import Target
+from lightning_mixedprec.compat.lightning import LightningModule, Trainer, seed_everything
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
 from lightning_mixedprec.diagnostics.compare.meter import Meter
 from lightning_mixedprec.diagnostics.compare.modes import Mode

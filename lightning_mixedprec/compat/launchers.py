@@ -4,13 +4,17 @@ import signal
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.device_dtype_mixin import _update_properties
-from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp_if_available
-from lightning.fabric.utilities.imports import _IS_INTERACTIVE
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
-from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
 from torch import Tensor
+
+from lightning_mixedprec.compat.lightning import (
+    _IS_INTERACTIVE,
+    Trainer,
+    _init_dist_connection,
+    _MultiProcessingLauncher,
+    _SubprocessScriptLauncher,
+    _sync_ddp_if_available,
+    _update_properties,
+)
 
 IS_INTERACTIVE = _IS_INTERACTIVE
 init_process_group = _init_dist_connection

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
-from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.lightning import (
+    LightningModule,
+    Precision,
+    Trainer,
+    WeightAveraging,
+    _MultiProcessingLauncher,
+    is_overridden,
+)
 from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.compat.versions import require, require_overrides, warn_if_untested
 

@@ -1,9 +1,7 @@
 """Set-up: from a configured model to a planned and placed one, on every entry point of the Trainer."""
 
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_info
-
 from lightning_mixedprec.compat.launchers import report_device
+from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_info
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.forward_hooks import install_forward_hooks

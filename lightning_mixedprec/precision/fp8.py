@@ -18,12 +18,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from lightning_mixedprec.compat import transformer_engine as fp8_engine
+from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.core.names import join, modules_by_path
 from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.planning.fp8 import ENGINE, Fp8Settings, is_engine_layer, is_transposed_linear

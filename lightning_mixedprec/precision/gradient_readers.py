@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.utilities import GradClipAlgorithmType
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.lightning import Callback, GradClipAlgorithmType, LightningModule, is_overridden
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.safety import unscales_in_fp32

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.lightning import Trainer
 from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.optim.safety import Exposure, find_exposures

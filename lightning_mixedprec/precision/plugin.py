@@ -7,16 +7,19 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies import DeepSpeedStrategy
-from lightning.pytorch.utilities import GradClipAlgorithmType, rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_mixedprec.compat.lightning import (
+    DeepSpeedStrategy,
+    GradClipAlgorithmType,
+    LightningModule,
+    LightningOptimizer,
+    Precision,
+    rank_zero_warn,
+)
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.compat.old_namespace import explain_old_namespace
 from lightning_mixedprec.compat.trainer import run_hooks_before_step

@@ -13,7 +13,7 @@ from lightning_mixedprec.compat.patch import MethodPatch, do_nothing
 from lightning_mixedprec.compat.trainer import count_as_stepped
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
+    from lightning_mixedprec.compat.lightning import LightningModule
 
 # Larger buffers are masks and tables rather than statistics, and not worth a copy at every step.
 _LARGEST_STATISTIC = 2**20

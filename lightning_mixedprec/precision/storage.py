@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.core.names import buffer_aliases, parameter_names, some

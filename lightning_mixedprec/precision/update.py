@@ -6,12 +6,12 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
+from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.trainer import goes_straight_to_update
 from lightning_mixedprec.core.autocast import without_autocast
 from lightning_mixedprec.errors import SetupError

@@ -1,7 +1,6 @@
 """Stopping a run whose ranks have different numbers of training batches, before one waits for another."""
 
-from lightning.pytorch import Trainer
-
+from lightning_mixedprec.compat.lightning import Trainer
 from lightning_mixedprec.fsdp.rank_agreement import RankAgreement
 
 

@@ -5,14 +5,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.types import _PATH
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import CheckpointIO
-from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from lightning_mixedprec.checkpoint import loading
@@ -24,6 +16,19 @@ from lightning_mixedprec.checkpoint.saving import Saver
 from lightning_mixedprec.checkpoint.state import frozen, gradients
 from lightning_mixedprec.checkpoint.state.optimizers import load_optimizers
 from lightning_mixedprec.checkpoint.state.weights import check_planned, load_weights
+from lightning_mixedprec.compat.lightning import (
+    _PATH,
+    Callback,
+    CheckpointIO,
+    LightningModule,
+    ModelCheckpoint,
+    TorchCheckpointIO,
+    Trainer,
+    TrainerFn,
+    is_overridden,
+    rank_zero_info,
+    rank_zero_warn,
+)
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.fsdp.module_methods import holds_shards

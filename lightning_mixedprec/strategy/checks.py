@@ -3,18 +3,19 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
-from lightning.pytorch.plugins import (
-    DoublePrecision,
-    HalfPrecision,
-    MixedPrecision,
-    Precision,
-    TransformerEnginePrecision,
-)
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.lightning import (
+    DoublePrecision,
+    HalfPrecision,
+    MixedPrecision,
+    ModelPruning,
+    Precision,
+    StochasticWeightAveraging,
+    Trainer,
+    TransformerEnginePrecision,
+)
 from lightning_mixedprec.compat.trainer import layer_sync_of
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.optim.engine_guard import check_kernels_reach, guard_engine

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch.plugins import ClusterEnvironment
 
 from lightning_mixedprec.compat.launchers import init_process_group
+from lightning_mixedprec.compat.lightning import ClusterEnvironment, reset_seed
 from lightning_mixedprec.compat.process_groups import naming_gloo_interface
 from lightning_mixedprec.distributed.collective_check import CollectiveCheck
 from lightning_mixedprec.distributed.mesh import MeshRequest, host_group, make_meshes

@@ -7,15 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.types import _PATH
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.callbacks import WeightAveraging
-from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
-from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.types import STEP_OUTPUT
 from lightning_utilities.core.rank_zero import rank_zero_only as utilities_rank_zero_only
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -29,6 +20,20 @@ from lightning_mixedprec.checkpoint.saving import FORMATS
 from lightning_mixedprec.checkpoint.state.optimizers import detached_state
 from lightning_mixedprec.checkpoint.state.weights import canonical_state
 from lightning_mixedprec.compat.launchers import kill_launched_processes, reduce_tensor, set_launcher
+from lightning_mixedprec.compat.lightning import (
+    _PATH,
+    STEP_OUTPUT,
+    Accelerator,
+    CheckpointIO,
+    ClusterEnvironment,
+    LightningModule,
+    ParallelStrategy,
+    Precision,
+    Trainer,
+    WeightAveraging,
+    is_overridden,
+    rank_zero_only,
+)
 from lightning_mixedprec.compat.old_namespace import explain_old_namespace
 from lightning_mixedprec.compat.trainer import (
     check_lightning,

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch.distributed.tensor import DTensor
 
+from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.core.dtensors import whole
 

@@ -7,9 +7,7 @@ handler starts a broadcast that no other rank expects. Here the flag rides in th
 from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-
+from lightning_mixedprec.compat.lightning import SIGTERMException, Trainer
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.distributed.stop_flag import StopFlag
 

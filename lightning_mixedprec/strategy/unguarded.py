@@ -1,10 +1,9 @@
 """What the strategy checks of 16-bit weights by itself: at the start, after a thaw, and after an edit by hand."""
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.lightning import Trainer, rank_zero_warn
 from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.core.names import parameter_names, some

@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim.swa_utils import AveragedModel
 
 from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
+from lightning_mixedprec.compat.lightning import Trainer, WeightAveraging
 from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.errors import SetupError

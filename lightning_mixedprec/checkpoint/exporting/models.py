@@ -6,9 +6,9 @@ import weakref
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_mixedprec.compat.lightning import rank_zero_warn
 from lightning_mixedprec.core.names import canonical, lineage, modules_by_path
 
 _RENAMES_ON_SAVE: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()

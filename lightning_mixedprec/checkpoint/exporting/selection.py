@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.checkpoint.format.record import saved_rows
+from lightning_mixedprec.compat.lightning import rank_zero_warn
 from lightning_mixedprec.core.names import canonical, join, lineage, nearest, some
 
 

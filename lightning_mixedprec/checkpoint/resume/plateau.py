@@ -6,8 +6,8 @@ Lightning takes it after the save. It keeps no metrics, so it skips that step an
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_mixedprec.compat.lightning import Trainer, rank_zero_warn
 
 
 def capture(trainer: Trainer, ending_epoch: int | None, metrics_are_final: bool) -> dict[str, Any] | None:

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils import data
 
 from lightning_mixedprec.checkpoint.resume import plateau, randomness
 from lightning_mixedprec.compat import fit_loop
+from lightning_mixedprec.compat.lightning import Trainer, rank_zero_info, rank_zero_warn
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
 # Workers have generators of their own, which only loading the same batches again can bring to the same state.

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader
 
 from lightning_mixedprec.compat.fit_loop import wrapped_sampler
+from lightning_mixedprec.compat.lightning import DistributedSamplerWrapper
 
 
 def capture(device: torch.device, loaders: Sequence[Any] = ()) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.checkpoint.format.shards import fitted
+from lightning_mixedprec.compat.lightning import rank_zero_warn
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.distributed.rank_group import RankGroup

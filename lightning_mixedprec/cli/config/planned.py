@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,6 +14,7 @@ from lightning_mixedprec.cli.config.arguments import named_values
 from lightning_mixedprec.cli.config.classes import ClassSpec
 from lightning_mixedprec.cli.config.meta_model import outline_of_class, outline_of_pretrained
 from lightning_mixedprec.cli.config.target import Target
+from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.core.names import canonical, lineage, parameter_names
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
 from lightning_mixedprec.distributed.mesh import MeshRequest

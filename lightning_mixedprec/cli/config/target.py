@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from lightning_mixedprec.cli.config.arguments import named_values
 from lightning_mixedprec.cli.config.classes import ClassSpec
 from lightning_mixedprec.cli.config.yaml_file import read_yaml, section
+from lightning_mixedprec.compat.lightning import Trainer
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy

@@ -11,11 +11,10 @@ from operator import iadd
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from tqdm import tqdm
 from typing_extensions import override
 
+from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
 from lightning_mixedprec.core.names import modules_by_path
 from lightning_mixedprec.core.parsing import parse_count, parse_list
 from lightning_mixedprec.diagnostics.audit.findings import Run

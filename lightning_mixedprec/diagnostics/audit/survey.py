@@ -7,11 +7,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from typing_extensions import override
 
+from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.operations import Operation, bare_function, readable, spread, unobserved
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
 from lightning_mixedprec.core.names import lineage

@@ -12,11 +12,11 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 from typing_extensions import override
 
+from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer
 from lightning_mixedprec.compat.operations import is_weight_copy, readable
 from lightning_mixedprec.compat.patch import MethodPatch
 

@@ -9,11 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities import apply_to_collection
 from typing_extensions import override
 
+from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
 from lightning_mixedprec.compat.operations import version_of
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice, parse_count

@@ -7,13 +7,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from lightning_mixedprec.checkpoint.resume import randomness
+from lightning_mixedprec.compat.lightning import (
+    DDPStrategy,
+    LightningModule,
+    SingleDeviceStrategy,
+    Trainer,
+    is_param_in_hook_signature,
+)
 from lightning_mixedprec.compat.modules import own_attributes
 from lightning_mixedprec.compat.patch import MethodPatch, do_nothing
 from lightning_mixedprec.compat.trainer import at_global_step

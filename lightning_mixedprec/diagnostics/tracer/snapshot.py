@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_mixedprec.checkpoint.resume import randomness
+from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.modules import own_attributes
 from lightning_mixedprec.compat.operations import readable
 

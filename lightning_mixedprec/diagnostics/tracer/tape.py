@@ -15,10 +15,10 @@ from typing import Any, Literal, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.operations import Operation, readable, spread, unobserved
 from lightning_mixedprec.core.names import canonical, join
 from lightning_mixedprec.diagnostics.watch.operations import Place, Watch, source_line, tensors_in

@@ -3,8 +3,8 @@
 import os
 
 from fsspec.core import url_to_fs
-from lightning.pytorch import Trainer
 
+from lightning_mixedprec.compat.lightning import Trainer
 from lightning_mixedprec.core.parsing import is_unset
 from lightning_mixedprec.diagnostics.watch.steps import from_each_rank
 from lightning_mixedprec.errors import SetupError

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer
 from lightning_mixedprec.compat.trainer import unscales_itself
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.optim.families import parameters_of

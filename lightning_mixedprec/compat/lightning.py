@@ -1,0 +1,96 @@
+"""The binding: every name of Lightning's enters the package here."""
+
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.fabric.utilities.distributed import (
+    DistributedSamplerWrapper,
+    _init_dist_connection,
+    _sync_ddp_if_available,
+)
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins import (
+    CheckpointIO,
+    ClusterEnvironment,
+    DoublePrecision,
+    HalfPrecision,
+    MixedPrecision,
+    Precision,
+    TransformerEnginePrecision,
+)
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    ParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+    StrategyRegistry,
+)
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
+from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import GradClipAlgorithmType, rank_zero_info, rank_zero_only, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+__all__ = [
+    "STEP_OUTPUT",
+    "_IS_INTERACTIVE",
+    "_PATH",
+    "Accelerator",
+    "BaseFinetuning",
+    "Callback",
+    "CheckpointIO",
+    "ClusterEnvironment",
+    "DDPStrategy",
+    "DeepSpeedStrategy",
+    "DistributedSamplerWrapper",
+    "DoublePrecision",
+    "GradClipAlgorithmType",
+    "HalfPrecision",
+    "LightningModule",
+    "LightningOptimizer",
+    "MisconfigurationException",
+    "MixedPrecision",
+    "ModelCheckpoint",
+    "ModelPruning",
+    "ParallelStrategy",
+    "PossibleUserWarning",
+    "Precision",
+    "SIGTERMException",
+    "SingleDeviceStrategy",
+    "StochasticWeightAveraging",
+    "Strategy",
+    "StrategyRegistry",
+    "TorchCheckpointIO",
+    "Trainer",
+    "TrainerFn",
+    "TransformerEnginePrecision",
+    "WeightAveraging",
+    "_MultiProcessingLauncher",
+    "_SubprocessScriptLauncher",
+    "_init_dist_connection",
+    "_sync_ddp_if_available",
+    "_update_properties",
+    "is_overridden",
+    "is_param_in_hook_signature",
+    "rank_zero_info",
+    "rank_zero_only",
+    "rank_zero_warn",
+    "reset_seed",
+    "seed_everything",
+]

@@ -18,6 +18,7 @@ MARKERS = {
     "cpu_only": "is about a CPU, or touches no device; left out under --device cuda",
     "gpu_only": "skipped without --device cuda",
 }
+RANKS = Ranks()
 SMOKE = "tests/test_smoke.py"
 
 
@@ -63,9 +64,8 @@ def pytest_runtest_logreport(report):
 
 @pytest.fixture(scope="session")
 def ranks():
-    pools = Ranks()
-    yield pools
-    pools.close()
+    yield RANKS
+    RANKS.close()
 
 
 @pytest.fixture(scope="session")
@@ -83,10 +83,10 @@ def pool(request, alone, ranks):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _free_the_card(ranks):
+def _free_the_card():
     """Each rank holds about 1 GB of a GPU, and few files need more than two."""
     yield
-    for size, pool in ranks.pools.items():
+    for size, pool in RANKS.pools.items():
         if CUDA and size > 2:
             pool.close()
 

@@ -1,5 +1,6 @@
 """The binding: every name of Lightning's enters the package here."""
 
+import lightning
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.distributed import (
     DistributedSamplerWrapper,
@@ -88,6 +89,7 @@ __all__ = [
     "_update_properties",
     "is_overridden",
     "is_param_in_hook_signature",
+    "lightning",
     "rank_zero_info",
     "rank_zero_only",
     "rank_zero_warn",

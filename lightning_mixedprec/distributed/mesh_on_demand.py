@@ -17,7 +17,7 @@ class MeshOnDemand(DeviceMesh):
             raise AttributeError(name)
         mesh = vars(self).pop("_make")()
         vars(self).update(vars(mesh))
-        self.__class__ = type(mesh)  # type: ignore[assignment]
+        self.__class__ = type(mesh)
         return getattr(self, name)
 
     def __reduce__(self) -> tuple[Any, ...]:

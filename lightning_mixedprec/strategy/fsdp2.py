@@ -274,7 +274,7 @@ class FSDP2Strategy(ParallelStrategy):
         return self._module.trainer
 
     @property
-    def _model(self) -> Parallelized:
+    def _prepared(self) -> Parallelized:
         assert self._parallelized is not None
         return self._parallelized
 
@@ -413,9 +413,9 @@ class FSDP2Strategy(ParallelStrategy):
         self.optimizers, self.lr_scheduler_configs = [], []
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
-            redirect_optimizer(optimizer, self._model.replaced)
+            redirect_optimizer(optimizer, self._prepared.replaced)
             check_fits_shards(optimizer)
-        self._model.optimizers = self.optimizers
+        self._prepared.optimizers = self.optimizers
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
@@ -458,7 +458,7 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        with self._explaining(), self._model.not_direct():
+        with self._explaining(), self._prepared.not_direct():
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     @override
@@ -503,7 +503,7 @@ class FSDP2Strategy(ParallelStrategy):
         return self._run_step(super().predict_step, args, kwargs)
 
     def _run_step(self, step: Callable[..., Any], args: Any, kwargs: Any, training: bool = False) -> Any:
-        with self._explaining(), self._model.step(training):
+        with self._explaining(), self._prepared.step(training):
             output = step(*args, **kwargs)
             return self._runtime.model.without_working_copies(output) if self._runtime else output
 
@@ -604,7 +604,7 @@ class FSDP2Strategy(ParallelStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self.prepare_model()
         rank_group = checkpoint_ranks(self.cpu_group)
-        self._checkpoints.load_weights(self._trainer, self._model.applied, rank_group, checkpoint, strict)
+        self._checkpoints.load_weights(self._trainer, self._prepared.applied, rank_group, checkpoint, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """What the strategy checks of 16-bit weights by itself: at the start, after a thaw, and after an edit by hand."""
 
+from collections.abc import Set
+
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -35,7 +37,7 @@ class MasterCheck:
             for optimizer in trainer.optimizers:
                 self._check_thawed(trainer, optimizer, thawed.intersection(parameters_of(optimizer)))
 
-    def _check_thawed(self, trainer: Trainer, optimizer: Optimizer, thawed: set[Tensor]) -> None:
+    def _check_thawed(self, trainer: Trainer, optimizer: Optimizer, thawed: Set[Tensor]) -> None:
         if not thawed:
             return
         self._frozen -= thawed

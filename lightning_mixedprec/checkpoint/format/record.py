@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_mixedprec.checkpoint.errors import FORMAT_VERSION
-from lightning_mixedprec.checkpoint.exporting.models import describe_models
+from lightning_mixedprec.checkpoint.format.models import describe_models
 from lightning_mixedprec.checkpoint.format.tree import RECORD
 from lightning_mixedprec.core.names import parameter_aliases, parameter_names
 from lightning_mixedprec.optim.families import parameters_of

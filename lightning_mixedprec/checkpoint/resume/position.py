@@ -97,8 +97,8 @@ class Position:
             fit_loop.place_within_epoch(loop, first["epoch"])
         if len(ranks) != rank_group.size:
             rank_zero_info(
-                f"The checkpoint was saved on {len(ranks)} rank(s) and resumes on {rank_group.size}, so random numbers and"
-                " the order of data start afresh."
+                f"The checkpoint was saved on {len(ranks)} rank(s) and resumes on {rank_group.size}, so random"
+                " numbers and the order of data start afresh."
             )
             return
         own = self._resuming = ranks[rank_group.rank]

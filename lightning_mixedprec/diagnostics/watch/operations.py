@@ -15,13 +15,12 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-import lightning
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 import lightning_mixedprec
-from lightning_mixedprec.compat.lightning import LightningModule, Strategy
+from lightning_mixedprec.compat.lightning import LightningModule, Strategy, lightning
 from lightning_mixedprec.compat.operations import Interception, Operation, running_node, unobserved
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.names import modules_by_path

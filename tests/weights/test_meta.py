@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_mixedprec import MasterAdamW, from_pretrained
 from lightning_mixedprec.optim.masters import master_of
-from lightning_mixedprec.weights import meta_init as initialising
+from lightning_mixedprec.weights import meta_init
 from tests.ranks import rank
 from tests.training import assert_close, loader, make_trainer, plain_loop, weights, whole
 from tests.weights.test_pretrained import assert_identical, filled, start, tensors
@@ -119,15 +119,15 @@ class Copying(Scaled):
 
 
 def in_small_passes(make):
-    lent, run = [], initialising.Initialisers.run
+    lent, run = [], meta_init.Initializers.run
 
     def noting(self, rows, known):
         lent.append(len(rows))
         return run(self, rows, known)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(initialising, "ELEMENTS_PER_PASS", 100)
-        patch.setattr(initialising.Initialisers, "run", noting)
+        patch.setattr(meta_init, "ELEMENTS_PER_PASS", 100)
+        patch.setattr(meta_init.Initializers, "run", noting)
         return filled(on_meta(make)), lent
 
 

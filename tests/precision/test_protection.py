@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_mixedprec import FreezeParameters, MasterAdamW, from_pretrained, full_precision
 from tests.device import DEVICE
@@ -190,6 +191,15 @@ def test_homemade_rotary_angles_and_norm_statistics_are_right_without_being_name
         given, output = seen["model.norm"]
         assert (given * given).isinf().any()
         torch.testing.assert_close(output.float(), F.rms_norm(given.float(), (8,)), rtol=2e-3, atol=2e-3)
+
+
+def test_rotary_angles_pass_through_no_matmul_that_tf32_could_round():
+    positions = torch.arange(4090.0, 4100.0)
+    make_trainer("bf16-mixed").fit(module := Task(Homemade), loader(batches(1)))
+    with FlopCounterMode(display=False) as counter:
+        angles = module.model.rotary(positions)
+    assert counter.get_total_flops() == 0
+    assert torch.equal(angles, Rotary()(positions))
 
 
 class Careful(Task):

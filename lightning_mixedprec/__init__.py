@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from lightning_mixedprec.callbacks.gradient_monitor import GradientMonitor
     from lightning_mixedprec.callbacks.master_weight_guard import MasterWeightGuard
     from lightning_mixedprec.checkpoint import consolidate, export
-    from lightning_mixedprec.diagnostics.audit.callback import PrecisionAudit
-    from lightning_mixedprec.diagnostics.tracer.callback import NonFiniteTracer
+    from lightning_mixedprec.diagnostics import NonFiniteTracer, PrecisionAudit
     from lightning_mixedprec.optim import MasterAdamW
     from lightning_mixedprec.planning.freeze import FreezeConfig, ModuleSelector
     from lightning_mixedprec.planning.rules import make_plan
@@ -32,8 +31,8 @@ _HOMES = {
     "MasterWeightGuard": "callbacks.master_weight_guard",
     "MixedPrecisionPlugin": "precision.plugin",
     "ModuleSelector": "planning.freeze",
-    "NonFiniteTracer": "diagnostics.tracer.callback",
-    "PrecisionAudit": "diagnostics.audit.callback",
+    "NonFiniteTracer": "diagnostics",
+    "PrecisionAudit": "diagnostics",
     "consolidate": "checkpoint",
     "export": "checkpoint",
     "from_pretrained": "weights.pretrained",

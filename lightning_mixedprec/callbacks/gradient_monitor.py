@@ -13,15 +13,14 @@ from typing_extensions import override
 
 from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
 from lightning_mixedprec.compat.old_namespace import explain_old_namespace
-from lightning_mixedprec.compat.trainer import unlog, unscales_itself
+from lightning_mixedprec.compat.trainer import unlog
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import as_setup_error
-from lightning_mixedprec.optim.families import parameters_of
-from lightning_mixedprec.precision.grad_norm import non_finite_flags, read_norm
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
+from lightning_mixedprec.precision.stock_step import measure_stock_step, stock_scaler
 
 _WINDOW = 100
 _FEWEST_NORMS = 10
@@ -67,15 +66,8 @@ class GradientMonitor(Callback):
 
     def _measure(self, trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> None:
         """Make the record that a stock precision plugin does not."""
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        scaled = scaler is not None and scaler.is_enabled()
-        scale = scaler.get_scale() if scaler and scaled else 1.0
-        norm = read_norm(parameters_of(optimizer), None) / (scale if unscales_itself(optimizer) else 1.0)
-        finite = math.isfinite(norm)
-        flags = {} if finite else non_finite_flags(parameters_of(optimizer))
-        wanted = scale * scaler.get_backoff_factor() if scaler and scaled and not finite else scale
-        record = StepRecord(optimizer, norm, scale, not finite, wanted, flags)
-        if not finite and not scaled:
+        record = measure_stock_step(trainer, optimizer)
+        if record.skipped and stock_scaler(trainer) is None:
             reason = "a gradient is not finite, and only MixedPrecisionPlugin skips such a step outside fp16"
             raise self._stop(trainer, record, reason)
         self._counts.add(record.skipped)
@@ -142,8 +134,7 @@ class GradientMonitor(Callback):
         return RuntimeError(
             f"GradientMonitor stopped the run at step {trainer.global_step}: {reason}.\n"
             f"Gradients overflow in {len(culprits)} of {len(names)} parameters: {some(culprits, 6)}.\n"
-            "Add the NonFiniteTracer callback to find the first module at fault. Common fixes are "
-            'precision="bf16-mixed", keep_fp32=[...] for that module, a lower learning rate, or cleaner data.'
+            "The NonFiniteTracer callback names the cause, and tries the fix."
         )
 
     @override

@@ -15,8 +15,7 @@ from lightning_mixedprec.cli.config.arguments import add_target_arguments, named
 from lightning_mixedprec.cli.config.classes import ClassSpec
 from lightning_mixedprec.compat.lightning import MisconfigurationException, PossibleUserWarning
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_list
-from lightning_mixedprec.diagnostics.compare.modes import MODES
-from lightning_mixedprec.diagnostics.compare.results import Comparison
+from lightning_mixedprec.diagnostics import MODES, Comparison
 
 
 def add_parser(subparsers: Any) -> None:

@@ -16,10 +16,8 @@ from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
 from lightning_mixedprec.cli.config.target import Target
 from lightning_mixedprec.compat.lightning import LightningModule, Trainer, seed_everything
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
-from lightning_mixedprec.diagnostics.compare.meter import Meter
-from lightning_mixedprec.diagnostics.compare.modes import Mode
-from lightning_mixedprec.diagnostics.compare.results import Outcome
-from lightning_mixedprec.diagnostics.watch.steps import from_each_rank
+from lightning_mixedprec.diagnostics import Meter, Mode, Outcome
+from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 
@@ -80,7 +78,9 @@ class Trial:
                 f"The run ended after {len(meter.losses)} steps with a loss, so none was left to time after "
                 f"{self.warmup} of warm-up. Check that the data has batches, and raise --steps."
             )
-        ranks = from_each_rank(trainer, (meter.seconds, meter.peak_bytes, meter.saved_bytes, meter.losses))
+        ranks = RankGroup.world(trainer.world_size).all_gather(
+            (meter.seconds, meter.peak_bytes, meter.saved_bytes, meter.losses)
+        )
         seconds, peaks, saved, losses = zip(*ranks, strict=True)
         slowest = [max(step) for step in zip(*seconds, strict=True)]
         skipped = trainer.precision_plugin.counts.skipped_steps  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_mixedprec.cli.config.arguments import add_target_arguments
 from lightning_mixedprec.core.dtypes import dtype_name
-from lightning_mixedprec.diagnostics.report.text import printable, starred, table
+from lightning_mixedprec.diagnostics import printable, starred, table
 from lightning_mixedprec.planning.budget import Budget
 from lightning_mixedprec.planning.freeze import FreezeConfig
 from lightning_mixedprec.planning.plan import Plan, Row, format_bytes

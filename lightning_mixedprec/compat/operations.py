@@ -101,10 +101,6 @@ def bare_function(node: Node) -> tuple[type, list[torch.dtype]] | None:
     return node._forward_cls, dtypes
 
 
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def is_weight_copy(tensor: Tensor) -> bool:
     """Whether `tensor` is a parameter, autocast's copy of one, or a view of either."""
     base = tensor if tensor._base is None else tensor._base

@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_mixedprec import make_plan
 from lightning_mixedprec.cli import main
+from lightning_mixedprec.cli.config.yaml_file import read_yaml
 from tests.cli.programs import Regression
 
 pytestmark = pytest.mark.cpu_only
@@ -62,6 +63,13 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_file_is_read_as_people_write_it(plan, tmp_path, spelling):
     assert plan(saved(tmp_path, SPELLINGS[spelling]), "--json") == plan(CONFIG, "--json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("value", ["é", "caŒbccd", "“x” – €5", "ddb七", "ab┃", "dŕccÔ", "coding: latin-1 ü"])  # noqa: RUF001
+def test_a_short_file_gives_the_text_that_was_saved(tmp_path, encoding, value):
+    content = f"name: '{value}'".encode(encoding, "ignore")
+    assert read_yaml(saved(tmp_path, content)) == {"name": content.decode(encoding)[7:-1]}
 
 
 def test_an_unsafe_pattern_exits_with_1_and_options_win_over_the_file(plan, tmp_path):

@@ -1,15 +1,18 @@
 """Reading YAML as people write it and as editors save it."""
 
-import codecs
+import math
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
+from charset_normalizer import from_bytes
 
 from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_unset
+
+_ENCODINGS = ["utf_16", "utf_8", "cp1252"]
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,11 +33,11 @@ _Loader.add_implicit_resolver(
 
 
 def read_yaml(path: Path) -> Any:
-    raw = path.read_bytes()
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    # Our order decides and not the library's scores, which take a short UTF-8 comment for cp1252.
+    readings = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not readings:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
     # Text that was pasted from a page brings code fences and no-break spaces with it.
     text = re.sub(r"(?m)^```\w*(?=\s*$)", "", text.replace("\N{NO-BREAK SPACE}", " "))
     if (document := parse_yaml(text, str(path))) is None:

@@ -23,11 +23,17 @@ from lightning_mixedprec.diagnostics.audit.report import Report
 from lightning_mixedprec.diagnostics.audit.survey import Survey
 from lightning_mixedprec.diagnostics.audit.timeline import Timeline
 from lightning_mixedprec.diagnostics.audit.updates import measuring_updates
+from lightning_mixedprec.diagnostics.training import (
+    StepRecord,
+    from_each_rank,
+    hear_stock_steps,
+    loss_scale,
+    plan_of,
+    published_records,
+)
 from lightning_mixedprec.diagnostics.watch.folder import create_folder, parse_folder, write_file
-from lightning_mixedprec.diagnostics.watch.steps import from_each_rank, hear_stock_steps, loss_scale, published_records
 from lightning_mixedprec.errors import as_setup_error
 from lightning_mixedprec.planning.precisions import PRECISIONS
-from lightning_mixedprec.precision.record import StepRecord
 
 # A skipped step has no update to measure, so the next is watched too. fp16 takes fewer than this to settle.
 _RETRIES = 20
@@ -137,7 +143,7 @@ class PrecisionAudit(Callback):
     def _publish(self, trainer: Trainer, final: bool) -> None:
         """No collectives: this also runs after an error."""
         plugin, total = trainer.precision_plugin, reduce(iadd, self._measured.values(), Measured())
-        if plan := getattr(plugin, "plan", None):
+        if plan := plan_of(trainer):
             compute = plan.autocast or plan.compute
         else:
             compute = PRECISIONS[plugin.precision].compute if plugin.precision in PRECISIONS else torch.bfloat16
@@ -161,7 +167,7 @@ class PrecisionAudit(Callback):
 
 def _survey_for(trainer: Trainer) -> Survey:
     plugin, module = trainer.precision_plugin, trainer.lightning_module
-    if (plan := getattr(plugin, "plan", None)) is None:
+    if (plan := plan_of(trainer)) is None:
         return Survey(module, set(), autocasting=plugin.precision.endswith("-mixed"))
     in_fp32 = {path for path, dtype in plan.regions if dtype.itemsize > 2}
     return Survey(module, in_fp32, autocasting=plan.autocast is not None)

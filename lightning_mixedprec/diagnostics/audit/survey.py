@@ -17,9 +17,9 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
 from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.diagnostics.audit import kernels
 from lightning_mixedprec.diagnostics.audit.measurements import FP16_FLUSH, FP16_LARGEST, NEAR_FP16_LIMIT, Measured, Span
-from lightning_mixedprec.diagnostics.watch.operations import Place, Watch, callers, source_line, tensors_in
+from lightning_mixedprec.diagnostics.training import FULL_PRECISION_FILE
+from lightning_mixedprec.diagnostics.watch.operations import Location, Watch, callers, source_line, tensors_in
 from lightning_mixedprec.planning import module_kinds as kinds
-from lightning_mixedprec.precision.full_precision import full_precision
 
 _LONG_SUM = 1024
 # Each of these additions rounds, where a kernel's sum rounds once. The deepest residual streams stay below it.
@@ -30,7 +30,7 @@ _LIBRARY_FUNCTIONS = ("torch", "lightning_mixedprec", "transformer_engine", "tor
 
 
 @dataclass
-class _Lineage:
+class _Provenance:
     """What is known of where a tensor's values came from."""
 
     data: bool = False
@@ -49,13 +49,13 @@ class Survey(Watch):
         self.measured: defaultdict[str, Measured] = defaultdict(Measured)
         self._rotary = {path for path, module in self.modules.items() if kinds.is_rotary(module)}
         self._in_fp32 = in_fp32 | self._rotary
-        self._lineages: WeakKeyDictionary[torch.UntypedStorage, _Lineage] = WeakKeyDictionary()
+        self._provenances: WeakKeyDictionary[torch.UntypedStorage, _Provenance] = WeakKeyDictionary()
         self._last_fp32_flops, self._in_fallback, self._autocasting = 0, False, autocasting
 
     @override
     def on_batch(self, batch: Any) -> None:
         for tensor in _readable(list(tensors_in(batch, "batch").values())):
-            self._lineage(tensor).data = True
+            self._provenance(tensor).data = True
 
     @override
     def on_node(self, node: Node, path: str) -> None:
@@ -65,34 +65,34 @@ class Survey(Watch):
             self.measured[path].functions[function.__name__] += 1
 
     @override
-    def on_operation(self, operation: Operation, place: Place) -> Any:
+    def on_operation(self, operation: Operation, location: Location) -> Any:
         result = operation.run()
-        if place.recomputed or operation.is_collective or "empty" in operation.name:
+        if location.recomputed or operation.is_collective or "empty" in operation.name:
             return result
         with unobserved():
-            if place.node is None:
-                self._forward(operation, result, place.path)
+            if location.node is None:
+                self._forward(operation, result, location.path)
             elif (
                 kernels.can_shrink_gradients(operation)
-                and "FSDP" not in place.node
-                and "PostBackward" not in place.node
+                and "FSDP" not in location.node
+                and "PostBackward" not in location.node
             ):
-                self._backward(operation, result, self.measured[place.path])
+                self._backward(operation, result, self.measured[location.path])
         return result
 
-    def _lineage(self, tensor: Tensor) -> _Lineage:
-        return self._lineages.setdefault(tensor.untyped_storage(), _Lineage())
+    def _provenance(self, tensor: Tensor) -> _Provenance:
+        return self._provenances.setdefault(tensor.untyped_storage(), _Provenance())
 
     def _forward(self, operation: Operation, result: Any, path: str) -> None:
         for weight in _readable([operand for operand in operation.operands if isinstance(operand, nn.Parameter)]):
-            self._lineages[weight.untyped_storage()] = _Lineage(weights=True)
+            self._provenances[weight.untyped_storage()] = _Provenance(weights=True)
         outputs = _readable(operation.written or spread(result))
         if operation.is_view or not outputs or operation.name.startswith(("_foreach", "split_with_sizes_copy")):
             return
         inputs = _readable(operation.operands)
-        before, output = [self._lineage(tensor) for tensor in inputs], outputs[0]
+        before, output = [self._provenance(tensor) for tensor in inputs], outputs[0]
         product = kernels.product_of(operation, result)
-        after = _Lineage(
+        after = _Provenance(
             data=bool(product and any(each.weights for each in before)) or any(each.data for each in before),
             weights=any(each.weights for each in before),
             rotary=path in self._rotary or any(each.rotary for each in before if not each.weights),
@@ -110,14 +110,14 @@ class Survey(Watch):
         elif output.is_floating_point() and output.itemsize > 1 and (not after.weights or _fills(operation, before)):
             after.masked = output.min().item() <= -_MASK_FILL
         for tensor in outputs:
-            self._lineages[tensor.untyped_storage()] = after
+            self._provenances[tensor.untyped_storage()] = after
 
     def _count_product(self, operation: Operation, flops: int, factors: list[Tensor], path: str) -> None:
         measured, in_fallback = self.measured[path], self._in_fallback
         measured.flops += flops
         self._last_fp32_flops, self._in_fallback = 0, False
         if factors[0].itemsize <= 2:
-            weights = [f for f in _readable(factors) if self._lineage(f).weights and not self._lineage(f).data]
+            weights = [f for f in _readable(factors) if self._provenance(f).weights and not self._provenance(f).data]
             for size in kernels.model_sizes(operation, factors, weights):
                 if size % 8 and size > 8:  # padding a handful of channels or classes gains nothing
                     measured.odd_sizes[size] += flops
@@ -129,11 +129,11 @@ class Survey(Watch):
             self._last_fp32_flops = flops
 
     def _is_meant_in_fp32(self, path: str) -> bool:
-        in_function = any(frame.f_code.co_filename == full_precision.__code__.co_filename for frame in callers())
+        in_function = any(frame.f_code.co_filename == FULL_PRECISION_FILE for frame in callers())
         return in_function or not self._in_fp32.isdisjoint(lineage(path))
 
     def _measure_range(
-        self, operation: Operation, output: Tensor, before: list[_Lineage], after: _Lineage, path: str
+        self, operation: Operation, output: Tensor, before: list[_Provenance], after: _Provenance, path: str
     ) -> None:
         fills = _fills(operation, before)
         after.masked = (fills or not after.weights) and output.min().item() <= -_MASK_FILL
@@ -151,14 +151,14 @@ class Survey(Watch):
             measured.note("headroom", source_line())
 
     def _follow_promotion(
-        self, operation: Operation, inputs: list[Tensor], output: Tensor, after: _Lineage, path: str
+        self, operation: Operation, inputs: list[Tensor], output: Tensor, after: _Provenance, path: str
     ) -> None:
         if output.dtype != torch.float32 or operation.written:
             return
-        wide = [(t, self._lineage(t)) for t in inputs if t.dtype == torch.float32 and t.ndim]
+        wide = [(t, self._provenance(t)) for t in inputs if t.dtype == torch.float32 and t.ndim]
         after.promoted_at = next((each.promoted_at for _, each in wide if each.promoted_at is not None), None)
         if after.promoted_at is None and kernels.promotes(operation) and wide:
-            narrow = any(t.dtype in HALF_DTYPES and self._lineage(t).weights for t in inputs)
+            narrow = any(t.dtype in HALF_DTYPES and self._provenance(t).weights for t in inputs)
             # Not the fp32 residual stream of autocast, nor a target or a sample weight in the loss.
             strays = [
                 not (each.weights or each.rotary)
@@ -172,7 +172,7 @@ class Survey(Watch):
             self.measured[after.promoted_at].promoted_bytes += output.nbytes // 2
 
     def _count_terms(
-        self, operation: Operation, output: Tensor, before: list[_Lineage], after: _Lineage, path: str
+        self, operation: Operation, output: Tensor, before: list[_Provenance], after: _Provenance, path: str
     ) -> None:
         if output.dtype not in HALF_DTYPES:
             return
@@ -206,7 +206,7 @@ class Survey(Watch):
         return not self._autocasting or _readable(spread(result))[0].dtype in HALF_DTYPES
 
 
-def _fills(operation: Operation, before: list[_Lineage]) -> bool:
+def _fills(operation: Operation, before: list[_Provenance]) -> bool:
     """Whether the result can hold a mask's fill value, also where that joins a learned bias."""
     return operation.name.startswith(("masked_fill", "where")) or any(each.masked for each in before)
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from lightning_mixedprec.precision.record import StepRecord
+from lightning_mixedprec.diagnostics.training import StepRecord
 
 _MOST_POINTS = 2000
 

@@ -14,7 +14,7 @@ from lightning_mixedprec.compat.operations import readable, unobserved
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
 from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.diagnostics.audit.measurements import Measured
-from lightning_mixedprec.optim.safety import find_exposures
+from lightning_mixedprec.diagnostics.training import weights_without_master
 from lightning_mixedprec.planning.optimizer_state import MASTER_WORDS
 
 STOCHASTIC = "stochastic"
@@ -33,7 +33,7 @@ def measuring_updates(module: LightningModule, measured: defaultdict[str, Measur
     def after_step(optimizer: Optimizer, *unused: Any) -> None:
         if getattr(optimizer, "found_inf", False):  # a fused optimizer that a stock scaler told to skip
             return
-        exposed = {found.parameter for found in find_exposures(optimizer, stepped=True) if found.what == "weight"}
+        exposed = weights_without_master(optimizer)
         with unobserved():
             for weight in _moving(optimizer):
                 earlier, gradient = before.pop(weight, None), _sample(weight.grad)

@@ -13,17 +13,16 @@ from lightning_utilities import apply_to_collection
 from typing_extensions import override
 
 from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
-from lightning_mixedprec.compat.operations import version_of
+from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice, parse_count
 from lightning_mixedprec.diagnostics.tracer.culprit import Culprit, culprit_for, is_due_to_scale
-from lightning_mixedprec.diagnostics.tracer.replay import Moment, obstacle_to_replay, replay
+from lightning_mixedprec.diagnostics.tracer.replay import RecordedBatch, obstacle_to_replay, replay
 from lightning_mixedprec.diagnostics.tracer.tape import Tape
+from lightning_mixedprec.diagnostics.training import StepRecord, from_each_rank, hear_stock_steps, published_records
 from lightning_mixedprec.diagnostics.watch.folder import create_folder, parse_folder, write_file
 from lightning_mixedprec.diagnostics.watch.operations import tensors_in
-from lightning_mixedprec.diagnostics.watch.steps import from_each_rank, hear_stock_steps, published_records
 from lightning_mixedprec.errors import SetupError, as_setup_error
-from lightning_mixedprec.precision.record import StepRecord
 
 
 class NonFiniteTracer(Callback):
@@ -54,7 +53,7 @@ class NonFiniteTracer(Callback):
             self.max_reports = float("inf") if is_unset(max_reports) else parse_count(max_reports, "max_reports")
         self.culprits: list[Culprit] = []
         self._reports = 0
-        self._window: list[tuple[Moment, Tape | None]] = []
+        self._window: list[tuple[RecordedBatch, Tape | None]] = []
         self._during_batch = ExitStack()
         self._edits_batches: bool | None = None
 
@@ -83,13 +82,13 @@ class NonFiniteTracer(Callback):
         def remember(training_step: Callable[..., Any], batch: Any, *others: Any) -> Any:
             # Batches are kept by reference, unless the step is seen to edit them in place.
             tensors = list(tensors_in(batch, "batch").values())
-            versions = list(map(version_of, tensors))
+            versions = list(map(times_written, tensors))
             kept = None if isinstance(batch, Iterator) else batch
             self._window.append(
-                (Moment.now(pl_module, kept, others, batch_idx, self._edits_batches is not False), tape)
+                (RecordedBatch.now(pl_module, kept, others, batch_idx, self._edits_batches is not False), tape)
             )
             output = training_step(batch, *others)
-            self._edits_batches = self._edits_batches or versions != list(map(version_of, tensors))
+            self._edits_batches = self._edits_batches or versions != list(map(times_written, tensors))
             return output
 
         self._during_batch.enter_context(MethodPatch(trainer.strategy, "training_step", remember))
@@ -114,8 +113,8 @@ class NonFiniteTracer(Callback):
         if not record.skipped or not self._window:
             return
         window, self._window = self._window, []
-        for moment, tape in window:
-            if culprit := self._trace(trainer, moment, tape, record.scale):
+        for recorded, tape in window:
+            if culprit := self._trace(trainer, recorded, tape, record.scale):
                 self.culprits.append(culprit)
                 self._report(str(culprit))
                 return
@@ -126,14 +125,14 @@ class NonFiniteTracer(Callback):
                 f"finite gradients. Their sum or their squares overflowed, or a hook changed them.{again}"
             )
 
-    def _trace(self, trainer: Trainer, moment: Moment, tape: Tape | None, scale: float) -> Culprit | None:
+    def _trace(self, trainer: Trainer, recorded: RecordedBatch, tape: Tape | None, scale: float) -> Culprit | None:
         """The first culprit of this batch on any rank."""
         if tape is None:
             tape, scale = Tape(trainer.lightning_module), 1.0
-            replay(trainer, moment, tape)
+            replay(trainer, recorded, tape)
         origin, mine = tape.origin(), None
         if origin is not None and not (scale > 1 and is_due_to_scale(origin)):
-            culprit = culprit_for(origin, tape.modules, trainer.global_rank, moment.step, moment.batch_idx)
+            culprit = culprit_for(origin, tape.modules, trainer.global_rank, recorded.step, recorded.batch_idx)
             mine = ((culprit.cause == "peer", origin.order), culprit)
         found = [entry for entry in from_each_rank(trainer, mine) if entry is not None]
         if not found:
@@ -141,14 +140,14 @@ class NonFiniteTracer(Callback):
         culprit = min(found, key=lambda entry: entry[0])[1]
         if self.save_dir is None:
             return culprit
-        path = self._save(self.save_dir, moment, culprit) if culprit.rank == trainer.global_rank else None
+        path = self._save(self.save_dir, recorded, culprit) if culprit.rank == trainer.global_rank else None
         return replace(culprit, saved_batch=from_each_rank(trainer, path)[culprit.rank])
 
-    def _save(self, folder: str, moment: Moment, culprit: Culprit) -> str | None:
+    def _save(self, folder: str, recorded: RecordedBatch, culprit: Culprit) -> str | None:
         def compact(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.detach().to("cpu", copy=True)
 
-        content = {"batch": moment.batch, "batch_idx": moment.batch_idx, "random_state": moment.random_state}
+        content = {"batch": recorded.batch, "batch_idx": recorded.batch_idx, "random_state": recorded.random_state}
         try:
             torch.save(apply_to_collection(content, torch.Tensor, compact, allow_frozen=True), file := io.BytesIO())
             return write_file(folder, f"step{culprit.step}-rank{culprit.rank}.pt", file.getvalue())

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_mixedprec.core.dtypes import dtype_name
-from lightning_mixedprec.diagnostics.tracer.tape import Outside, Value
+from lightning_mixedprec.diagnostics.tracer.tape import External, Value
 from lightning_mixedprec.diagnostics.watch.operations import shown_path
 
 _SINGULAR = ("div", "log", "sqrt", "pow", "reciprocal", "acos", "asin", "atanh")
@@ -84,14 +84,14 @@ class Culprit:
 
 
 def culprit_for(origin: Value, modules: Mapping[str, nn.Module], rank: int, step: int, batch_idx: int) -> Culprit:
-    event, outside = origin.event, origin.outside
-    cause = "layer" if outside is None or outside.kind == "unknown" else outside.kind
-    path, node, operation = event.place.path, event.place.node, event.operation
-    if outside is not None and cause == "weight" and (owner := outside.name.rpartition(".")[0]) in modules:
+    event, external = origin.event, origin.external
+    cause = "layer" if external is None or external.kind == "unknown" else external.kind
+    path, node, operation = event.location.path, event.location.node, event.operation
+    if external is not None and cause == "weight" and (owner := external.name.rpartition(".")[0]) in modules:
         path = owner
-    if outside is not None and outside.kind == "unknown":
+    if external is not None and external.kind == "unknown":
         operation = f"{_FROM_OUTSIDE}, read by {operation}"
-    elif origin.is_part and outside is None:
+    elif origin.is_part and external is None:
         operation = "a custom kernel"
     inputs = (node is None and _magnitudes(event.module_inputs)) or _magnitudes(origin.parents)
     return Culprit(
@@ -101,11 +101,11 @@ def culprit_for(origin: Value, modules: Mapping[str, nn.Module], rank: int, step
         module_class=type(modules[path]).__name__.removeprefix("FSDP"),
         operation=f"{operation} of {node.rpartition('::')[2]}" if node else operation,
         line=event.line,
-        tensor=(outside.name or None) if outside else None,
+        tensor=(external.name or None) if external else None,
         dtype=origin.dtype,
         largest_input=max(inputs, default=0.0),
         largest_output=math.nan if math.isnan(origin.low) else math.inf,
-        after_mask=origin.mask is not None or (outside is None and origin.deliberate),
+        after_mask=origin.mask is not None or (external is None and origin.deliberate),
         rank=rank,
         step=step,
         batch_idx=batch_idx,
@@ -120,6 +120,6 @@ def _magnitudes(values: list[Value]) -> list[float]:
 def is_due_to_scale(origin: Value) -> bool:
     """Whether a smaller loss scale would have avoided it: an fp16 gradient that grew too large, and not by 1/0."""
     event = origin.event
-    if event.place.node is None or origin.outside is not None:
-        return event.place.node is not None and origin.outside == Outside("peer")
+    if event.location.node is None or origin.external is not None:
+        return event.location.node is not None and origin.external == External("peer")
     return origin.dtype == torch.float16 and not (event.at_pole is not None and event.at_pole)

@@ -1,7 +1,7 @@
 """Running a batch again under a watch, with no effect on the run. Every rank must do it: gathers are collectives."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,28 +10,29 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lightning_mixedprec.checkpoint.resume import randomness
 from lightning_mixedprec.compat.lightning import (
-    DDPStrategy,
     LightningModule,
-    SingleDeviceStrategy,
     Trainer,
     is_param_in_hook_signature,
 )
 from lightning_mixedprec.compat.modules import own_attributes
 from lightning_mixedprec.compat.patch import MethodPatch, do_nothing
 from lightning_mixedprec.compat.trainer import at_global_step
-from lightning_mixedprec.core.autocast import without_autocast
-from lightning_mixedprec.diagnostics.tracer.rewind import off_the_record
 from lightning_mixedprec.diagnostics.tracer.snapshot import restoring
+from lightning_mixedprec.diagnostics.training import (
+    capture_random_state,
+    extra_backward,
+    extra_forward,
+    has_known_strategy,
+    has_our_plugin,
+    off_the_record,
+    restore_random_state,
+)
 from lightning_mixedprec.diagnostics.watch.operations import Watch, loss_in
-from lightning_mixedprec.diagnostics.watch.steps import has_our_plugin
-from lightning_mixedprec.parallelize.parallelized import Parallelized
-from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 
 
 @dataclass(frozen=True)
-class Moment:
+class RecordedBatch:
     """All that is needed to run a batch as it ran."""
 
     batch: Any
@@ -42,10 +43,12 @@ class Moment:
     attributes: dict[str, Any]  # the LightningModule's own counters and carried tensors
 
     @classmethod
-    def now(cls, module: LightningModule, batch: Any, others: tuple[Any, ...], index: int, clone: bool) -> "Moment":
+    def now(
+        cls, module: LightningModule, batch: Any, others: tuple[Any, ...], index: int, clone: bool
+    ) -> "RecordedBatch":
         kinds = (int, float, Tensor)
         attributes = {name: value for name, value in own_attributes(module).items() if isinstance(value, kinds)}
-        state = randomness.capture(module.device)
+        state = capture_random_state(module.device)
         return cls(_copy(batch, clone), others, index, module.global_step, state, attributes)
 
 
@@ -56,7 +59,7 @@ def _copy(batch: Any, clone: bool) -> Any:
 
 def obstacle_to_replay(trainer: Trainer) -> str | None:
     module, strategy = trainer.lightning_module, trainer.strategy
-    if not isinstance(strategy, (FSDP2Strategy, DDPStrategy, SingleDeviceStrategy)):
+    if not has_known_strategy(trainer):
         return f"{type(strategy).__name__} runs its steps"
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
         return "training_step fetches its own batches"
@@ -65,33 +68,27 @@ def obstacle_to_replay(trainer: Trainer) -> str | None:
     return None
 
 
-def replay(trainer: Trainer, moment: Moment, watch: Watch) -> None:
+def replay(trainer: Trainer, recorded: RecordedBatch, watch: Watch) -> None:
     """Forward and backward with an unscaled loss, so that what overflows is not the scale's doing."""
     module = trainer.lightning_module
-    applied = Parallelized.of(module) if isinstance(trainer.strategy, FSDP2Strategy) else None
-    runtime = applied.runtime if applied else None
 
     def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
         watch.note_manual_loss(loss)
-        with (
-            applied.not_direct() if applied else nullcontext(),
-            runtime.backward(loss, kwargs) if runtime else nullcontext(),
-            without_autocast(module.device.type),
-        ):
+        with extra_backward(trainer, loss, kwargs):
             watch.backward(module.backward, loss, *args, **kwargs)
 
     with (
         restoring(module),
-        off_the_record(runtime.model) if runtime else nullcontext(),
-        at_global_step(trainer, moment.step),
+        off_the_record(trainer),
+        at_global_step(trainer, recorded.step),
         _silenced(trainer, backward),
         torch.enable_grad(),
     ):
-        vars(module).update(moment.attributes)
-        randomness.restore(moment.random_state, module.device)
+        vars(module).update(recorded.attributes)
+        restore_random_state(recorded.random_state, module.device)
         # The module itself rather than DDP's wrapper, so that DDP expects no gradients.
-        with applied.step(True) if applied else nullcontext(), trainer.precision_plugin.forward_context():
-            output = watch.forward(module.training_step, _copy(moment.batch, True), *moment.other_arguments)
+        with extra_forward(trainer):
+            output = watch.forward(module.training_step, _copy(recorded.batch, True), *recorded.other_arguments)
         if module.automatic_optimization and (loss := loss_in(output)) is not None:
             backward(loss / trainer.accumulate_grad_batches)
 

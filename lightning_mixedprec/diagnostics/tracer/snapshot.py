@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mixedprec.checkpoint.resume import randomness
 from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.modules import own_attributes
 from lightning_mixedprec.compat.operations import readable
+from lightning_mixedprec.diagnostics.training import (
+    capture_random_state,
+    restore_random_state,
+)
 
 
 @contextmanager
@@ -21,7 +24,7 @@ def restoring(root: LightningModule) -> Iterator[None]:
 
     The copies wait on the CPU: a step may edit weights in place, as an EMA does, and the device may be full.
     """
-    undo: list[Callable[[], None]] = [partial(randomness.restore, randomness.capture(root.device), root.device)]
+    undo: list[Callable[[], None]] = [partial(restore_random_state, capture_random_state(root.device), root.device)]
     seen: set[int] = set()
     for module in root.modules():
         attributes = own_attributes(module)

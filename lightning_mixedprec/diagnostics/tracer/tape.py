@@ -21,7 +21,7 @@ from typing_extensions import override
 from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.operations import Operation, readable, spread, unobserved
 from lightning_mixedprec.core.names import canonical, join
-from lightning_mixedprec.diagnostics.watch.operations import Place, Watch, source_line, tensors_in
+from lightning_mixedprec.diagnostics.watch.operations import Location, Watch, source_line, tensors_in
 
 # These never read their first argument, which may be fresh memory.
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "_foreach_copy_"})
@@ -31,7 +31,7 @@ _POLES = {"div": 1, "div_": 1, "reciprocal": 0, "rsqrt": 0, "pow": 0, "log": 0}
 
 
 @dataclass(frozen=True)
-class Outside:
+class External:
     """A value that no operation on this rank computed."""
 
     kind: Literal["data", "weight", "peer", "unknown"]
@@ -41,7 +41,7 @@ class Outside:
 @dataclass(eq=False)
 class Event:
     operation: str
-    place: Place
+    location: Location
     line: str | None
     module_inputs: list["Value"]
     fills_infinity: bool = False
@@ -56,7 +56,7 @@ class Value:
     extremes: tuple[Tensor, Tensor]
     parents: list["Value"]
     event: Event  # that made it or, for a value from outside, that first read it
-    outside: Outside | None = None
+    external: External | None = None
     is_part: bool = False  # of its parents' memory
     low: float = 0.0
     high: float = 0.0
@@ -73,7 +73,7 @@ class Value:
 
     @property
     def deliberate(self) -> bool:
-        if self.outside is None:
+        if self.external is None:
             return self.event.fills_infinity and not math.isnan(self.low)
         return self.only_negative_infinity
 
@@ -81,7 +81,7 @@ class Value:
 @dataclass
 class _Memory:
     writes: list[Value] = field(default_factory=list)
-    outside: Outside | None = None
+    external: External | None = None
     allocated: Event | None = None
 
 
@@ -100,13 +100,13 @@ class Tape(Watch):
     @override
     def on_batch(self, batch: Any) -> None:
         for name, buffer in self.root.named_buffers():
-            self._label(buffer, Outside("weight", canonical(name)))
+            self._label(buffer, External("weight", canonical(name)))
         for name, tensor in tensors_in(batch, "batch").items():
-            self._label(tensor, Outside("data", name))
+            self._label(tensor, External("data", name))
 
     @override
     def on_enter(self, path: str, inputs: list[Tensor]) -> None:
-        self._module_inputs.append(self._read(inputs, Event("input", Place(path), None, [])))
+        self._module_inputs.append(self._read(inputs, Event("input", Location(path), None, [])))
 
     @override
     def on_leave(self, path: str, outputs: list[Tensor]) -> None:
@@ -114,22 +114,22 @@ class Tape(Watch):
 
     @override
     def on_loss(self, loss: Tensor) -> None:
-        self._losses += self._read([loss], Event("loss", Place(""), None, []))
+        self._losses += self._read([loss], Event("loss", Location(""), None, []))
 
     @override
     def on_gradient(self, gradient: Tensor) -> None:
-        self._gradients += self._read([gradient], Event("gradient", Place("", "AccumulateGrad"), None, []))
+        self._gradients += self._read([gradient], Event("gradient", Location("", "AccumulateGrad"), None, []))
 
     @override
-    def on_operation(self, operation: Operation, place: Place) -> Any:
+    def on_operation(self, operation: Operation, location: Location) -> Any:
         name, operands = operation.name, operation.operands
         for weight in (operand for operand in operands if isinstance(operand, nn.Parameter)):
-            self._label(weight, Outside("weight", self._name_of(weight, place.path)))
+            self._label(weight, External("weight", self._name_of(weight, location.path)))
         if operation.is_view:
             return operation.run()
         if operation.is_collective:
             return self._follow_collective(operation)
-        event = Event(name, place, source_line(), self._module_inputs[-1])
+        event = Event(name, location, source_line(), self._module_inputs[-1])
         if "empty" in name:
             result = operation.run()
             if (fresh := readable(result)) is not None:
@@ -139,7 +139,7 @@ class Tape(Watch):
         ignores_first = name in _OVERWRITING or name.endswith(_SHAPED_LIKE)
         with unobserved():
             inputs = self._read(operands[len(spread(operation.args[:1])) :] if ignores_first else operands, event)
-            if place.node and name in _POLES and (operand := readable(operands[_POLES[name]])) is not None:
+            if location.node and name in _POLES and (operand := readable(operands[_POLES[name]])) is not None:
                 event.at_pole = (operand == 0).any()
         result = operation.run()
         with unobserved():
@@ -156,12 +156,12 @@ class Tape(Watch):
         memories = [self._memory_of(tensor) for tensor in tensors]
         sent = list(dict.fromkeys(value for memory in memories for value in memory.writes))
         for memory in memories:
-            memory.writes, memory.outside = sent, memory.outside or Outside("peer")
+            memory.writes, memory.external = sent, memory.external or External("peer")
         return result
 
-    def _label(self, value: Tensor, outside: Outside) -> None:
-        if (tensor := readable(value)) is not None and self._memory_of(tensor).outside != outside:
-            self._memory[tensor.untyped_storage()] = _Memory(outside=outside)
+    def _label(self, value: Tensor, external: External) -> None:
+        if (tensor := readable(value)) is not None and self._memory_of(tensor).external != external:
+            self._memory[tensor.untyped_storage()] = _Memory(external=external)
 
     def _memory_of(self, tensor: Tensor) -> _Memory:
         return self._memory.setdefault(tensor.untyped_storage(), _Memory())
@@ -177,13 +177,13 @@ class Tape(Watch):
         for tensor in filter(_has_floats, map(readable, operands)):
             memory = self._memory_of(tensor)
             # A kernel that torch cannot see may have written to memory that was allocated empty.
-            settled = len(memory.writes) == 1 and memory.outside is None and memory.allocated is None
+            settled = len(memory.writes) == 1 and memory.external is None and memory.allocated is None
             if settled and memory.writes[0].numel == tensor.numel():
                 values.append(memory.writes[0])
                 continue
             value = self._measure(tensor, memory.writes, memory.allocated or event)
             value.is_part = True
-            value.outside = memory.outside or (None if memory.allocated or memory.writes else Outside("unknown"))
+            value.external = memory.external or (None if memory.allocated or memory.writes else External("unknown"))
             values.append(value)
         return values
 
@@ -202,10 +202,10 @@ class Tape(Watch):
             if not value.finite:
                 value.origin = _origin_of(value)
         found = next((sink.origin for sink in (*self._losses, *self._gradients) if sink.origin), None)
-        if found is None or not found.event.place.recomputed:
+        if found is None or not found.event.location.recomputed:
             return found
         same = (found.event.operation, found.event.line)
-        first_runs = (v for v in self._values if v.origin is v and v.event.place.node is None)
+        first_runs = (v for v in self._values if v.origin is v and v.event.location.node is None)
         return next((value for value in first_runs if (value.event.operation, value.event.line) == same), found)
 
     def _fetch(self) -> None:
@@ -226,7 +226,7 @@ def _origin_of(value: Value) -> Value:
     if not first.deliberate or value.is_part or _same_infinity(first, value):
         return first
     attends = "softmax" in value.event.operation or "attention" in value.event.operation
-    if first.outside is not None and first.outside.kind != "unknown" and not attends:
+    if first.external is not None and first.external.kind != "unknown" and not attends:
         return first
     value.mask = first
     return value

@@ -6,7 +6,7 @@ from fsspec.core import url_to_fs
 
 from lightning_mixedprec.compat.lightning import Trainer
 from lightning_mixedprec.core.parsing import is_unset
-from lightning_mixedprec.diagnostics.watch.steps import from_each_rank
+from lightning_mixedprec.diagnostics.training import from_each_rank
 from lightning_mixedprec.errors import SetupError
 
 

@@ -1,6 +1,6 @@
 """Watching a training step operation by operation, knowing which module each belongs to.
 
-Note [Places]
+Note [Locations]
     In the forward pass an operation belongs to the innermost module that is running. At each entry to and exit from a
     module, the autograd nodes made since the last one are marked with the path of whichever module was running. In
     the backward pass an operation belongs to the mark on its node. No hook changes the graph or a value.
@@ -32,14 +32,14 @@ _DEEPEST = 8
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     path: str  # "" for the code of `training_step` itself
     node: str | None = None  # in the backward pass: the autograd node's name
     recomputed: bool = False  # by activation checkpointing, or else for a second derivative
 
 
 class Watch:
-    """Subclasses fill in the `on_...` methods. See Note [Places]."""
+    """Subclasses fill in the `on_...` methods. See Note [Locations]."""
 
     def __init__(self, root: LightningModule) -> None:
         self.root, self.modules = root, modules_by_path(root)
@@ -66,7 +66,7 @@ class Watch:
     def on_gradient(self, gradient: Tensor) -> None:
         """A parameter's whole gradient on this rank."""
 
-    def on_operation(self, operation: Operation, place: Place) -> Any:
+    def on_operation(self, operation: Operation, location: Location) -> Any:
         """Run the operation and return its result."""
         raise NotImplementedError
 
@@ -148,19 +148,19 @@ class Watch:
                 self.on_leave(self.calls.pop(), outputs)
 
     def _intercept(self, operation: Operation) -> Any:
-        return self.on_operation(operation, self._place()) if self._on else operation.run()
+        return self.on_operation(operation, self._location()) if self._on else operation.run()
 
-    def _place(self) -> Place:
+    def _location(self) -> Location:
         node = running_node()
         if node is None:
-            return Place(self.calls[-1] if self.calls else "")
+            return Location(self.calls[-1] if self.calls else "")
         recomputed = torch.is_grad_enabled()
         path = self.calls[-1] if self.calls and recomputed else node.metadata.get(self._mark, "")  # type: ignore[attr-defined]
-        return Place(path, node.name(), recomputed)
+        return Location(path, node.name(), recomputed)
 
     def _mark_graph(self, tensors: list[Tensor]) -> None:
         # Reentrant checkpointing builds its graph during the backward pass, inside the node of the outer module.
-        path, waiting = self._place().path if not self.calls else self.calls[-1], [t.grad_fn for t in tensors]
+        path, waiting = self._location().path if not self.calls else self.calls[-1], [t.grad_fn for t in tensors]
         while waiting:
             node: Any = waiting.pop()
             if node is None or node in self._leaves or self._mark in node.metadata:

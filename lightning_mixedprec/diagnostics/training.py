@@ -1,0 +1,112 @@
+"""The one module through which diagnostics reach the strategy, the runtime and the precision plugin."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_mixedprec.checkpoint.resume import randomness
+from lightning_mixedprec.compat.lightning import Callback, DDPStrategy, LightningModule, SingleDeviceStrategy, Trainer
+from lightning_mixedprec.core.autocast import without_autocast
+from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.optim.safety import find_exposures
+from lightning_mixedprec.parallelize.parallelized import Parallelized
+from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.precision.full_precision import full_precision
+from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
+from lightning_mixedprec.precision.record import StepRecord
+from lightning_mixedprec.precision.stock_step import measure_stock_step, stock_scaler
+from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
+
+capture_random_state, restore_random_state = randomness.capture, randomness.restore
+FULL_PRECISION_FILE = full_precision.__code__.co_filename
+
+
+def has_our_plugin(trainer: Trainer) -> bool:
+    return isinstance(trainer.precision_plugin, MixedPrecisionPlugin)
+
+
+def plan_of(trainer: Trainer) -> Plan | None:
+    plugin = trainer.precision_plugin
+    return plugin.plan if isinstance(plugin, MixedPrecisionPlugin) else None
+
+
+def loss_scale(trainer: Trainer) -> float:
+    plugin = trainer.precision_plugin
+    if isinstance(plugin, MixedPrecisionPlugin):
+        return plugin.loss_scale
+    scaler = stock_scaler(trainer)
+    return scaler.get_scale() if scaler else 1.0
+
+
+def hear_stock_steps(callback: Callback, trainer: Trainer, listener: Callable[[Trainer, StepRecord], None]) -> None:
+    """Under a plugin that publishes no records, make one before each update.
+
+    The hook is set on the instance, because our plugin takes a slower way for any callback that overrides it.
+    """
+
+    def measure(trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> None:
+        listener(trainer, measure_stock_step(trainer, optimizer))
+
+    vars(callback).pop("on_before_optimizer_step", None)
+    if not has_our_plugin(trainer):
+        vars(callback)["on_before_optimizer_step"] = measure
+
+
+def published_records(trainer: Trainer) -> list[StepRecord]:
+    plugin = trainer.precision_plugin
+    return plugin.records if isinstance(plugin, MixedPrecisionPlugin) else []
+
+
+def from_each_rank(trainer: Trainer, value: Any) -> list[Any]:
+    return RankGroup.world(trainer.world_size).all_gather(value)
+
+
+def weights_without_master(optimizer: Optimizer) -> set[Tensor]:
+    """Those whose updates round to the nearest 16-bit value, as seen after a step."""
+    return {found.parameter for found in find_exposures(optimizer, stepped=True) if found.what == "weight"}
+
+
+def has_known_strategy(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, (FSDP2Strategy, DDPStrategy, SingleDeviceStrategy))
+
+
+def _layout(trainer: Trainer) -> Parallelized | None:
+    return Parallelized.of(trainer.lightning_module) if isinstance(trainer.strategy, FSDP2Strategy) else None
+
+
+@contextmanager
+def extra_forward(trainer: Trainer) -> Iterator[None]:
+    """Surrounds a call of a step method that Lightning did not make."""
+    layout = _layout(trainer)
+    with layout.step(True) if layout else nullcontext(), trainer.precision_plugin.forward_context():
+        yield
+
+
+@contextmanager
+def extra_backward(trainer: Trainer, loss: Tensor, kwargs: dict[str, Any]) -> Iterator[None]:
+    """Surrounds a backward pass that the plugin did not start."""
+    layout = _layout(trainer)
+    with (
+        layout.not_direct() if layout else nullcontext(),
+        layout.runtime.backward(loss, kwargs) if layout and layout.runtime else nullcontext(),
+        without_autocast(trainer.lightning_module.device.type),
+    ):
+        yield
+
+
+@contextmanager
+def off_the_record(trainer: Trainer) -> Iterator[None]:
+    """The next step's all-reduce hears nothing of the collectives that ran, or the parameters that went unused."""
+    layout = _layout(trainer)
+    if layout is None or layout.runtime is None:
+        yield
+        return
+    model = layout.runtime.model
+    signature, unused = model._signature, dict(model._unused)
+    try:
+        yield
+    finally:
+        model._signature, model._unused = signature, unused

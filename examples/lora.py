@@ -65,6 +65,7 @@ def main():
     L.seed_everything(0)
     module = Lora(arguments.model)
     trainer = L.Trainer(
+        accelerator="cuda" if torch.cuda.is_available() else "cpu",
         strategy=FSDP2Strategy(save_trainable_only=True),
         precision=arguments.precision,
         devices=arguments.devices,

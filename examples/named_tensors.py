@@ -65,6 +65,7 @@ def main():
     tokens = AutoTokenizer.from_pretrained(arguments.model)(TEXT, return_tensors="pt").input_ids
     freeze = FreezeParameters(freeze_modules=[ModuleSelector(glob="*")], unfreeze_parameters=arguments.train)
     trainer = L.Trainer(
+        accelerator="cuda" if torch.cuda.is_available() else "cpu",
         strategy=FSDP2Strategy(),
         precision=arguments.precision,
         devices=arguments.devices,

@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_mixedprec._moved import keep_moved_paths
-from lightning_mixedprec.compat.lightning import StrategyRegistry
-from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.namespaces import register_strategy
 
 if TYPE_CHECKING:
     from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
@@ -70,10 +69,4 @@ def __dir__() -> list[str]:
 
 
 keep_moved_paths()
-explain_old_namespace()
-StrategyRegistry.register(
-    "mixedprec_fsdp2",
-    lambda: __getattr__("FSDP2Strategy")(),
-    description="FSDP2 with fp32 master weights",
-    override=True,
-)
+register_strategy()

@@ -7,13 +7,12 @@ from typing_extensions import override
 
 from lightning_mixedprec.compat.lightning import (
     BaseFinetuning,
-    Callback,
     LightningModule,
     Trainer,
     is_overridden,
     rank_zero_warn,
 )
-from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.core.parsing import is_unset
 from lightning_mixedprec.errors import SetupError, as_setup_error
@@ -21,7 +20,7 @@ from lightning_mixedprec.planning.freeze import FreezeConfig, Names, Selectors, 
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 
 
-class FreezeParameters(Callback):
+class FreezeParameters(CheckedCallback):
     """Freezes and unfreezes by name, before the model is sharded and before the optimizer is built.
 
     Takes a `FreezeConfig`, or its fields as keywords. Names are paths from the LightningModule.
@@ -43,7 +42,6 @@ class FreezeParameters(Callback):
         freeze_parameters: Names = None,
         unfreeze_parameters: Names = None,
     ) -> None:
-        explain_old_namespace()
         with as_setup_error():
             keywords = FreezeConfig(freeze_modules, unfreeze_modules, freeze_parameters, unfreeze_parameters)
             if not is_unset(config) and keywords != FreezeConfig():
@@ -53,6 +51,7 @@ class FreezeParameters(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         if isinstance(trainer.strategy, FSDP2Strategy):
             return  # the strategy applies the rules, after `configure_model`
         try:

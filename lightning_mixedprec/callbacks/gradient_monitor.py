@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 from typing_extensions import override
 
-from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
-from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.lightning import LightningModule, Trainer, rank_zero_warn
+from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.compat.trainer import unlog
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
@@ -26,7 +26,7 @@ _WINDOW = 100
 _FEWEST_NORMS = 10
 
 
-class GradientMonitor(Callback):
+class GradientMonitor(CheckedCallback):
     """Logs `grad_norm` (global, unscaled, before clipping), `loss_scale`, `skipped_steps` and `skip_rate`.
 
     Args:
@@ -38,7 +38,6 @@ class GradientMonitor(Callback):
     def __init__(
         self, min_scale: float | None = 1.0, max_consecutive_skips: int | None = 50, spike_factor: float | None = 10.0
     ) -> None:
-        explain_old_namespace()
         with as_setup_error():
             self.min_scale = 0.0 if is_unset(min_scale) else parse_float(min_scale, "min_scale")
             self.max_consecutive_skips = (
@@ -56,6 +55,7 @@ class GradientMonitor(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         plugin = trainer.precision_plugin
         vars(self).pop("on_before_optimizer_step", None)
         if not isinstance(plugin, MixedPrecisionPlugin):

@@ -6,8 +6,8 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
-from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.lightning import LightningModule, Trainer, rank_zero_warn
+from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.core.names import canonical, lineage, nearest, parameter_aliases
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_list
 from lightning_mixedprec.errors import SetupError, as_setup_error
@@ -19,7 +19,7 @@ from lightning_mixedprec.precision.master_check import check_masters
 _PATIENCE = 32
 
 
-class MasterWeightGuard(Callback):
+class MasterWeightGuard(CheckedCallback):
     """Checks what each optimizer really holds: before its first step, after it, after a resume and after a thaw.
 
     Args:
@@ -30,7 +30,6 @@ class MasterWeightGuard(Callback):
     guards_master_weights = True
 
     def __init__(self, action: str | None = "error", allow: Sequence[str] | str | None = None) -> None:
-        explain_old_namespace()
         with as_setup_error():
             self.action = parse_choice("error" if is_unset(action) else action, "action", ("error", "warn"))
             self.allow = tuple(parse_list(allow))

@@ -3,9 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from lightning_mixedprec.checkpoint import CheckpointError
 from lightning_mixedprec.cli import compare, export, inspect, plan
+from lightning_mixedprec.compat.namespaces import OTHER_PACKAGE, OtherNamespaceError
 
 # Each has `add_parser(subparsers)`, which sets `run` to a function of the parsed arguments.
 _COMMANDS = (plan, inspect, export, compare)
@@ -24,5 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CheckpointError, ImportError, OSError, ValueError) as error:
         print(f"{parser.prog} {arguments.command}: {error}", file=sys.stderr)
         return 1
+    except OtherNamespaceError:
+        return import_module(f"{OTHER_PACKAGE}.cli").main(argv)
     except KeyboardInterrupt:
         return 130

@@ -82,7 +82,8 @@ def run(arguments: argparse.Namespace) -> None:
 @contextmanager
 def _lightning_hushed() -> Iterator[None]:
     """Each mode makes a Trainer, whose greetings and tips would bury the progress."""
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    names = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+    loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]
     try:
         for logger in loggers:

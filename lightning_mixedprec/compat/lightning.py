@@ -1,4 +1,4 @@
-"""The binding: every name of Lightning's enters the package here."""
+"""The binding: every name of Lightning's enters the package here. See Note [Two namespaces]."""
 
 import lightning
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
@@ -36,7 +36,6 @@ from lightning.pytorch.strategies import (
     ParallelStrategy,
     SingleDeviceStrategy,
     Strategy,
-    StrategyRegistry,
 )
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
@@ -76,7 +75,6 @@ __all__ = [
     "SingleDeviceStrategy",
     "StochasticWeightAveraging",
     "Strategy",
-    "StrategyRegistry",
     "TorchCheckpointIO",
     "Trainer",
     "TrainerFn",

@@ -13,6 +13,7 @@ from lightning_mixedprec.compat.lightning import (
     WeightAveraging,
     _MultiProcessingLauncher,
     is_overridden,
+    lightning,
 )
 from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.compat.versions import require, require_overrides, warn_if_untested
@@ -20,7 +21,7 @@ from lightning_mixedprec.compat.versions import require, require_overrides, warn
 
 def check_lightning(trainer: Trainer) -> None:
     """Everything of Lightning's that the strategy overrides or sets."""
-    warn_if_untested("lightning")
+    warn_if_untested(lightning.__name__)
     epoch_loop = trainer.fit_loop.epoch_loop
     for kind in type(trainer.strategy).__mro__:
         if kind.__module__.startswith("lightning_mixedprec."):

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from packaging.version import Version
 
-NEWEST_TESTED = {"torch": "2.16", "lightning": "2.6", "transformers": "5.27"}
+NEWEST_TESTED = {"torch": "2.16", "lightning": "2.6", "pytorch_lightning": "2.6", "transformers": "5.27"}
 
 
 def require(owner: Any, *names: str) -> None:

@@ -21,7 +21,7 @@ from lightning_mixedprec.compat.lightning import (
     rank_zero_warn,
 )
 from lightning_mixedprec.compat.modules import map_tensors
-from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.namespaces import right_import
 from lightning_mixedprec.compat.trainer import run_hooks_before_step
 from lightning_mixedprec.core.autocast import computing_in
 from lightning_mixedprec.core.names import canonical, parameter_names
@@ -78,7 +78,6 @@ class MixedPrecisionPlugin(Precision):
         fp8_recipe: Any = None,
         fp8_exclude: Any = None,
     ) -> None:
-        explain_old_namespace()
         with as_setup_error():
             self._requested = parse_precision("auto" if is_unset(precision) else precision, allow_auto=True)
             self.dynamic_scale = DynamicScale(
@@ -109,6 +108,9 @@ class MixedPrecisionPlugin(Precision):
         self._updater: Updater | None = None
         self._stand_alone: nn.Module | None = None
         self._matmul_before: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<{right_import(self)}>"
 
     @property
     def plan(self) -> Plan | None:

@@ -52,7 +52,8 @@ class CheckpointHooks:
         if _is_users(checkpoint_io) and (self._format != "full" or self._async_save):
             raise SetupError(
                 f"{type(checkpoint_io).__name__} writes one whole checkpoint from rank 0, in its own time. Use it"
-                ' with checkpoint_format="full" and async_save=False, or leave it out.'
+                ' with checkpoint_format="full" and async_save=False, or leave it out. Where a library takes only a'
+                ' name, use strategy="mixedprec_fsdp2_full_checkpoints".'
             )
 
     def forget_module(self) -> None:

@@ -34,7 +34,7 @@ from lightning_mixedprec.compat.lightning import (
     is_overridden,
     rank_zero_only,
 )
-from lightning_mixedprec.compat.old_namespace import explain_old_namespace
+from lightning_mixedprec.compat.namespaces import right_import
 from lightning_mixedprec.compat.trainer import (
     check_lightning,
     hook_evaluation_loops,
@@ -159,7 +159,6 @@ class FSDP2Strategy(ParallelStrategy):
         precision_plugin: Precision | None = None,
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
-        explain_old_namespace()
         with as_setup_error():
             self.settings = Settings.parse(
                 storage_dtype=storage_dtype,
@@ -203,6 +202,12 @@ class FSDP2Strategy(ParallelStrategy):
         self._batch_counts: BatchCounts | None = None
         self._until_teardown = ExitStack()
         self._module_wants_mesh = self._prepared_for_run = False
+
+    def __repr__(self) -> str:
+        return f"<{right_import(self)}>"
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}()"
 
     # What a run is made of.
 

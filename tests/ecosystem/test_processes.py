@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_mixedprec import FSDP2Strategy, GradientMonitor, MixedPrecisionPlugin
 from tests.training import Net, Task, assert_close, batches, plain_loop
 
 ROOT = Path(__file__).parents[2]
@@ -94,21 +93,3 @@ def test_importing_and_making_a_trainer_do_not_start_cuda_so_that_ranks_can_be_f
             print(torch.cuda.is_initialized())
     """
     assert python("-c", textwrap.dedent(program)).split() == ["False"] * 4
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        lambda: {"strategy": FSDP2Strategy()},
-        lambda: {"plugins": MixedPrecisionPlugin()},
-        lambda: {"callbacks": [GradientMonitor()]},
-        lambda: {"strategy": "mixedprec_fsdp2"},
-    ],
-)
-def test_the_pytorch_lightning_namespace_is_named_as_the_cause(arguments):
-    import pytorch_lightning
-
-    FSDP2Strategy()
-    with pytest.raises(TypeError, match="import lightning.pytorch as pl"):
-        pytorch_lightning.Trainer(**arguments())
-    assert pytorch_lightning.Trainer(logger=False, max_epochs=3).max_epochs == 3

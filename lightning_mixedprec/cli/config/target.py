@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning_mixedprec.cli.config.arguments import named_values
-from lightning_mixedprec.cli.config.classes import ClassSpec
+from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
 from lightning_mixedprec.cli.config.yaml_file import read_yaml, section
 from lightning_mixedprec.compat.lightning import Trainer
+from lightning_mixedprec.compat.namespaces import STRATEGY_NAMES, check_module_class
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
@@ -67,6 +68,7 @@ def read_target(arguments: argparse.Namespace) -> Target:
         target.model = replace(model, path=arguments.model_class or model.path, arguments=given)
         if not target.model.path:
             raise ValueError(f"{text} has no model.class_path. Add it, or pass --model-class module:Class.")
+        check_module_class(resolve(target.model.path))
     target.strategy |= ClassSpec("", named_values(arguments.strategy_arg, "--strategy-arg")).arguments_for(
         FSDP2Strategy
     )
@@ -95,7 +97,7 @@ def _from_file(path: Path) -> Target:
     if strategy.is_a("FSDP2Strategy"):
         given = strategy.arguments_for(FSDP2Strategy)
         target.strategy = {name: value for name, value in given.items() if name not in _PLUMBING}
-    elif strategy.path.lower() != FSDP2Strategy.strategy_name:
+    elif strategy.path.lower() not in STRATEGY_NAMES:
         target.notes.append(f"The file's strategy is {strategy.path}. This is what FSDP2Strategy would do instead.")
     for entry in parse_list(trainer.get("plugins")):
         if (plugin := ClassSpec.parse(entry, "trainer.plugins")).is_a("MixedPrecisionPlugin"):

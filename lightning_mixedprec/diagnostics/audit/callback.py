@@ -14,7 +14,8 @@ import torch
 from tqdm import tqdm
 from typing_extensions import override
 
-from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
+from lightning_mixedprec.compat.lightning import LightningModule, Trainer, rank_zero_warn
+from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.core.names import modules_by_path
 from lightning_mixedprec.core.parsing import parse_count, parse_list
 from lightning_mixedprec.diagnostics.audit.findings import Run
@@ -39,7 +40,7 @@ from lightning_mixedprec.planning.precisions import PRECISIONS
 _RETRIES = 20
 
 
-class PrecisionAudit(Callback):
+class PrecisionAudit(CheckedCallback):
     """Watches a few steps and reports, by module, what costs speed or accuracy, with a fix for each finding.
 
     The report prints after the last watched step, and is `report` on every rank. Other steps cost nothing.

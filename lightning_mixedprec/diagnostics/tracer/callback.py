@@ -12,8 +12,9 @@ import torch
 from lightning_utilities import apply_to_collection
 from typing_extensions import override
 
-from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer, rank_zero_warn
+from lightning_mixedprec.compat.lightning import LightningModule, Trainer, rank_zero_warn
 from lightning_mixedprec.compat.modules import times_written
+from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice, parse_count
 from lightning_mixedprec.diagnostics.tracer.culprit import Culprit, culprit_for, is_due_to_scale
@@ -25,7 +26,7 @@ from lightning_mixedprec.diagnostics.watch.operations import tensors_in
 from lightning_mixedprec.errors import SetupError, as_setup_error
 
 
-class NonFiniteTracer(Callback):
+class NonFiniteTracer(CheckedCallback):
     """When a step's gradients are not finite, names the module, the data or the weight that began it.
 
     Each finding is a warning, and an entry of `culprits` on every rank. An fp16 overflow that a smaller loss scale

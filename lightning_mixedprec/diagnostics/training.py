@@ -101,12 +101,5 @@ def extra_backward(trainer: Trainer, loss: Tensor, kwargs: dict[str, Any]) -> It
 def off_the_record(trainer: Trainer) -> Iterator[None]:
     """The next step's all-reduce hears nothing of the collectives that ran, or the parameters that went unused."""
     layout = _layout(trainer)
-    if layout is None or layout.runtime is None:
+    with layout.runtime.replaying() if layout and layout.runtime else nullcontext():
         yield
-        return
-    model = layout.runtime.model
-    signature, unused = model._signature, dict(model._unused)
-    try:
-        yield
-    finally:
-        model._signature, model._unused = signature, unused

@@ -2,7 +2,7 @@
 
 Note [Polls]
     A collective says nothing of what it is for, so ranks that start different ones swap halves of different layers,
-    or hang. In a poll the ranks compare their logbooks first, and all raise if they differ. That costs a host round
+    or hang. In a poll the ranks compare their logs first, and all raise if they differ. That costs a host round
     trip. Gloo always pays it, because it aborts the process when sizes differ. NCCL pays it in a run's first steps,
     in evaluation, for checkpoints and between runs. Otherwise an announcement is only an entry in the log: the
     signature in the step's all-reduce finds ranks that got through, and the watchdog those that are stuck.
@@ -93,26 +93,26 @@ class CollectiveCheck:
             self.check()
             self.log.note(activity)
 
-    def poll(self, activity: str, word: int = 0, patience: timedelta | None = None) -> list[int]:
-        """Raise on every rank unless all have come for `activity` by the same path. Returns each rank's `word`."""
+    def poll(self, activity: str, value: int = 0, timeout: timedelta | None = None) -> list[int]:
+        """Raise on every rank unless all have come for `activity` by the same path. Returns each rank's `value`."""
         self.check()
         earlier = self.log.last.digest
         self.log.note(activity)
         if self._alone:
-            return [word] * self._size
+            return [value] * self._size
         on_host = self._size <= _LARGEST_HOST_POLL or "nccl" not in self._backend
         group, device = (self._side, torch.device("cpu")) if on_host else (dist.group.WORLD, self._device)
         # Polls are no part of the model's work, which a mode may count, trace or replay.
         with self.naming_lost_contact(), outside_dispatch_modes():
-            mine = torch.tensor([self.log.last.digest, word], device=device)
+            mine = torch.tensor([self.log.last.digest, value], device=device)
             everyone = mine.new_zeros(self._size, 2)
             work = dist.all_gather(list(everyone), mine, group, async_op=True)
-            work.wait() if patience is None else work.wait(patience)
-            digests, words = everyone.cpu().numpy().T.tolist()
+            work.wait() if timeout is None else work.wait(timeout)
+            digests, values = everyone.cpu().numpy().T.tolist()
             self.check()
             if len(set(digests)) > 1:
                 raise OutOfStepError(self._find_difference(earlier))
-        return words
+        return values
 
     def mismatch(self) -> OutOfStepError:
         """The error for a rank that has seen signatures differ."""
@@ -131,8 +131,8 @@ class CollectiveCheck:
             message = divergence(enumerate(activities))
         else:
             shortest = numbers.index(min(numbers))
-            page = self._hosts.broadcast(log.page(with_gap=False), shortest)
-            found = self._hosts.all_gather(log.difference(page))
+            tail = self._hosts.broadcast(log.tail(with_gap=False), shortest)
+            found = self._hosts.all_gather(log.difference(tail))
             message = next(filter(None, found), divergence(enumerate(activities)))
         log.start_afresh(max(numbers) + 1)
         return message

@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Page:
+class LogTail:
     """The end of a rank's log. It stays true however far that rank goes on."""
 
     rank: int
@@ -58,7 +58,7 @@ class Page:
         return zlib.compress(json.dumps(vars(self)).encode())
 
     @classmethod
-    def decode(cls, data: bytes) -> "Page":
+    def decode(cls, data: bytes) -> "LogTail":
         return cls(**json.loads(zlib.decompress(data)))
 
 
@@ -87,29 +87,29 @@ class CollectiveLog:
         """For ranks that have all learnt of their difference, and may now go on together."""
         self._entries = deque([Entry(number, "starting", self._count(), 0, 0)], _KEPT)
 
-    def page(self, with_gap: bool = True) -> Page:
+    def tail(self, with_gap: bool = True) -> LogTail:
         # In this order, a note by another thread can only make the gap too small, which accuses nobody.
         counted, entries = self._count(), list(self._entries)[-_PUBLISHED:]
         last = entries[-1]
         gap = counted - last.counted if with_gap else 0
-        return Page(self.rank, last.number, last.digest, [(entry.activity, entry.gap) for entry in entries], gap)
+        return LogTail(self.rank, last.number, last.digest, [(entry.activity, entry.gap) for entry in entries], gap)
 
-    def difference(self, page: Page) -> str | None:
-        """The message, if `page` proves a divergence. Of two ranks, the one that is further on can always tell."""
+    def difference(self, tail: LogTail) -> str | None:
+        """The message, if `tail` proves a divergence. Of two ranks, the one that is further on can always tell."""
         mine = {entry.number: entry for entry in list(self._entries)}
-        numbered = enumerate(page.entries, page.number + 1 - len(page.entries))
+        numbered = enumerate(tail.entries, tail.number + 1 - len(tail.entries))
         shared = [(mine[number], activity, gap) for number, (activity, gap) in numbered if number in mine]
         # Unequal gaps that the ranks got past are sends and receives, which some backends count. Then gaps say nothing.
         telling = all(gap == entry.gap for entry, _, gap in shared if entry.number <= self._updates[0])
         for entry, activity, gap in shared:
             if telling and self._exact_gaps and gap != entry.gap:
                 ours, theirs = (_UNLISTED, activity) if entry.gap > gap else (entry.activity, _UNLISTED)
-                return divergence([(self.rank, ours), (page.rank, theirs)])
+                return divergence([(self.rank, ours), (tail.rank, theirs)])
             if activity != entry.activity:
-                return divergence([(self.rank, entry.activity), (page.rank, activity)])
-        if page.number in mine and mine[page.number].digest != page.digest:
-            earlier = f"on another path, over {len(page.entries)} collectives before {page.entries[-1][0]}"
-            return divergence([(self.rank, "on one path"), (page.rank, earlier)])
-        if telling and (following := mine.get(page.number + 1)) and page.gap > following.gap:
-            return divergence([(self.rank, following.activity), (page.rank, _UNLISTED)])
+                return divergence([(self.rank, entry.activity), (tail.rank, activity)])
+        if tail.number in mine and mine[tail.number].digest != tail.digest:
+            earlier = f"on another path, over {len(tail.entries)} collectives before {tail.entries[-1][0]}"
+            return divergence([(self.rank, "on one path"), (tail.rank, earlier)])
+        if telling and (following := mine.get(tail.number + 1)) and tail.gap > following.gap:
+            return divergence([(self.rank, following.activity), (tail.rank, _UNLISTED)])
         return None

@@ -4,7 +4,7 @@ Note [Stalls]
     NCCL's calls return before they run, so a host whose device is stuck goes on, and then blocks at any line: a read,
     an allocation, a full launch queue. The watchdog therefore asks neither where the host is nor CUDA, whose calls
     may block too. A rank has stalled when its log has stopped growing. Only then does it use the store: it
-    publishes one page and reads those of its two neighbours, so a rank's work does not grow with their number.
+    publishes its log's tail and reads those of its two neighbours, so a rank's work does not grow with their number.
     The first to find a difference, or to give up after an error of its own, posts the verdict that all ranks act on.
 """
 
@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from lightning_mixedprec.compat.process_groups import collective_counter, default_store, forget_groups
 from lightning_mixedprec.distributed.abort import abort_nccl, drains, hang_up, is_lost_contact
-from lightning_mixedprec.distributed.collective_log import CollectiveLog, OutOfStepError, Page
+from lightning_mixedprec.distributed.collective_log import CollectiveLog, LogTail, OutOfStepError
 
 # All in seconds.
 _STALL = 3.0
@@ -45,7 +45,7 @@ class Watchdog:
         count = collective_counter(device) if self._on_nccl or backend == "gloo" else int
         self.log = CollectiveLog(self._rank, count, exact_gaps=self._on_nccl)
         self._store = dist.PrefixStore(f"lightning_mixedprec/run{next(_RUNS)}", default_store())
-        self._published: Page | None = None
+        self._published: LogTail | None = None
         self._watched, self._stopped = threading.get_ident(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="collective-watchdog", daemon=True)
         self._thread.start()
@@ -124,17 +124,17 @@ class Watchdog:
     def _compare(self) -> str | None:
         self._publish()
         for rank in {(self._rank - 1) % self._size, (self._rank + 1) % self._size}:
-            key = f"page{rank}"
-            if self._store.check([key]) and (found := self.log.difference(Page.decode(self._store.get(key)))):
+            key = f"tail{rank}"
+            if self._store.check([key]) and (found := self.log.difference(LogTail.decode(self._store.get(key)))):
                 return self._store.compare_set("verdict", "", found).decode()
         return None
 
     def _publish(self) -> None:
         # Gloo counts sends and receives too, in which ranks may differ. But its collectives block, and so can be seen.
-        page = self.log.page(with_gap=self._on_nccl or _is_in_collective(self._watched))
-        if page != self._published:
-            self._store.set(f"page{self._rank}", page.encode())  # type: ignore[arg-type]
-            self._published = page
+        tail = self.log.tail(with_gap=self._on_nccl or _is_in_collective(self._watched))
+        if tail != self._published:
+            self._store.set(f"tail{self._rank}", tail.encode())  # type: ignore[arg-type]
+            self._published = tail
 
     def _break_off(self, verdict: str) -> None:
         self.verdict = verdict

@@ -28,8 +28,8 @@ def check_internals(root: Any, groups: Sequence[PlannedGroup]) -> None:
 def check_gathered(groups: Iterable[PlannedGroup]) -> None:
     for group in groups:
         for p in group.fsdp_params:
-            if p._unsharded_param.dtype != p.row.compute and not p.gathers_itself:
-                _refuse(f"gathered {p.row.name}", p._unsharded_param.dtype, p.row.compute)
+            if p._unsharded_param.dtype != p.compute_dtype and not p.gathers_itself:
+                _refuse(f"gathered {p.name}", p._unsharded_param.dtype, p.compute_dtype)
 
 
 class CheckedReduction:

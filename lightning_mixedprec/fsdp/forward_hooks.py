@@ -15,22 +15,22 @@ from lightning_mixedprec.planning.plan import Plan
 
 
 def install_forward_hooks(root: nn.Module, plan: Plan, runtime: Runtime) -> list[RemovableHandle]:
-    gates = {path: _BlockGate(block, runtime, plan, path) for path, block in runtime.model.blocks.items()}
+    by_path = {path: _BlockHooks(block, runtime, plan, path) for path, block in runtime.model.blocks.items()}
     handles = []
-    for gate in gates.values():
-        handles.append(gate.block.module.register_forward_pre_hook(gate.before, prepend=True, with_kwargs=True))
-        handles.append(gate.block.module.register_forward_hook(gate.after, always_call=True))
-    owners = {module: gate for gate in gates.values() for module in gate.block.module.modules()}
-    owners.update({gate.block.module: gate for gate in gates.values()})
+    for hooks in by_path.values():
+        handles.append(hooks.block.module.register_forward_pre_hook(hooks.before, prepend=True, with_kwargs=True))
+        handles.append(hooks.block.module.register_forward_hook(hooks.after, always_call=True))
+    owners = {module: hooks for hooks in by_path.values() for module in hooks.block.module.modules()}
+    owners.update({hooks.block.module: hooks for hooks in by_path.values()})
     for module in callable_modules(root, plan):
         if module in owners:
-            override_forward(module, _inner_gate, owners[module])
+            override_forward(module, _inside_block, owners[module])
         else:
-            override_forward(module, _outer_gate, runtime)
+            override_forward(module, _outside_blocks, runtime)
     return handles
 
 
-def _outer_gate(forward: Forward, runtime: Runtime, /, *args: Any, **kwargs: Any) -> Any:
+def _outside_blocks(forward: Forward, runtime: Runtime, /, *args: Any, **kwargs: Any) -> Any:
     if runtime.depth:
         return forward(*args, **kwargs)
     runtime.enter()
@@ -43,20 +43,20 @@ def _outer_gate(forward: Forward, runtime: Runtime, /, *args: Any, **kwargs: Any
     return output
 
 
-def _inner_gate(forward: Forward, gate: "_BlockGate", /, *args: Any, **kwargs: Any) -> Any:
+def _inside_block(forward: Forward, hooks: "_BlockHooks", /, *args: Any, **kwargs: Any) -> Any:
     """A module inside a block, called from outside the block, gathers the block for itself."""
-    if torch.compiler.is_compiling() or not gate.block.idle:
+    if torch.compiler.is_compiling() or not hooks.block.is_idle:
         return forward(*args, **kwargs)
     output = None
     try:
-        args, kwargs = gate.enter(args, kwargs)
+        args, kwargs = hooks.enter(args, kwargs)
         output = forward(*args, **kwargs)
     finally:
-        output = gate.leave(output)
+        output = hooks.leave(output)
     return output
 
 
-class _BlockGate:
+class _BlockHooks:
     def __init__(self, block: Block, runtime: Runtime, plan: Plan, path: str) -> None:
         self.block, self._runtime = block, runtime
         ordinary = path not in dict(plan.regions)

@@ -53,7 +53,7 @@ def _accept_whole_tensors(module: nn.Module, state_dict: dict[str, Any], prefix:
 
 def _save_pretrained(module: Any, runtime: Runtime, /, *args: Any, **kwargs: Any) -> None:
     """Every rank calls it; rank 0 writes."""
-    runtime.meet("called save_pretrained on the sharded model")
+    runtime.require_all_ranks("called save_pretrained on the sharded model")
     save = type(module).save_pretrained
     given = inspect.signature(save).bind(module, *args, **kwargs).arguments
     state = given.get("state_dict") or kwargs.get("state_dict") or module.state_dict(keep_vars=True)

@@ -1,7 +1,6 @@
 """The gathered copy of a parameter, made to behave as far as it can like the parameter itself."""
 
 import weakref
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,6 @@ from lightning_mixedprec.compat.fsdp2 import FSDP2, TENSOR_GRAD
 from lightning_mixedprec.compat.modules import TENSOR_DATA
 from lightning_mixedprec.core.dtensors import laid_out_as, local
 from lightning_mixedprec.core.dtypes import dtype_name
-from lightning_mixedprec.planning.plan import Row
 
 
 class WorkingCopy(nn.Parameter):
@@ -55,7 +53,9 @@ class WorkingCopy(nn.Parameter):
 
     def _gradient_owner(self) -> Tensor:
         slot = self._slot
-        return slot.sharded_param if slot and slot.in_step_code() and not torch.compiler.is_compiling() else self
+        if slot is None or torch.compiler.is_compiling() or not slot.group.runtime.in_step_code:
+            return self
+        return slot.sharded_param
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_slot", "_alias")}
@@ -64,8 +64,9 @@ class WorkingCopy(nn.Parameter):
 class PlannedParam(FSDPParam):
     """FSDP2's record of one parameter, with a compute dtype of its own."""
 
-    row: Row
-    in_step_code: Callable[[], bool]
+    group: Any  # its `PlannedGroup`
+    name: str
+    compute_dtype: torch.dtype
     _seen: tuple[int, int] = (0, 0)
     _trainable = True
     _relaying = False
@@ -83,7 +84,7 @@ class PlannedParam(FSDPParam):
             self.wait_for_upload()
             self._upload = torch.get_device_module(self.device).Event()
             self._upload.record()
-        return inputs if self.gathers_itself else [inputs[0].to(self.row.compute)]
+        return inputs if self.gathers_itself else [inputs[0].to(self.compute_dtype)]
 
     @property
     def gathers_itself(self) -> bool:
@@ -135,7 +136,7 @@ class PlannedParam(FSDPParam):
         self._seen, copy = versions, self._unsharded_param
         if copy.dtype != self.orig_dtype:
             raise RuntimeError(
-                f"{self.row.name} was changed in place during a step, while it was a {dtype_name(copy.dtype)} working "
+                f"{self.name} was changed in place during a step, while it was a {dtype_name(copy.dtype)} working "
                 f"copy of the {dtype_name(self.orig_dtype)} weight, so the change would be rounded or lost.\nMake the "
                 "change in on_train_batch_start or on_train_batch_end, or pass the modules that it reads and writes "
                 "to FSDP2Strategy(keep_fp32=[...])."

@@ -1,10 +1,4 @@
-"""FSDP2's parameter group, made to follow the plan and to reduce the same parameters on every rank.
-
-Note [Foreign backward]
-    A backward pass that the plugin did not start, such as `autograd.grad` for a gradient penalty, may build a graph
-    that reads the weights later with no hook to gather them first. So a group that it reaches is pinned: it stays
-    gathered until the plugin's own backward pass has ended.
-"""
+"""FSDP2's parameter group, made to follow the plan and to reduce the same parameters on every rank."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -16,29 +10,32 @@ from typing_extensions import override
 
 from lightning_mixedprec.compat.fsdp2 import FSDP2
 from lightning_mixedprec.fsdp.param import PlannedParam
+from lightning_mixedprec.fsdp.phase import Caller, Phase
 
 if TYPE_CHECKING:
-    from lightning_mixedprec.fsdp.sharded_model import ShardedModel
+    from lightning_mixedprec.fsdp.runtime import Runtime
 
 
 class PlannedGroup(FSDPParamGroup):
     fsdp_params: list[PlannedParam]  # type: ignore[assignment]
-    model: "ShardedModel"
+    runtime: "Runtime"
     path: str
     index: int
-    hidden = False  # gathered, but the modules show the shards
-    pinned = False  # see Note [Foreign backward]
+    _shards_registered = False  # on the modules, though the group is gathered
+
+    def describe(self, reducing: bool) -> str:
+        return f"{'reducing' if reducing else 'gathering'} {self.path or 'the root group'}"
 
     @override
     def _init_mp_dtypes(self) -> None:
-        FSDP2.init_dtypes(self, super()._init_mp_dtypes, [p.row.compute for p in self.fsdp_params])
+        FSDP2.init_dtypes(self, super()._init_mp_dtypes, [p.compute_dtype for p in self.fsdp_params])
 
     @override
     def unshard(self, async_op: bool = False) -> None:
         if self._all_gather_result is None and not self.is_unsharded:
-            self.model.announce(self, reducing=False)
-            if self.model.in_backward:
-                self.model.edits.before_backward_gather(self)
+            self.runtime.announce(self, reducing=False)
+            if self.runtime.in_backward:
+                self.runtime.model.edits.before_backward_gather(self)
             with torch.inference_mode(False), torch.no_grad():
                 super().unshard(async_op)
 
@@ -50,7 +47,7 @@ class PlannedGroup(FSDPParamGroup):
                 super().wait_for_unshard()
             self.wait_for_uploads()
         elif self.is_unsharded:
-            self.show()
+            self.register_copies()
 
     @property
     def holds_gradients(self) -> bool:
@@ -67,7 +64,7 @@ class PlannedGroup(FSDPParamGroup):
             # Its buffer is freed here, and the shards that it reads may be updated next.
             self.device_handle.current_stream().wait_event(result.all_gather_event)
 
-    def serve(self) -> None:
+    def gather_for_others(self) -> None:
         """Send this rank's shards into a gather that only other ranks need."""
         saved = self._sharded_state, self._all_gather_result, [p.sharded_state for p in self.fsdp_params]
         self._sharded_state, self._all_gather_result = ShardedState.SHARDED, None
@@ -82,9 +79,9 @@ class PlannedGroup(FSDPParamGroup):
 
     @override
     def reshard(self) -> None:
-        if self.pinned:
+        if self in self.runtime.held:
             return
-        if self._use_post_forward_mesh and not self.model.training:
+        if self._use_post_forward_mesh and self.runtime.caller is not Caller.TRAINING_STEP:
             self._to_sharded()  # so that every rank's next gather is over the same ranks
         else:
             super().reshard()
@@ -94,7 +91,7 @@ class PlannedGroup(FSDPParamGroup):
         try:
             self._keep_edits()
         finally:
-            self.hidden = False
+            self._shards_registered = False
             super()._to_sharded()
 
     @override
@@ -103,39 +100,41 @@ class PlannedGroup(FSDPParamGroup):
         super()._to_sharded_post_forward()
 
     def _keep_edits(self) -> None:
-        if self.is_unsharded and not self.model.failed:
+        if self.is_unsharded and self.runtime.phase is not Phase.FAILED:
             for p in self.fsdp_params:
                 p.keep_edits()
 
-    def hide(self) -> None:
-        if not self.is_sharded and not self.hidden:
+    def register_shards(self) -> None:
+        if not self.is_sharded and not self._shards_registered:
             self._keep_edits()
-            self.hidden = True
+            self._shards_registered = True
             for p in self.fsdp_params:
                 p._setattr_on_modules(p.sharded_param)
 
-    def show(self) -> None:
+    def register_copies(self) -> None:
         for p in self.fsdp_params:
             p.sync_trainable()
-            if self.hidden:
+            if self._shards_registered:
                 p._setattr_on_modules(p._unsharded_param)
-        self.hidden = False
+        self._shards_registered = False
 
     @override
     def _to_unsharded(self) -> None:
-        self.hidden = False
+        self._shards_registered = False
         super()._to_unsharded()
 
     @override
     def pre_backward(self, default_prefetch: bool, *unused: Any) -> None:
-        if not self.model.in_own_backward:
-            self.pinned = True
-            self.model.note_foreign_backward()
-        super().pre_backward(default_prefetch and self.model.in_own_backward, *unused)
+        by_plugin = self.runtime.phase is Phase.BACKWARD
+        if not by_plugin:  # see Note [A user's backward pass]
+            self.runtime.hold(self)
+            self.runtime.note_backward()
+        super().pre_backward(default_prefetch and by_plugin, *unused)
 
     @override
     def post_backward(self, *unused: Any) -> None:
-        if not self.model.finishing and (self.pinned or not self.model.in_own_backward):
+        phase = self.runtime.phase
+        if phase is not Phase.FINALIZING and (phase is not Phase.BACKWARD or self in self.runtime.held):
             return
         if not self.fsdp_params[0].has_copy:
             self._training_state = TrainingState.POST_BACKWARD
@@ -143,9 +142,9 @@ class PlannedGroup(FSDPParamGroup):
         if not self.reduce_grads:
             super().post_backward()
         elif self._settle_gradients():
-            self.model.announce(self, reducing=True)
+            self.runtime.announce(self, reducing=True)
             FSDP2.reduce(self, super().post_backward)
-            self.model.early_norm.after_reduction(self)
+            self.runtime.early_norm.after_reduction(self)
         else:
             self._training_state = TrainingState.POST_BACKWARD
             self.reshard()
@@ -166,5 +165,5 @@ class PlannedGroup(FSDPParamGroup):
         if not used or (self.path and not any(used.values())):
             return False
         for shard, was_used in used.items():
-            self.model.note_use(shard, was_used)
+            self.runtime.unused.note(shard, was_used)
         return True

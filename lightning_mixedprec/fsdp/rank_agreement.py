@@ -1,6 +1,6 @@
 """Keeping ranks in step where their work can differ. See Note [Polls].
 
-During evaluation each rank names its next gather in a poll, and serves those that others need, so batch counts and
+During evaluation each rank names its next gather in a poll, and joins those that others need, so batch counts and
 generation lengths may differ. In training a difference is an error.
 """
 
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from lightning_mixedprec.core.names import some
 from lightning_mixedprec.distributed.collective_check import CollectiveCheck
 from lightning_mixedprec.distributed.collective_log import OutOfStepError
+from lightning_mixedprec.fsdp.param_group import PlannedGroup
 from lightning_mixedprec.fsdp.sharded_model import ShardedModel
 
 # What a rank says during evaluation when it needs no gather.
@@ -26,19 +27,14 @@ class RankAgreement:
     def __init__(self, model: ShardedModel, host_group: dist.ProcessGroup, device: torch.device) -> None:
         self._model, self.collective_check = model, CollectiveCheck.of(host_group, device)
 
-    def insist(self, code: int) -> None:
-        """Every rank must start this gather or reduction next."""
-        self.collective_check.announce(self._model.describe(code))
-
-    def insist_outside_steps(self, patience: timedelta, activity: str, code: int | None = None) -> None:
-        """`patience` counts between runs, where no watchdog can tell a slow rank from one that will never come."""
-        doing = "gathering a weight" if code is None else self._model.describe(code)
+    def require_all_ranks(self, timeout: timedelta, activity: str, doing: str = "gathering a weight") -> None:
+        """`timeout` counts between runs, where no watchdog can tell a slow rank from one that will never come."""
         try:
             self.collective_check.poll(
-                f"{doing} outside a step", patience=None if self.collective_check.is_watched else patience
+                f"{doing} outside a step", timeout=None if self.collective_check.is_watched else timeout
             )
         except RuntimeError as error:
-            late = f"They did not come within {patience.total_seconds():g} s. If they are only slow, set "
+            late = f"They did not come within {timeout.total_seconds():g} s. If they are only slow, set "
             cause = str(error) if isinstance(error, OutOfStepError) else f"{late}FSDP2Strategy(timeout=...)."
             raise OutOfStepError(
                 f"Rank {dist.get_rank()} {activity}, but the others did not join. That gathers weights from every "
@@ -50,37 +46,37 @@ class RankAgreement:
         counts = self.collective_check.poll("starting an epoch", 0 if math.isinf(batches) else int(batches))
         return len(set(counts)) > 1 or math.isinf(batches)
 
-    def insist_on_batch(self, is_last: bool) -> None:
-        words = self.collective_check.poll("starting a training batch", is_last)
-        if len(set(words)) > 1:
-            last, more = (some([str(rank) for rank, word in enumerate(words) if word == said]) for said in (1, 0))
+    def check_last_batch(self, is_last: bool) -> None:
+        values = self.collective_check.poll("starting a training batch", is_last)
+        if len(set(values)) > 1:
+            last, more = (some([str(rank) for rank, value in enumerate(values) if value == said]) for said in (1, 0))
             raise RuntimeError(
                 f"The ranks have different numbers of training batches: rank {last} was at its last batch; rank "
                 f"{more} had more batches. Every step needs all ranks.\nGive each rank the same number, or set "
                 "Trainer(limit_train_batches=...) to the smallest."
             )
 
-    def take_turn(self, code: int) -> None:
-        """Serve other ranks until it is the turn of this rank's gather."""
-        while (chosen := self._choose(self.collective_check.poll("evaluating", code))) != code:
-            self._model.serve(chosen)
+    def wait_for_turn(self, group: PlannedGroup) -> None:
+        """Join the gathers of other ranks until it is the turn of this one."""
+        while (chosen := self._choose(self.collective_check.poll("evaluating", group.index))) != group.index:
+            self._model.groups[chosen].gather_for_others()
 
-    def serve_others(self, finished: bool) -> None:
-        """Serve other ranks until none needs a gather or, if this one has `finished`, until all have."""
+    def gather_for_others(self, finished: bool) -> None:
+        """Join the gathers of other ranks until none needs one or, if this one has `finished`, until all have."""
         while True:
-            words = self.collective_check.poll("evaluating", _FINISHED if finished else _WAITING)
-            if max(words) >= 0:
-                self._model.serve(self._choose(words))
-            elif not finished or set(words) == {_FINISHED}:
+            values = self.collective_check.poll("evaluating", _FINISHED if finished else _WAITING)
+            if max(values) >= 0:
+                self._model.groups[self._choose(values)].gather_for_others()
+            elif not finished or set(values) == {_FINISHED}:
                 return
 
     @staticmethod
-    def _choose(words: list[int]) -> int:
+    def _choose(values: list[int]) -> int:
         # The earliest group first, which lets a rank that is behind catch up.
-        return min(word for word in words if word >= 0)
+        return min(value for value in values if value >= 0)
 
 
-def meet_without_model(host_group: Any, device: torch.device, patience: timedelta) -> Callable[[str], None]:
-    """As `Runtime.meet`, but it keeps no model alive."""
+def require_all_ranks_without_model(host_group: Any, device: torch.device, timeout: timedelta) -> Callable[[str], None]:
+    """As `Runtime.require_all_ranks`, but it keeps no model alive."""
     agreement = RankAgreement(None, host_group, device)  # type: ignore[arg-type]
-    return partial(agreement.insist_outside_steps, patience)
+    return partial(agreement.require_all_ranks, timeout)

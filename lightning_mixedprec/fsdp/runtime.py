@@ -1,21 +1,25 @@
-"""When a sharded model shows working copies and when it shows its shards.
+"""The one owner of a step's state: when a sharded model holds working copies, and when its shards.
 
-Note [Sessions]
-    A session is one step method, or one direct call of the model from anywhere else. Outside a session the modules
-    hold the shards. Inside one the root group is gathered on first use, which is a module call or an attribute read,
-    and each block while it runs. So a step's code that runs before its first forward pass, or after
-    `manual_backward`, works on the real parameters.
+Note [Steps and direct calls]
+    Outside a step method or a direct call the modules hold the shards. Inside one the root group is gathered on first
+    use, which is a module call or an attribute read, and each block while it runs. So a step's code that runs before
+    its first forward pass, or after `manual_backward`, works on the real parameters.
+
+Note [A user's backward pass]
+    A backward pass that the plugin did not start, such as `autograd.grad` for a gradient penalty, may build a graph
+    that reads the weights later with no hook to gather them first. So a group that it reaches is held: it stays
+    gathered until the plugin's own backward pass has ended.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
-from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Variable
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.modules import never_compiled, watch_parameter_reads
@@ -23,83 +27,111 @@ from lightning_mixedprec.core.autocast import computing_in
 from lightning_mixedprec.distributed.mesh import spans
 from lightning_mixedprec.distributed.stop_flag import StopFlag
 from lightning_mixedprec.fsdp.dtensor_patches import give_whole_semantics
+from lightning_mixedprec.fsdp.early_norm import EarlyNorm
 from lightning_mixedprec.fsdp.error_advice import SHARD_IN_LOSS
+from lightning_mixedprec.fsdp.param_group import PlannedGroup
+from lightning_mixedprec.fsdp.phase import Caller, Phase
 from lightning_mixedprec.fsdp.rank_agreement import RankAgreement
 from lightning_mixedprec.fsdp.sharded_model import ShardedModel, set_synced_generation
+from lightning_mixedprec.fsdp.unused import UnusedParameters
 from lightning_mixedprec.planning.plan import Plan
 
-
-class Phase(Enum):
-    CLOSED = auto()
-    OPEN = auto()
-    GATHERED = auto()
+_BACKWARD_PHASES = (Phase.BACKWARD, Phase.USER_BACKWARD, Phase.FINALIZING)
 
 
 class Runtime:
-    """Also the plugin's `Peers`."""
+    """The strategy, the plugin, the forward hooks and the groups all call it. Only it sets its fields."""
 
     def __init__(self, root: nn.Module, plan: Plan, device: torch.device, host_group: Any) -> None:
         self.device, self._root, self._dtype = device, root, plan.forward_dtype
-        self.model = ShardedModel(root, plan, self._in_step_code)
-        give_whole_semantics({p.device_mesh for p in root.parameters() if isinstance(p, DTensor)}, self.meet)
-        self.agreement = RankAgreement(self.model, host_group, device)
-        self.model.on_collective = self.agreement.insist
-        self.patience = timedelta(seconds=30)
-        self.stop, self.early_norm = StopFlag(), self.model.early_norm
-        self.reduce = True
+        self.phase, self.caller = Phase.IDLE, Caller.NONE
         self.depth = 0  # of module calls; only the outermost has work to do
-        self._phase = Phase.CLOSED
+        self.held: set[PlannedGroup] = set()  # gathered until the plugin's backward pass has ended
+        self.timeout = timedelta(seconds=30)  # for a collective between runs
+        self.stop, self.early_norm, self.unused = StopFlag(), EarlyNorm(), UnusedParameters()
+        self._evaluating = False  # in a loop of evaluation steps
+        self._reduce = True  # in the next backward pass
         self._direct_call: ExitStack | None = None
-        self._root_owners = self.model.root_owners
-        self._watching = self.evaluating = False
+        self._watched_modules: set[nn.Module] = set()
 
-    def begin_run(self) -> None:
-        self.model.failed = False
+        self.model = ShardedModel(root, plan, self)
+        self._root_owners = self.model.root_owners
+        self.agreement = RankAgreement(self.model, host_group, device)
+        give_whole_semantics(
+            {p.device_mesh for p in root.parameters() if isinstance(p, DTensor)}, self.require_all_ranks
+        )
+
+    def begin_run(self, timeout: timedelta | None) -> None:
+        self.timeout = timeout or self.timeout
+
+    @property
+    def in_backward(self) -> bool:
+        return self.phase in _BACKWARD_PHASES
+
+    @property
+    def in_step_code(self) -> bool:
+        """Whether the code that runs is outside every module call and backward pass."""
+        return self.depth == 0 and not self.in_backward
+
+    @contextmanager
+    def _in_phase(self, phase: Phase) -> Iterator[None]:
+        outer, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = outer
+
+    # Steps and direct calls. See Note [Steps and direct calls].
 
     @contextmanager
     def step(self, *, training: bool, gather_first: bool) -> Iterator[None]:
-        with self._open(training, self.agreement.insist, keep_graph=training):
-            self._gather() if gather_first else self._watch(True)
+        with self._used_by(Caller.TRAINING_STEP if training else Caller.EVALUATION_STEP, keep_graph=training):
+            if gather_first:
+                self._begin_forward()
+            else:
+                self._watch_root_reads(True)
             yield
 
     @contextmanager
-    def _open(self, training: bool, on_collective: Any, keep_graph: bool) -> Iterator[None]:
-        model = self.model
-        if not model.at_rest:
-            model.rest()
-        outer = model.training, model.on_collective
-        model.training, model.failed = training, False
-        model.on_collective = self.agreement.take_turn if self.evaluating else on_collective
-        self._phase, model.in_session = Phase.OPEN, True
+    def _used_by(self, caller: Caller, keep_graph: bool) -> Iterator[None]:
+        if not self.model.is_sharded:
+            self._reshard()
+        outer, self.caller, self.phase = self.caller, caller, Phase.BEFORE_FORWARD
         try:
             yield
-            self._watch(False)
-            model.hide() if keep_graph else model.rest()
+            self._watch_root_reads(False)
+            if keep_graph:
+                self.model.register_shards()
+            else:
+                self._reshard()
         except BaseException:
-            self.abandon()
+            self._recover()
             raise
         finally:
-            self._phase, self.depth, model.in_session = Phase.CLOSED, 0, False
-            model.training, model.on_collective = outer
+            self.caller, self.phase, self.depth = outer, Phase.IDLE, 0
 
-    def abandon(self) -> None:
+    def _reshard(self) -> None:
+        self.held.clear()
+        self.model.reshard()
+
+    def _recover(self) -> None:
         """Back to the shards after an error."""
-        self._watch(False)
-        self.model.failed = True
-        self.model.rest()
+        self._watch_root_reads(False)
+        with self._in_phase(Phase.FAILED):
+            self._reshard()
         self.model.drop_unreduced_gradients()
 
     @never_compiled
     def enter(self) -> None:
         """A module that holds parameters is about to run."""
-        if self.depth == 0 and not self._in_backward:
-            if self._phase is Phase.CLOSED:
-                self._open_direct_call()
-            if self._phase is Phase.OPEN or not self.model.sync_root():
+        if self.in_step_code:
+            if self.phase is Phase.IDLE:
+                self._begin_direct_call()
+            if self.phase is Phase.BEFORE_FORWARD or not self.model.register_root_copies():
                 try:
-                    self._gather()
+                    self._begin_forward()
                 except BaseException as error:
-                    self._close_direct_call(error)
+                    self._end_direct_call(error)
                     raise
         self.depth += 1
 
@@ -107,104 +139,175 @@ class Runtime:
     def leave(self, error: BaseException | None = None) -> None:
         self.depth = max(self.depth - 1, 0)
         if self.depth == 0:
-            self._close_direct_call(error)
+            self._end_direct_call(error)
 
-    def _open_direct_call(self) -> None:
+    def _begin_direct_call(self) -> None:
         self._direct_call = stack = ExitStack()
-        insist = partial(self.agreement.insist_outside_steps, self.patience, "called the sharded model outside a step")
-        stack.enter_context(self._open(False, insist, keep_graph=torch.is_grad_enabled()))
+        stack.enter_context(self._used_by(Caller.DIRECT_CALL, keep_graph=torch.is_grad_enabled()))
         stack.enter_context(computing_in(self._dtype, self.device.type))
 
-    def _close_direct_call(self, error: BaseException | None) -> None:
+    def _end_direct_call(self, error: BaseException | None) -> None:
         stack, self._direct_call = self._direct_call, None
         if stack is not None:
             stack.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
 
     @never_compiled
-    def _gather(self) -> None:
-        self._watch(False)
+    def _begin_forward(self) -> None:
+        self._watch_root_reads(False)
         self.model.gather_root()
-        self._phase = Phase.GATHERED
+        self.phase = Phase.FORWARD
 
-    def _watch(self, on: bool) -> None:
-        if on != self._watching:
-            self._watching = on
+    def _watch_root_reads(self, on: bool) -> None:
+        if on != bool(self._watched_modules):
+            self._watched_modules = self._root_owners if on else set()
             for module in self._root_owners:
-                watch_parameter_reads(module, self._gather if on else None)
+                watch_parameter_reads(module, self._begin_forward if on else None)
 
-    @property
-    def _in_backward(self) -> bool:
-        return self.model.in_own_backward or self.model.in_foreign_backward
+    # Collectives.
 
-    def _in_step_code(self) -> bool:
-        return self.depth == 0 and not self._in_backward
+    def announce(self, group: PlannedGroup, reducing: bool) -> None:
+        """Comes before each gather and reduction."""
+        activity = group.describe(reducing)
+        if self.caller is Caller.NONE or self.phase in (Phase.BACKWARD, Phase.FINALIZING):
+            self.agreement.collective_check.announce(activity)
+        elif self._evaluating:
+            self.agreement.wait_for_turn(group)
+        elif self.caller is Caller.DIRECT_CALL:
+            self.agreement.require_all_ranks(self.timeout, "called the sharded model outside a step", activity)
+        else:
+            self.agreement.collective_check.announce(activity)
 
-    def meet(self, activity: str) -> None:
+    def require_all_ranks(self, activity: str) -> None:
         """Raise promptly, rather than hang, unless every rank has come to do the same."""
-        self.serve_others()
-        self.agreement.insist_outside_steps(self.patience, activity)
+        self.gather_for_others()
+        self.agreement.require_all_ranks(self.timeout, activity)
+
+    # Evaluation.
 
     def begin_evaluation(self) -> None:
-        self.evaluating, self.model.reduces_foreign_gradients = True, False
+        self._evaluating = True
         set_synced_generation(self._root, False)
 
-    def serve_others(self) -> None:
+    def gather_for_others(self) -> None:
         """Call this before any other collective during evaluation: other ranks may still need this one's shards."""
-        if self.evaluating:
-            self.agreement.serve_others(finished=False)
+        if self._evaluating:
+            self.agreement.gather_for_others(finished=False)
 
     def end_evaluation(self, *, wait: bool = True) -> None:
-        if self.evaluating:
-            self.evaluating, self.model.reduces_foreign_gradients = False, True
+        if self._evaluating:
+            self._evaluating = False
             set_synced_generation(self._root, True)
             if wait:
-                self.agreement.serve_others(finished=True)
+                self.agreement.gather_for_others(finished=True)
+
+    # Backward passes.
+
+    @contextmanager
+    def accumulating(self, *, reduce: bool, first: bool) -> Iterator[None]:
+        """Surrounds each micro-batch of a window but the last."""
+        if first and not reduce:
+            self.model.drop_unreduced_gradients()
+        self._reduce = reduce
+        try:
+            yield
+        finally:
+            self._reduce = True
 
     def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
+        """Surrounds the plugin's backward pass, after which the shards hold their gradients."""
         if isinstance(loss, DTensor) and (spans(loss.device_mesh, "shard") or not spans(loss.device_mesh, "tensor")):
             raise RuntimeError(SHARD_IN_LOSS)
         if (inputs := kwargs.get("inputs")) is not None:
-            kwargs["inputs"] = [
-                self.model.working_copy(p) for p in ([inputs] if isinstance(inputs, Tensor) else inputs)
-            ]
+            inputs = [inputs] if isinstance(inputs, Tensor) else inputs
+            kwargs["inputs"] = [self.model.working_copy(p) for p in inputs]
         return self._backward()
 
     @contextmanager
     def _backward(self) -> Iterator[None]:
-        model = self.model
-        outer = self._phase, model.training, model.on_collective
-        model.training, model.on_collective = True, self.agreement.insist
+        self.phase = Phase.BACKWARD
         try:
-            self._gather()
-            with model.backward(self.reduce):
-                yield
+            self._watch_root_reads(False)
+            self.model.gather_root()
+            self.model.begin_backward(self._reduce)
+            yield
+            self._end_backward()
         except BaseException:
-            self.abandon()
+            self._recover()
             raise
         finally:
-            phase, model.training, model.on_collective = outer
-            self._phase = Phase.CLOSED if phase is Phase.CLOSED else Phase.OPEN
+            self.phase = Phase.IDLE if self.caller is Caller.NONE else Phase.BEFORE_FORWARD
+
+    def _end_backward(self) -> None:
+        self.held.clear()
+        self._finalize()
+        self.model.free_copies()
+
+    def _finalize(self) -> None:
+        with self._in_phase(Phase.FINALIZING):
+            self.model.finalize_backward()
+        self.unused.after_backward()
+
+    def hold(self, group: PlannedGroup) -> None:
+        self.held.add(group)
+
+    def note_backward(self) -> None:
+        """Some backward pass has reached the model. See Note [A user's backward pass]."""
+        if not self.in_backward:
+            Variable._execution_engine.queue_callback(partial(self._end_user_backward, self.phase))
+            self.phase = Phase.USER_BACKWARD
+
+    def _end_user_backward(self, outer: Phase) -> None:
+        """A plain `loss.backward()` leaves gradients on the working copies, where `zero_grad` would miss them."""
+        model = self.model
+        try:
+            if model.holds_gradients and self._evaluating:
+                model.drop_unreduced_gradients()
+            elif model.holds_gradients:
+                self.held.update(group for group in model.groups if group.is_unsharded)
+                self._finalize()
+            if self.caller is Caller.NONE:
+                model.reset_training_state()
+                model.register_shards()
+        finally:
+            self.phase = outer
+
+    # The update.
 
     def reduce_pending(self) -> None:
+        """Reduce any gradients that were being held back until the end of the accumulation window."""
         if self.model.holds_back_gradients:
-            with self.model.backward(reduce=True):
-                pass
+            with self._in_phase(Phase.BACKWARD):
+                self.model.begin_backward(reduce=True)
+                self._end_backward()
 
     def before_update(self) -> None:
+        """Drop the working copies, which an update would leave stale."""
         self.agreement.collective_check.note_update()
-        self._watch(False)
-        if not self.model.at_rest:
-            self.model.rest()
-        if self._phase is Phase.GATHERED:
-            self._phase = Phase.OPEN
+        self._watch_root_reads(False)
+        if not self.model.is_sharded:
+            self._reshard()
+        if self.phase is Phase.FORWARD:
+            self.phase = Phase.BEFORE_FORWARD
 
     def take_signature(self) -> int:
+        """A hash of the collectives that this rank has started."""
         collective_check = self.agreement.collective_check
         collective_check.announce("ending its backward pass, at the all-reduce before the update")
         return collective_check.log.last.digest
 
     def take_unused(self, parameters: Sequence[Tensor]) -> set[Tensor]:
-        return self.model.take_unused(parameters)
+        """Those whose gradient exists only because this rank had to join a reduction."""
+        return self.unused.take(parameters)
 
     def mismatch(self) -> Exception:
+        """The error for ranks whose signatures differ."""
         return self.agreement.collective_check.mismatch()
+
+    def replaying(self) -> AbstractContextManager[None]:
+        """Surrounds a second run of a batch. The next update hears nothing of the parameters that it left unused."""
+        return self.unused.preserved()
+
+    def release(self, whole: Any) -> None:
+        """Undo `fully_shard`, putting `whole(shard)` in the place of each shard."""
+        self._reshard()
+        self.model.release(whole)

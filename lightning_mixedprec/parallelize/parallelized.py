@@ -18,7 +18,7 @@ from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.dtensor_patches import give_whole_semantics
-from lightning_mixedprec.fsdp.rank_agreement import meet_without_model
+from lightning_mixedprec.fsdp.rank_agreement import require_all_ranks_without_model
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.parallelize.buffers import BufferSync
 from lightning_mixedprec.parallelize.options import ParallelOptions
@@ -57,12 +57,12 @@ class Parallelized:
         return type(None), ()
 
     def attach(self) -> None:
-        """Of all models on a mesh, the one that runs must be the one that meets the other ranks."""
+        """Of all models on a mesh, the one that runs must be the one that waits for the other ranks."""
         vars(self.root)[_ATTRIBUTE] = self
         if self.runtime is not None:
             meshes = {p.device_mesh for p in self.applied.names if isinstance(p, DTensor)}
-            later = meet_without_model(self.rank_group.group, self.options.device, self.runtime.patience)
-            give_whole_semantics(meshes, self.runtime.meet, later)
+            later = require_all_ranks_without_model(self.rank_group.group, self.options.device, self.runtime.timeout)
+            give_whole_semantics(meshes, self.runtime.require_all_ranks, later)
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:
@@ -139,7 +139,7 @@ class Parallelized:
             return parameter
 
         if self.runtime is not None:
-            self.runtime.model.release(gathered)
+            self.runtime.release(gathered)
             redirect_attributes(self.root.modules(), now)
             self.root.cpu()
         return {**{old: now.get(new, new) for old, new in self.replaced.items()}, **now}

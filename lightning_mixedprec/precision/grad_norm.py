@@ -10,9 +10,7 @@ Note [The skip decision]
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -21,45 +19,18 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.foreach import multiply, sum_of_squares
 from lightning_mixedprec.core.dtensors import local
-from lightning_mixedprec.distributed.stop_flag import StopFlag
-from lightning_mixedprec.fsdp.early_norm import EarlyNorm
+from lightning_mixedprec.fsdp.runtime import Runtime
 
 _SIGNATURE_BITS = 32
 
 
-class Peers(Protocol):
-    """What the plugin needs from a strategy that shards."""
-
-    device: torch.device
-    stop: StopFlag
-    early_norm: EarlyNorm
-
-    def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
-        """Surrounds a backward pass, after which the shards hold their gradients."""
-
-    def reduce_pending(self) -> None:
-        """Reduce any gradients that were being held back until the end of the accumulation window."""
-
-    def before_update(self) -> None:
-        """Drop the working copies, which an update would leave stale."""
-
-    def take_signature(self) -> int:
-        """A hash of the collectives run since the last call."""
-
-    def take_unused(self, parameters: Sequence[Tensor]) -> set[Tensor]:
-        """Those whose gradient exists only because this rank had to join a reduction."""
-
-    def mismatch(self) -> Exception:
-        """The error for ranks whose signatures differ."""
-
-
-def read_early(peers: Peers, wanted: bool) -> None:
+def read_early(peers: Runtime, wanted: bool) -> None:
     """Have the coming backward pass do the reading for `read_norm`, group by group."""
     peers.early_norm.begin(partial(_squares, device=peers.device, world=dist.get_world_size()) if wanted else None)
 
 
 @torch.no_grad()
-def read_norm(parameters: Sequence[Tensor], peers: Peers | None) -> float:
+def read_norm(parameters: Sequence[Tensor], peers: Runtime | None) -> float:
     """The global L2 norm of the gradients as they stand. See Note [The skip decision]."""
     if peers is None and not any(isinstance(parameter, DTensor) for parameter in parameters):
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]

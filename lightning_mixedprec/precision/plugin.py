@@ -28,13 +28,13 @@ from lightning_mixedprec.core.names import canonical, parameter_names
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_float
 from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import best_precision, parse_precision
 from lightning_mixedprec.planning.rules import make_plan
 from lightning_mixedprec.precision.applied_plan import AppliedPlan
 from lightning_mixedprec.precision.fp8 import Fp8
-from lightning_mixedprec.precision.grad_norm import Peers
 from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.regions import install_regions
@@ -104,7 +104,7 @@ class MixedPrecisionPlugin(Precision):
         self.counts = StepCounts()
         self._scale: UnitScale = self.dynamic_scale if self._requested in ("16-mixed", "16-true") else UnitScale()
         self._device_type = "cpu"
-        self._peers: Peers | None = None
+        self._peers: Runtime | None = None
         self._updater: Updater | None = None
         self._stand_alone: nn.Module | None = None
         self._matmul_before: str | None = None
@@ -137,7 +137,7 @@ class MixedPrecisionPlugin(Precision):
             self.precision = best_precision(device)  # type: ignore[assignment]
         return self.precision
 
-    def adopt(self, applied: AppliedPlan, peers: Peers | None) -> None:
+    def adopt(self, applied: AppliedPlan, peers: Runtime | None) -> None:
         """Follow a plan that has been applied."""
         self._applied, self._peers = applied, peers
         self._scale = self.dynamic_scale if applied.plan.scaled else UnitScale()

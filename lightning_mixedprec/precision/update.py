@@ -16,12 +16,12 @@ from lightning_mixedprec.compat.trainer import goes_straight_to_update
 from lightning_mixedprec.core.autocast import without_autocast
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.fsdp.dtensor_patches import WholeScalars, torch_semantics
+from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.on_shards import on_shards
 from lightning_mixedprec.optim.stepping import step_with_factor
 from lightning_mixedprec.precision.accumulation import Accumulation
 from lightning_mixedprec.precision.grad_norm import (
-    Peers,
     clamp_gradients,
     clip_factor,
     multiply_gradients,
@@ -44,7 +44,7 @@ class Updater:
         optimizers: list[Optimizer],
         scale: UnitScale,
         counts: StepCounts,
-        peers: Peers | None,
+        peers: Runtime | None,
     ) -> None:
         self.module, self.optimizers, self.scale, self.peers = module, optimizers, scale, peers
         self.counts, self.readers = counts, Readers.of(module)

@@ -17,4 +17,4 @@ class BatchCounts:
         if epoch != self._epoch:
             self._epoch, self._may_differ = epoch, self._agreement.counts_may_differ(trainer.num_training_batches)
         if self._may_differ:
-            self._agreement.insist_on_batch(trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches)
+            self._agreement.check_last_batch(trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches)

@@ -362,9 +362,10 @@ class FSDP2Strategy(ParallelStrategy):
         self.accelerator.setup(trainer)
         self.prepare_model()
         if runtime := self._runtime:
-            runtime.begin_run()
-            runtime.patience = self.timeout or runtime.patience
-            hooks = hook_evaluation_loops(trainer, self._sync_buffers, runtime.serve_others, runtime.end_evaluation)
+            runtime.begin_run(self.timeout)
+            hooks = hook_evaluation_loops(
+                trainer, self._sync_buffers, runtime.gather_for_others, runtime.end_evaluation
+            )
             self._until_teardown.enter_context(hooks)
             self._until_teardown.callback(runtime.end_evaluation, wait=False)
         if trainer.state.fn == "fit":
@@ -469,17 +470,9 @@ class FSDP2Strategy(ParallelStrategy):
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        runtime = self._runtime
-        if runtime is None or self.reduce_every == "microbatch":
+        reduce, first = self.reduce_every == "microbatch", starts_accumulation_window(self._trainer)
+        with self._runtime.accumulating(reduce=reduce, first=first) if self._runtime else nullcontext():
             yield
-            return
-        if starts_accumulation_window(self._trainer):
-            runtime.model.drop_unreduced_gradients()
-        runtime.reduce = False
-        try:
-            yield
-        finally:
-            runtime.reduce = True
 
     @override
     def on_train_end(self) -> None:
@@ -533,7 +526,7 @@ class FSDP2Strategy(ParallelStrategy):
     def _collective(self, activity: str | None, poll: bool = False) -> Iterator[None]:
         if self._runtime is not None:
             with self._explaining():
-                self._runtime.serve_others()
+                self._runtime.gather_for_others()
         with self._connection.collective(activity, poll) if self._connection and self._connected else nullcontext():
             yield
 

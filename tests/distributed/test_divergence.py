@@ -16,7 +16,7 @@ from lightning_mixedprec.compat.process_groups import new_host_group
 from lightning_mixedprec.distributed import collective_check as collective_check
 from lightning_mixedprec.distributed import watchdog
 from lightning_mixedprec.distributed.abort import is_lost_contact
-from lightning_mixedprec.distributed.collective_log import CollectiveLog, Page
+from lightning_mixedprec.distributed.collective_log import CollectiveLog, LogTail
 from tests.device import CUDA
 from tests.ranks import rank
 from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop
@@ -123,14 +123,14 @@ def test_a_slow_rank_is_waited_for_and_only_a_stall_polls_or_publishes(ranks):
                 self.patch.setattr(watchdog, "_STALL", 30)
                 self.store = self.trainer.strategy._connection.watchdog._store
                 time.sleep(0.2)  # for the watchdog to see the new limit
-                self.store.delete_key(f"page{rank()}")
+                self.store.delete_key(f"tail{rank()}")
             if index == STEP + 2:
-                assert not self.store.check([f"page{rank()}"])
+                assert not self.store.check([f"tail{rank()}"])
                 self.patch.undo()
                 time.sleep(1.5 * rank())
 
         def on_train_end(self):
-            assert self.store.check(["page0", "page1"])
+            assert self.store.check(["tail0", "tail1"])
 
     def run():
         with impatient(polled=False), pytest.MonkeyPatch.context() as Slow.patch:
@@ -188,18 +188,18 @@ def written(rank, activities, **options):
     ids=range(7),
 )
 def test_a_host_that_ran_ahead_finds_the_first_difference_and_none_in_a_shorter_list(ahead, behind, found):
-    data = written(1, behind).page().encode()
-    message = written(0, ahead, exact_gaps=True).difference(Page.decode(data))
+    data = written(1, behind).tail().encode()
+    message = written(0, ahead, exact_gaps=True).difference(LogTail.decode(data))
     assert len(data) < 4000
     assert message is None if found is None else re.search(found, message)
 
 
 def test_uneven_sends_that_the_ranks_got_past_accuse_nobody():
-    log, page = written(0, "abcd", exact_gaps=True), written(1, ["a", None, "b", "c", None]).page()
-    assert log.difference(page) is not None
+    log, tail = written(0, "abcd", exact_gaps=True), written(1, ["a", None, "b", "c", None]).tail()
+    assert log.difference(tail) is not None
     for _ in range(2):
         log.note_update()
-    assert log.difference(page) is None
+    assert log.difference(tail) is None
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from lightning_mixedprec.optim.batching import batches_of
 from lightning_mixedprec.optim.conversion import Conversion
-from lightning_mixedprec.optim.kernels import kernel_for
+from lightning_mixedprec.optim.kept_batches import KeptBatches
 from lightning_mixedprec.optim.kernels.batch import Rule
 from lightning_mixedprec.optim.settings import check_weight_dtype, read_settings
 
@@ -105,10 +104,13 @@ class MasterAdamW(Optimizer):
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         # Everything that can be refused is refused before the first weight changes.
         work, position = [], 0
-        for group in self.param_groups:
+        # Not set in `__init__`, because a copy or a pickle of an optimizer has only its settings and state.
+        kept = vars(self).get("_kept", [])
+        if len(kept) != len(self.param_groups):
+            kept = self._kept = [KeptBatches() for _ in self.param_groups]
+        for group, batches in zip(self.param_groups, kept, strict=True):
             rule = Rule.of(group, self.grad_factor, grad_scale, found_inf)
-            for batch in batches_of(self, group, position):
-                work.append((kernel_for(batch, group["fused"]), batch, rule))
+            work += [(kernel, batch, rule) for kernel, batch in batches.for_step(self, group, position)]
             position += len(group["params"])
         for kernel, batch, rule in work:
             kernel(batch, rule)

@@ -56,7 +56,7 @@ def batches_of(optimizer: Optimizer, group: Mapping[str, Any], first_position: i
         key = (weight.device, weight.dtype, grad.dtype, addressable)
         if key not in batches:
             batches[key] = Batch(weight.device, addressable)
-        batches[key].slots.append(slot)
+        batches[key].add(slot)
         batches[key].parameters.append(parameter)
         if weight is not visible:
             batches[key].copies.append((visible, weight))

@@ -79,7 +79,8 @@ def awkward_optimizer(weights, options, device="cpu", largest=5000):
         optimizer.state[parameter].update(
             step=torch.tensor(float(index), device=device),
             exp_avg=random(parameter.shape, optimizer.defaults["exp_avg_dtype"]),
-            exp_avg_sq=random(parameter.shape, optimizer.defaults["exp_avg_sq_dtype"]).abs() + 0.1,
+            # In fp32, because a CPU would round the 0.1 to bf16 before it adds, and a GPU would not.
+            exp_avg_sq=(random(parameter.shape, FP32).abs() + 0.1).to(optimizer.defaults["exp_avg_sq_dtype"]),
         )
         parameter.grad_dtype = grad_dtype
         parameter.grad = random(parameter.shape, grad_dtype, shift=index % 3 // 2)
@@ -92,6 +93,7 @@ def awkward_optimizer(weights, options, device="cpu", largest=5000):
 
 def assert_agrees_with_reference(kernel, weights, options, device="cpu", largest=5000):
     ours, oracle = (awkward_optimizer(weights, options, where, largest) for where in (device, "cpu"))
+    assert_same_bits({key: value.cpu() for key, value in snapshot(ours).items()}, snapshot(oracle))
     run_kernel(kernel, ours, 0.75, torch.tensor(2.0, device=device), torch.tensor(0.0, device=device))
     run_kernel(reference.update, oracle, 0.375)
     for mine, theirs in zip(ours.param_groups[0]["params"], oracle.param_groups[0]["params"], strict=True):
@@ -108,6 +110,24 @@ def assert_agrees_with_reference(kernel, weights, options, device="cpu", largest
                 assert (~close).sum() <= 1 + found.numel() // 1000
                 close |= (bits(found) - bits(wanted)).abs() == 1
             assert close.all(), (weights, options, found[~close], wanted[~close])
+
+
+def assert_moments_are_unbiased(kernel, device="cpu", size=1 << 20):
+    """Against fp64, where a last bit of fp32 cannot show, and an error of 1% of a bf16 step does."""
+    generator = torch.Generator().manual_seed(0)
+    for spread in (1.0, 0.0):  # equal values would all round the same way without noise
+        grad, first, second = (1.3 + spread * torch.rand(3, size, generator=generator)).bfloat16()
+        weight = nn.Parameter(torch.zeros(size, dtype=BF16, device=device))
+        optimizer, weight.grad = MasterAdamW([weight], **BF16_MOMENTS), grad.to(device) * 2
+        state = optimizer.state[weight]
+        state.update(exp_avg=first.to(device, copy=True), exp_avg_sq=second.to(device, copy=True))
+        run_kernel(kernel, optimizer)
+        grad = grad.double() * 2
+        exact = {"exp_avg": 0.9 * first.double() + 0.1 * grad, "exp_avg_sq": 0.999 * second.double() + 0.001 * grad**2}
+        for name, wanted in exact.items():
+            errors = (state[name].cpu().double() - wanted) / 2.0 ** (wanted.log2().floor() - 7)  # in bf16 steps
+            assert errors.abs().max() < 1.001, f"{name} is not one of the two nearest bf16 values"
+            assert errors.mean().abs() < 0.01, f"{name} is biased by {errors.mean():.3f} of a bf16 step"
 
 
 def assert_skips(kernel, device="cpu"):

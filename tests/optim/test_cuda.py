@@ -18,6 +18,10 @@ def test_the_triton_kernel_agrees_with_the_reference(weights, options):
     cases.assert_agrees_with_reference(cuda.load(), weights, options, "cuda", largest=1_000_003)
 
 
+def test_the_triton_kernel_rounds_moments_without_bias():
+    cases.assert_moments_are_unbiased(cuda.load(), "cuda")
+
+
 def test_the_triton_kernel_skips_on_found_inf():
     cases.assert_skips(cuda.load(), "cuda")
 

@@ -51,6 +51,10 @@ def test_instruction_sets_and_thread_counts_give_the_same_bits(kernel):
         assert_same_bits(*results)
 
 
+def test_the_c_kernel_rounds_moments_without_bias(kernel):
+    cases.assert_moments_are_unbiased(kernel, size=1 << 16)
+
+
 def test_the_c_kernel_skips_on_found_inf(kernel):
     cases.assert_skips(kernel)
 

@@ -13,6 +13,7 @@ def interpret():
     kernel = cuda.load("cpu")
     for weights, options in cases.CASES:
         cases.assert_agrees_with_reference(kernel, weights, options)
+    cases.assert_moments_are_unbiased(kernel, size=1 << 15)
     cases.assert_skips(kernel)
 
 

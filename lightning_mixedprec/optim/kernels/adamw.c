@@ -42,6 +42,7 @@ typedef struct { /* Slot.row in batch.py */
 
 typedef struct { /* _Call in cpu.py */
     double lr, beta1, beta2, eps, decay, l2, factor;
+    const float *grad_scale, *found_inf; /* or null */
     Types types;
     int32_t bias_correction, instructions, threads;
 } Call;
@@ -81,10 +82,11 @@ static Scalars scalars_for(const Call *call, const Slot *slot) {
     const double step = *slot->step;
     const double first = call->bias_correction ? 1 - pow(call->beta1, step) : 1;
     const double second = call->bias_correction ? 1 - pow(call->beta2, step) : 1;
+    const double factor = call->grad_scale ? call->factor / *call->grad_scale : call->factor;
     /* The factor rides on the two gains, unless decay has to be added after it. */
-    const double folded = call->types.l2 ? 1 : call->factor;
+    const double folded = call->types.l2 ? 1 : factor;
     return (Scalars){
-        .factor = (float)call->factor,
+        .factor = (float)factor,
         .l2 = (float)call->l2,
         .decay = (float)call->decay,
         .eps = (float)call->eps,
@@ -101,6 +103,7 @@ static Scalars scalars_for(const Call *call, const Slot *slot) {
 static int64_t chunks_in(const Slot *slot) { return (slot->size + CHUNK - 1) / CHUNK; }
 
 __attribute__((visibility("default"))) void adamw_update(const Call *call, const Slot *slots, int64_t count) {
+    if (call->found_inf && *call->found_inf != 0) return;
     void (*update)(Arrays, Scalars, Types, int64_t, int64_t) = update_portable;
 #if defined(__x86_64__)
     if (call->instructions == AVX2) update = update_avx2;

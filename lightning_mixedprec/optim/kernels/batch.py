@@ -12,6 +12,7 @@ Note [Rounding noise]
     for each would take longer than the memory traffic.
 """
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,6 +22,9 @@ from torch import Tensor
 
 # 2^16 over the golden ratio, and odd.
 NOISE_STRIDE = 0x9E37
+ROW = 9
+# How many numbers the Triton kernel works out for each slot.
+SCALARS = 5
 
 
 class Slot(NamedTuple):
@@ -36,7 +40,7 @@ class Slot(NamedTuple):
     offset: int
 
     def row(self) -> tuple[int, ...]:
-        """The nine integers by which the fused kernels know a slot."""
+        """The `ROW` integers by which the fused kernels know a slot."""
         return (
             self.weight.data_ptr(),
             self.grad.data_ptr(),
@@ -52,13 +56,29 @@ class Slot(NamedTuple):
 
 @dataclass
 class Batch:
-    """Slots of one device and one set of dtypes. `addressable` is false for tensor subclasses."""
+    """Slots of one device and one set of dtypes. `addressable` is false for tensor subclasses.
+
+    The fused kernels need only `dtypes` and `rows`, so for them a batch outlives its slots. See Note [Kept batches].
+    """
 
     device: torch.device
     addressable: bool
     slots: list[Slot] = field(default_factory=list)
     parameters: list[Tensor] = field(default_factory=list)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    dtypes: tuple[torch.dtype | None, ...] = ()  # of a slot's first five tensors
+    rows: "array[int]" = field(default_factory=lambda: array("q"))  # each `Slot.row`, end to end
+    tables: Any = None  # what a kernel has made of `rows`
+
+    def add(self, slot: Slot) -> None:
+        if not self.slots:
+            self.dtypes = tuple(None if tensor is None else tensor.dtype for tensor in slot[:5])
+        self.slots.append(slot)
+        if self.addressable:
+            self.rows.extend(slot.row())
+
+    def point_to_gradients(self, addresses: list[int]) -> None:
+        self.rows[1::ROW] = array("q", addresses)
 
     def finish(self) -> None:
         """Write dense working copies back, and tell autograd what was changed through a pointer."""

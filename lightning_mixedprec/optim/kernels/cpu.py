@@ -1,13 +1,11 @@
 """The bridge to the C kernel in `adamw.c`."""
 
 import ctypes
-from array import array
 from collections.abc import Callable
-from itertools import chain
 
 import torch
 
-from lightning_mixedprec.optim.kernels.batch import Batch, Rule
+from lightning_mixedprec.optim.kernels.batch import ROW, Batch, Rule
 from lightning_mixedprec.optim.kernels.build import find_or_build
 
 INSTRUCTION_SETS = ("portable", "AVX2", "AVX512")
@@ -18,7 +16,11 @@ _INTEGERS = (*_TYPES, "bias_correction", "instructions", "threads")
 
 
 class _Call(ctypes.Structure):
-    _fields_ = [*((name, ctypes.c_double) for name in _REALS), *((name, ctypes.c_int32) for name in _INTEGERS)]
+    _fields_ = [
+        *((name, ctypes.c_double) for name in _REALS),
+        *((name, ctypes.c_void_p) for name in ("grad_scale", "found_inf")),
+        *((name, ctypes.c_int32) for name in _INTEGERS),
+    ]
 
 
 def best_instruction_set() -> str:
@@ -38,17 +40,16 @@ def load(instruction_set: str | None = None) -> Callable[[Batch, Rule], None]:
     instructions = INSTRUCTION_SETS.index(instruction_set or best_instruction_set())
 
     def update(batch: Batch, rule: Rule) -> None:
-        factor = rule.host_factor()
-        if factor is None:
-            return
-        first = batch.slots[0]
+        flags = [
+            None if flag is None else flag.to(batch.device, torch.float32) for flag in (rule.grad_scale, rule.found_inf)
+        ]
         call = _Call(
-            *(rule.lr, rule.beta1, rule.beta2, rule.eps, rule.decay, rule.l2, factor),
-            *(0 if tensor is None else tensor.itemsize for tensor in first[:5]),
-            *(first.weight.dtype == torch.float16, rule.l2 != 0),
+            *(rule.lr, rule.beta1, rule.beta2, rule.eps, rule.decay, rule.l2, rule.factor),
+            *(None if flag is None else flag.data_ptr() for flag in flags),
+            *(0 if dtype is None else dtype.itemsize for dtype in batch.dtypes),
+            *(batch.dtypes[0] == torch.float16, rule.l2 != 0),
             *(rule.bias_correction, instructions, torch.get_num_threads()),
         )
-        rows = array("q", chain.from_iterable(slot.row() for slot in batch.slots))
-        function(call, rows.buffer_info()[0], len(batch.slots))
+        function(call, batch.rows.buffer_info()[0], len(batch.rows) // ROW)
 
     return update

@@ -1,14 +1,16 @@
 """The Triton kernel: one launch for all tensors of a batch, and nothing that waits for the device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_mixedprec.optim.kernels.batch import Batch, Rule, Slot
+from lightning_mixedprec.core.transfers import upload
+from lightning_mixedprec.optim.kernels.batch import ROW, SCALARS, Batch, Rule, Slot
 
 BLOCK = 2048
 _WARPS = 8
@@ -25,8 +27,10 @@ def load(device: str = "cuda") -> Callable[[Batch, Rule], None]:
         lr=0.25, beta1=0.5, beta2=0.75, eps=0.0, decay=1.0, l2=0.0, factor=1.0,
         bias_correction=True, grad_scale=None, found_inf=None,
     )  # fmt: skip
+    batch = Batch(weight.device, addressable=True)
+    batch.add(slot)
     try:
-        update(Batch(weight.device, addressable=True, slots=[slot]), rule)
+        update(batch, rule)
     except Exception as error:
         raise ImportError(f"Triton cannot run ({error}). Install `triton` and a C compiler") from error
     if not torch.allclose(weight, weight.new_tensor(0.75)):
@@ -34,48 +38,63 @@ def load(device: str = "cuda") -> Callable[[Batch, Rule], None]:
     return update
 
 
+class _Table(NamedTuple):
+    """What one launch works on. triton_adamw.py has the layout."""
+
+    entries: Tensor
+    scalars: Tensor
+    slots: int
+    blocks: int
+    aligned: bool
+
+
 def update(batch: Batch, rule: Rule) -> None:
+    device, on_gpu = batch.device, batch.device.type == "cuda"
+    with torch.cuda.device(device) if on_gpu else nullcontext():
+        # A table's memory belongs to the stream that it was made on.
+        key = batch.rows.tobytes(), torch.cuda.current_stream().cuda_stream if on_gpu else None
+        if batch.tables is None or batch.tables[0] != key:
+            batch.tables = key, _make_tables(batch)
+        # log(0) is refused, and any large negative number gives beta^t = 0, which is also "no bias correction".
+        logs = [math.log(beta) if beta and rule.bias_correction else -1e3 for beta in (rule.beta1, rule.beta2)]
+        reals = upload([rule.lr, *logs, rule.factor], torch.float64, device)
+        for table in batch.tables[1]:
+            _launch(batch, table, reals, rule)
+
+
+def _make_tables(batch: Batch) -> list[_Table]:
     # FSDP2's gradients are views at any offset into one buffer; only aligned tensors can use 16-byte accesses.
-    rows: dict[bool, list[tuple[int, ...]]] = {}
-    for slot in batch.slots:
-        row = slot.row()
+    by_alignment: dict[bool, list[Sequence[int]]] = {}
+    for start in range(0, len(batch.rows), ROW):
+        row = batch.rows[start : start + ROW]
         aligned = (row[0] | row[1] | row[2] | row[3] | row[4]) % 16 == 0
-        rows.setdefault(aligned, []).append(row)
-    with torch.cuda.device(batch.device) if batch.device.type == "cuda" else nullcontext():
-        for aligned in rows:
-            _launch(batch.slots[0], rows[aligned], rule, aligned)
+        by_alignment.setdefault(aligned, []).append(row)
+    tables = []
+    for aligned, rows in by_alignment.items():
+        ends = list(accumulate(-(-row[-1] // BLOCK) for row in rows))
+        entries = upload([*ends, *chain.from_iterable(rows)], torch.int64, batch.device)
+        scalars = torch.empty(len(rows), SCALARS, dtype=torch.float32, device=batch.device)
+        tables.append(_Table(entries, scalars, len(rows), ends[-1], aligned))
+    return tables
 
 
-def _launch(first: Slot, rows: list[tuple[int, ...]], rule: Rule, aligned: bool) -> None:
+def _launch(batch: Batch, table: _Table, reals: Tensor, rule: Rule) -> None:
     from lightning_mixedprec.optim.kernels import triton_adamw
 
-    device, count = first.weight.device, len(rows)
-    ends = list(accumulate(-(-row[-1] // BLOCK) for row in rows))
-    table = _upload([*ends, *chain.from_iterable(rows)], torch.int64, device)
-    # log(0) is refused, and any large negative number gives beta^t = 0, which is also "no bias correction".
-    logs = [math.log(beta) if beta and rule.bias_correction else -1e3 for beta in (rule.beta1, rule.beta2)]
-    reals = _upload([rule.lr, *logs, rule.factor], torch.float64, device)
-    scalars = torch.empty(count, triton_adamw.SCALARS.value, dtype=torch.float32, device=device)
     grad_scale, found_inf = (
-        None if flag is None else flag.to(device, torch.float32, non_blocking=device.type != "cpu")
+        None if flag is None else flag.to(batch.device, torch.float32, non_blocking=batch.device.type != "cpu")
         for flag in (rule.grad_scale, rule.found_inf)
     )
-    triton_adamw.prepare[(-(-count // _SLOTS_PER_PROGRAM),)](
-        table, reals, scalars, grad_scale, found_inf, count, SLOTS=_SLOTS_PER_PROGRAM
+    triton_adamw.prepare[(-(-table.slots // _SLOTS_PER_PROGRAM),)](
+        table.entries, reals, table.scalars, grad_scale, found_inf, table.slots, SLOTS=_SLOTS_PER_PROGRAM
     )
-    if ends[-1]:
-        triton_adamw.update[(ends[-1],)](
-            *(table, scalars, count, count.bit_length()),
+    if table.blocks:
+        triton_adamw.update[(table.blocks,)](
+            *(table.entries, table.scalars, table.slots, table.slots.bit_length()),
             *(rule.beta1, 1 - rule.beta1, rule.beta2, 1 - rule.beta2, rule.eps, rule.decay, rule.l2),
-            *(None if tensor is None else triton_adamw.DTYPES[tensor.dtype] for tensor in first[:5]),
+            *(None if dtype is None else triton_adamw.DTYPES[dtype] for dtype in batch.dtypes),
             L2=rule.l2 != 0,
-            ALIGNED=aligned,
+            ALIGNED=table.aligned,
             BLOCK=BLOCK,
             num_warps=_WARPS,
         )
-
-
-def _upload(values: list, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A copy from pageable memory would wait for the stream."""
-    host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    return host.to(device, non_blocking=True)

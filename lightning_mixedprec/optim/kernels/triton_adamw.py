@@ -12,8 +12,8 @@ import triton.language as tl
 from lightning_mixedprec.optim.kernels import batch
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.uint16, torch.int16: tl.int16}
-ROW = tl.constexpr(9)
-SCALARS = tl.constexpr(5)
+ROW = tl.constexpr(batch.ROW)
+SCALARS = tl.constexpr(batch.SCALARS)
 NOISE_STRIDE = tl.constexpr(batch.NOISE_STRIDE)
 
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
     from lightning_mixedprec.callbacks.gradient_monitor import GradientMonitor
     from lightning_mixedprec.callbacks.master_weight_guard import MasterWeightGuard
+    from lightning_mixedprec.callbacks.token_weighted_loss import TokenWeightedLoss
     from lightning_mixedprec.checkpoint import consolidate, export
     from lightning_mixedprec.diagnostics import NonFiniteTracer, PrecisionAudit
     from lightning_mixedprec.optim import MasterAdamW
@@ -32,6 +33,7 @@ _HOMES = {
     "ModuleSelector": "planning.freeze",
     "NonFiniteTracer": "diagnostics",
     "PrecisionAudit": "diagnostics",
+    "TokenWeightedLoss": "callbacks.token_weighted_loss",
     "consolidate": "checkpoint",
     "export": "checkpoint",
     "from_pretrained": "weights.pretrained",
@@ -49,6 +51,7 @@ __all__ = [
     "ModuleSelector",
     "NonFiniteTracer",
     "PrecisionAudit",
+    "TokenWeightedLoss",
     "consolidate",
     "export",
     "from_pretrained",

@@ -131,10 +131,15 @@ class GradientMonitor(CheckedCallback):
         own = {names[p] for p, flag in record.non_finite.items() if p in names and flag}
         found = RankGroup.world(trainer.world_size).all_gather(own)
         culprits = [name for name in names.values() if any(name in part for part in found)]
+        # By name, because the diagnostics are a layer above this one.
+        traced = any(kind.__name__ == "NonFiniteTracer" for c in trainer.callbacks for kind in type(c).__mro__)  # type: ignore[attr-defined]
+        advice = "Add the NonFiniteTracer callback, which names the cause and tries the fix."
+        if traced:
+            advice = "NonFiniteTracer's warnings above name the cause."
         return RuntimeError(
             f"GradientMonitor stopped the run at step {trainer.global_step}: {reason}.\n"
             f"Gradients overflow in {len(culprits)} of {len(names)} parameters: {some(culprits, 6)}.\n"
-            "The NonFiniteTracer callback names the cause, and tries the fix."
+            f"{advice}"
         )
 
     @override

@@ -7,11 +7,28 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
 def reads_grad_scale(optimizer: Optimizer) -> bool:
     """Whether `step` divides gradients by the optimizer's `grad_scale` attribute."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def step_hooks(optimizer: Optimizer) -> list[Any]:
+    """Those that run before or after this optimizer's step."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [
+        hook for hooks in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks) for hook in hooks.values()
+    ]
+
+
+def has_wrapped_step(optimizer: Optimizer) -> bool:
+    """Whether anything but a scheduler, which only notes the call, has replaced `step` on the instance."""
+    step = vars(optimizer).get("step")
+    if step is None:
+        return False
+    return not (hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step)
 
 
 def kernel_device(optimizer: Optimizer) -> torch.device | None:

@@ -111,10 +111,14 @@ def _preceded_by(method: Callable[[], Any], hook: Callable[[], None]) -> Any:
     return method()
 
 
+def ends_accumulation_window(module: LightningModule) -> bool:
+    return not module.trainer.fit_loop._should_accumulate()
+
+
 def goes_straight_to_update(module: LightningModule) -> bool:
     """Whether the coming backward pass ends its accumulation window, with none of the module's code around it."""
     overridden = any(is_overridden(hook, module, LightningModule) for hook in ("backward", "optimizer_step"))
-    return not overridden and not module.trainer.fit_loop._should_accumulate()
+    return not overridden and ends_accumulation_window(module)
 
 
 @contextmanager

@@ -1,28 +1,37 @@
 """Torch's fused optimizers, run on this rank's shards directly."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
-_FUSED = {torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_}
+from lightning_mixedprec.compat.patch import Patch
 
 
-def on_shards(optimizer: Optimizer) -> AbstractContextManager[Any]:
-    """Surrounds a step. These kernels act on each element alone, yet DTensor works out every tensor's layout."""
+def on_shards(optimizer: Optimizer) -> ExitStack:
+    """Surrounds a step. These kernels act on each element alone, yet DTensor works out every tensor's layout.
+
+    They are replaced by name: a function mode would also be called for each attribute that the step reads.
+    """
+    patches = ExitStack()
     is_torchs = isinstance(optimizer, (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD))
-    return _OnShards() if is_torchs and all(group.get("fused") for group in optimizer.param_groups) else nullcontext()
+    if is_torchs and all(group.get("fused") for group in optimizer.param_groups):
+        for name in ("_fused_adam_", "_fused_adamw_", "_fused_sgd_"):
+            patches.enter_context(Patch(torch, name, partial(_on_local_tensors, getattr(torch, name))))
+    return patches
 
 
-class _OnShards(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _FUSED and all(map(_alike, args[0], args[1])):
-            args = [[t._local_tensor if isinstance(t, DTensor) else t for t in tensors] for tensors in args]
-        return func(*args, **(kwargs or {}))
+def _on_local_tensors(kernel: Callable[..., None], *lists: list[Tensor], **settings: Any) -> None:
+    parameters, gradients = lists[:2]
+    if _placements(parameters) == _placements(gradients):
+        lists = tuple([t._local_tensor if isinstance(t, DTensor) else t for t in tensors] for tensors in lists)
+    kernel(*lists, **settings)
 
 
-def _alike(parameter: Any, gradient: Any) -> bool:
-    return getattr(parameter, "placements", None) == getattr(gradient, "placements", None)
+def _placements(tensors: list[Tensor]) -> list[Any]:
+    return [getattr(tensor, "placements", None) for tensor in tensors]

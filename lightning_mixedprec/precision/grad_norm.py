@@ -4,13 +4,20 @@ Note [The skip decision]
     Every rank adds the squares of its shards into one all-reduce over all ranks. An inf or NaN anywhere makes the sum
     non-finite everywhere, so the norm is also the skip decision, and all ranks take the same one. The same vector
     carries a used bit for each parameter, a signature of the collectives that the rank ran, whether it got a SIGTERM,
-    and the gradients of the few parameters that are not sharded.
+    its share of the step's tokens, and the gradients of the few parameters that are not sharded.
+
+Note [The update before the read]
+    The device works out what to divide the gradients by, and whether to skip. So a fused update can be launched behind
+    the all-reduce, and the host then waits for the header alone while the update runs. Whatever is unusual sets the
+    skip flag, and the host deals with it after the read, on weights and gradients that are still as they were. A rank
+    that reads first takes the same divisor from the header, so replicas stay equal to the bit.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,9 +26,12 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.foreach import multiply, sum_of_squares
 from lightning_mixedprec.core.dtensors import local
+from lightning_mixedprec.core.transfers import Download, upload
 from lightning_mixedprec.fsdp.runtime import Runtime
 
 _SIGNATURE_BITS = 32
+# Takes fp32's largest values to where a sum of their squares fits.
+_SHRINK = 2.0**-80
 
 
 def read_early(peers: Runtime, wanted: bool) -> None:
@@ -29,50 +39,172 @@ def read_early(peers: Runtime, wanted: bool) -> None:
     peers.early_norm.begin(partial(_squares, device=peers.device, world=dist.get_world_size()) if wanted else None)
 
 
-@torch.no_grad()
+class Reading(NamedTuple):
+    norm: float  # of the true gradients
+    divisor: float  # of the gradients as they stand, to unscale and clip them
+    mean_share: float  # see Note [Token weights]
+
+
+class GradientPass:
+    """Launches the pass, and waits for nothing until `read`. See Note [The skip decision].
+
+    The gradients carry the loss scale `carried`, and are to be clipped to a norm of `limit`. `share` is this rank's
+    part of the step's tokens, and `replicas` the number of ranks that a strategy other than ours averages over.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        peers: Runtime | None,
+        carried: float = 1.0,
+        limit: float | None = None,
+        share: float | None = None,
+        replicas: int = 1,
+    ) -> None:
+        self._parameters, self._peers, self._carried = parameters, peers, carried
+        self._gradients = [parameter.grad for parameter in parameters]
+        self._signature: list[int] = []
+        self._used: list[bool] = []
+        self._means: list[tuple[Tensor, Tensor]] = []
+        self._download: Download | None = None
+        header = self._reduce_with_peers(peers, share) if peers else self._reduce_alone(share, replicas)
+        self.device = header.device
+
+        scale: Any = carried if share is None else header[1] * carried
+        self._divisor: Tensor | None = None
+        if limit:
+            # As `clip_factor`, with the scale left in.
+            self._divisor = header[0].sqrt().add_(1e-6 * scale).div_(limit).clamp_(min=scale)
+        elif share is not None:
+            self._divisor = scale
+        elif carried != 1:
+            self._divisor = header.new_full((), carried)
+        self._has_share = share is not None
+        self._header = header if self._divisor is None else torch.cat([header, self._divisor.view(1)])
+
+    def _reduce_alone(self, share: float | None, replicas: int) -> Tensor:
+        """The header for a model that is whole, or that another strategy has sharded."""
+        gradients = [gradient for gradient in self._gradients if gradient is not None]
+        device, world = _place_of(self._parameters)
+        header = _squares(gradients, device, world).view(1)
+        if share is not None:
+            header = torch.cat([header, header.new_full((1,), share)])
+        if world > 1:
+            dist.all_reduce(header)
+        elif share is not None and replicas > 1:
+            dist.all_reduce(header[1:])
+        if share is not None:
+            header[1:].div_(max(world, replicas))
+        return header
+
+    def _reduce_with_peers(self, peers: Runtime, share: float | None) -> Tensor:
+        """The header: squares, mean share, stop flag, the signature's bits, and the users of each parameter."""
+        parameters, world = self._parameters, dist.get_world_size()
+        early, unread = peers.early_norm.take(parameters)
+        whole = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
+        shards = [p.grad for p in unread if p.grad is not None and isinstance(p, DTensor)]
+        unused, signature = peers.take_unused(parameters), peers.take_signature()
+        self._used = [gradient is not None for gradient in self._gradients]
+        if unused:
+            self._used = [used and p not in unused for p, used in zip(parameters, self._used, strict=True)]
+        self._signature = [signature >> bit & 1 for bit in range(_SIGNATURE_BITS)]
+        wide = not {parameter.dtype for parameter in parameters}.isdisjoint((torch.float64, torch.complex128))
+        dtype = torch.float64 if wide else torch.float32
+
+        own = upload([share or 0.0, peers.stop.raised, *self._signature, *self._used], dtype, peers.device)
+        squares = torch.stack([_squares(shards, peers.device, world), *early]).sum().to(dtype)
+        flat = [_flat_gradient(parameter).to(peers.device, dtype) / world for parameter in whole]
+        vector = torch.cat([squares.view(1), own, *flat])
+        dist.all_reduce(vector)
+        header, means = vector[: 1 + len(own)], vector[1 + len(own) :]
+        if whole:
+            header[0] += means.square().sum()
+            self._means = list(zip(whole, means.split([len(piece) for piece in flat]), strict=True))
+        if share is not None:
+            header[1].div_(world)
+        return header
+
+    @property
+    def knows_gradients(self) -> bool:
+        """Whether this rank can tell, before the read, which parameters have a gradient."""
+        if self._peers is None:
+            return True
+        return all(
+            used or (gradient is None and (isinstance(parameter, DTensor) or not parameter.requires_grad))
+            for parameter, gradient, used in zip(self._parameters, self._gradients, self._used, strict=True)
+        )
+
+    @torch.no_grad()
+    def decide_on_device(self) -> tuple[Tensor | None, Tensor]:
+        """Torch's `grad_scale` and `found_inf`, given `knows_gradients`. See Note [The update before the read]."""
+        header, divisor = self._header, self._divisor
+        self._download = Download(header)
+        self._set_means([(parameter, mean) for parameter, mean in self._means if parameter.grad is not None])
+        skip = header[0].lt(math.inf).logical_not_()
+        if self._has_share:
+            skip |= header[1] == 0
+        if self._peers is not None:
+            # Where the ranks differ in a bit, its votes are neither none nor all.
+            skip |= header[3 : 3 + _SIGNATURE_BITS].fmod(dist.get_world_size()).any()
+        return None if divisor is None else divisor.float(), skip.float()
+
+    @torch.no_grad()
+    def read(self) -> Reading:
+        values = (self._download or self._header).tolist()
+        mean_share = values[1] if self._has_share else 1.0
+        scale = self._carried * mean_share
+        divisor = 1.0 if self._divisor is None else values.pop()
+        if self._peers is not None:
+            self._follow_peers(self._peers, *values[2:])
+        return Reading(math.sqrt(values[0]) / scale if scale else 0.0, divisor, mean_share)
+
+    def _follow_peers(self, peers: Runtime, stopping: float, *counts: float) -> None:
+        if stopping:
+            peers.stop.on_agreement()
+        votes, users, world = counts[:_SIGNATURE_BITS], counts[_SIGNATURE_BITS:], dist.get_world_size()
+        if votes != tuple(world * bit for bit in self._signature):
+            raise peers.mismatch()
+        self._set_means(self._means)
+        if not all(users):
+            for parameter, count in zip(self._parameters, users, strict=True):
+                if not count:
+                    parameter.grad = None
+
+    def _set_means(self, means: list[tuple[Tensor, Tensor]]) -> None:
+        self._means = []
+        for parameter, mean in means:
+            if parameter.is_complex():
+                mean = torch.view_as_complex(mean.view(-1, 2).clone())
+            parameter.grad = mean.view(parameter.shape).to(parameter.device, parameter.dtype)
+
+
 def read_norm(parameters: Sequence[Tensor], peers: Runtime | None) -> float:
-    """The global L2 norm of the gradients as they stand. See Note [The skip decision]."""
-    if peers is None and not any(isinstance(parameter, DTensor) for parameter in parameters):
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        return math.sqrt(_squares(gradients, gradients[0].device, 1).item()) if gradients else 0.0
-    world = dist.get_world_size()
-    if peers is None:
-        mesh = next(parameter.device_mesh for parameter in parameters if isinstance(parameter, DTensor))
-        total = _squares((p.grad for p in parameters if p.grad is not None), torch.device(mesh.device_type), world)
+    """The global L2 norm of the gradients as they stand. It is inf where their squares overflow."""
+    return GradientPass(parameters, peers).read().norm
+
+
+@torch.no_grad()
+def read_large_norm(parameters: Sequence[Tensor], peers: Runtime | None) -> float:
+    """For all ranks, after a norm of inf: a slow pass that tells large gradients from infinite ones."""
+    device, world = (peers.device, dist.get_world_size()) if peers else _place_of(parameters)
+    total = torch.zeros((), dtype=torch.float32, device=device)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            wide = parameter.grad.to(torch.promote_types(parameter.grad.dtype, torch.float32))
+            total += _squares([wide * _SHRINK], device, world)
+    if world > 1:
         dist.all_reduce(total)
-        return math.sqrt(total.item())
+    return math.sqrt(total.item()) / _SHRINK
 
-    whole = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
-    early, covered = peers.early_norm.take(parameters)
-    shards = (p.grad for p in parameters if p not in covered and p.grad is not None and isinstance(p, DTensor))
-    unused, signature = peers.take_unused(parameters), peers.take_signature()
-    flags = [peers.stop.raised, *(signature >> bit & 1 for bit in range(_SIGNATURE_BITS))]
-    flags += [parameter.grad is not None and parameter not in unused for parameter in parameters]
-    dtype = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in parameters) else torch.float32
-    pieces = [
-        torch.stack([_squares(shards, peers.device, world), *early]).sum().to(dtype).view(1),
-        torch.tensor(flags, dtype=dtype).to(peers.device, non_blocking=True),
-        *(_flat_gradient(parameter).to(peers.device, dtype) / world for parameter in whole),
-    ]
-    vector = torch.cat(pieces)
-    dist.all_reduce(vector)
-    header, means = vector[: 1 + len(flags)], vector[1 + len(flags) :]
-    if whole:
-        header[0] += means.square().sum()
-    squares, stopping, *counts = header.tolist()
 
-    if stopping:
-        peers.stop.on_agreement()
-    if any(votes != world * bit for votes, bit in zip(counts, flags[1 : 1 + _SIGNATURE_BITS], strict=False)):
-        raise peers.mismatch()
-    for parameter, mean in zip(whole, means.split([len(piece) for piece in pieces[2:]]), strict=False):
-        if parameter.is_complex():
-            mean = torch.view_as_complex(mean.view(-1, 2).clone())
-        parameter.grad = mean.view(parameter.shape).to(parameter.device, parameter.dtype)
-    for parameter, users in zip(parameters, counts[_SIGNATURE_BITS:], strict=True):
-        if not users:
-            parameter.grad = None
-    return math.sqrt(squares)
+def _place_of(parameters: Sequence[Tensor]) -> tuple[torch.device, int]:
+    """Without our strategy: where to sum the squares, and over how many ranks."""
+    for parameter in parameters:
+        if isinstance(parameter, DTensor):
+            return torch.device(parameter.device_mesh.device_type), dist.get_world_size()
+    first = next((p for p in parameters if p.grad is not None), parameters[0] if parameters else None)
+    return torch.device("cpu") if first is None else first.device, 1
 
 
 @torch.no_grad()

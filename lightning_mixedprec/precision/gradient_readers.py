@@ -33,6 +33,10 @@ class Readers:
             not module.automatic_optimization,
         )
 
+    def has(self, hook: str) -> bool:
+        """Whether the user has this one of the hooks that run before a step."""
+        return any(reader.endswith(f".{hook}") for reader in self.before_step)
+
     @property
     def between_backwards(self) -> bool:
         return self.manual or bool(self.after_backward)

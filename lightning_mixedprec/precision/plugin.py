@@ -40,6 +40,7 @@ from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.regions import install_regions
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale
 from lightning_mixedprec.precision.storage import report_raised, store_in_place
+from lightning_mixedprec.precision.token_weights import TokenWeights
 from lightning_mixedprec.precision.update import Updater
 
 _STOCK_STATE_KEY = "MixedPrecision"
@@ -65,6 +66,8 @@ class MixedPrecisionPlugin(Precision):
     """
 
     _applied: AppliedPlan | None = None
+    #: `TokenWeightedLoss` sets this for the coming `fit`.
+    token_weights: TokenWeights | None = None
 
     def __init__(
         self,
@@ -175,7 +178,8 @@ class MixedPrecisionPlugin(Precision):
         module = next(module for module in model.modules() if isinstance(module, LightningModule))
         self._updater = None
         if module.trainer.state.fn == "fit":
-            self._updater = Updater(module, optimizers, self._scale, self.counts, self._peers)
+            tokens, self.token_weights = self.token_weights, None
+            self._updater = Updater(module, optimizers, self._scale, self.counts, self._peers, tokens)
             self._seed_masters(optimizers)
         self._set_matmul_precision()
         return model, optimizers, lr_schedulers
@@ -268,9 +272,13 @@ class MixedPrecisionPlugin(Precision):
         """For a save in an unfinished accumulation window: the loss scale that its sums carry, and the sums."""
         return self._updater.pending() if self._updater else (1.0, {})
 
-    def resume_gradients(self, scale: float, sums: dict[Tensor, Tensor]) -> None:
+    def pending_share(self) -> float | None:
+        """This rank's tokens in that window, if they are counted. See Note [Token weights]."""
+        return self._updater.tokens.share if self._updater and self._updater.tokens else None
+
+    def resume_gradients(self, scale: float, sums: dict[Tensor, Tensor], share: float | None = None) -> None:
         assert self._updater is not None
-        self._updater.resume(scale, sums)
+        self._updater.resume(scale, sums, share)
 
     @override
     def state_dict(self) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """A training step from the loss on: scale, backward, read, then unscale, clip and update, or skip on every rank."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,28 +11,41 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
-from lightning_mixedprec.compat.lightning import LightningModule
-from lightning_mixedprec.compat.trainer import goes_straight_to_update
+from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_warn
+from lightning_mixedprec.compat.patch import MethodPatch
+from lightning_mixedprec.compat.trainer import ends_accumulation_window, goes_straight_to_update
 from lightning_mixedprec.core.autocast import without_autocast
+from lightning_mixedprec.core.transfers import DEVICES_WITH_EVENTS
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.fsdp.dtensor_patches import WholeScalars, torch_semantics
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.on_shards import on_shards
-from lightning_mixedprec.optim.stepping import step_with_factor
+from lightning_mixedprec.optim.stepping import skips_on_device, step_on_device, step_with_factor
 from lightning_mixedprec.precision.accumulation import Accumulation
 from lightning_mixedprec.precision.grad_norm import (
+    GradientPass,
     clamp_gradients,
     clip_factor,
     multiply_gradients,
     non_finite_flags,
     read_early,
+    read_large_norm,
     read_norm,
 )
 from lightning_mixedprec.precision.gradient_readers import Readers, check_fp16_storage, has_fp16_gradients
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale
+from lightning_mixedprec.precision.skip_warnings import SkipWarnings
 from lightning_mixedprec.precision.skipped_step import BufferBackup, ScheduleHold
+from lightning_mixedprec.precision.token_weights import TokenWeights
+
+
+class _Verdict(NamedTuple):
+    norm: float  # true, before clipping
+    factor: float | None  # what the gradients still need, or None to skip
+    applied: bool = False  # the device has made the update already
+    empty: bool = False  # no rank had a token
 
 
 class Updater:
@@ -45,11 +58,16 @@ class Updater:
         scale: UnitScale,
         counts: StepCounts,
         peers: Runtime | None,
+        tokens: TokenWeights | None = None,
     ) -> None:
         self.module, self.optimizers, self.scale, self.peers = module, optimizers, scale, peers
         self.counts, self.readers = counts, Readers.of(module)
         self.records: list[StepRecord] = []
+        self.tokens = tokens
+        self._mean_share: float | None = None  # once the window's gradients have been divided by it
         self._own = list(module.parameters())
+        self._own_ids = set(map(id, self._own))
+        self._warnings = SkipWarnings()
         self._accumulation, self._schedules, self._buffers = Accumulation(), ScheduleHold(), BufferBackup(module)
         self._norm_before_clipping: dict[Optimizer, float] = {}
         self._fresh_norm: float | None = None
@@ -90,6 +108,7 @@ class Updater:
         for guard in self._guards:
             guard.remove()
         self._schedules.release()
+        self._warnings.end_run()
 
     def pending(self) -> tuple[float, dict[Tensor, Tensor]]:
         if not self._window_open:
@@ -98,8 +117,15 @@ class Updater:
             self.peers.reduce_pending()
         return self._accumulation.carried_scale, self._accumulation.totals(self._parameters())
 
-    def resume(self, scale: float, sums: dict[Tensor, Tensor]) -> None:
-        if sums:
+    def resume(self, scale: float, sums: dict[Tensor, Tensor], share: float | None) -> None:
+        if (share is None) != (self.tokens is None):
+            rank_zero_warn(
+                "The checkpoint was saved inside an accumulation window, and TokenWeightedLoss has been added or "
+                "removed since. The first step uses only the rest of that window."
+            )
+        elif sums:
+            if self.tokens and share is not None:
+                self.tokens.share = share
             self._accumulation.restore(scale, sums)
             self._buffers.save()
             self._window_open = self._ever_scaled = True
@@ -117,22 +143,38 @@ class Updater:
                     self.module
                 )
                 read_early(self.peers, final)
-            scaled = loss if scale == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
+            factor = scale
+            if self.tokens:
+                factor *= self.tokens.weigh(loss, self.module.trainer.accumulate_grad_batches)
+            scaled = loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
             self.module.backward(scaled, *args, **kwargs)
         self._window_open = self._ever_scaled = True
         if exposed:
             # User code runs next. It gets true, averaged gradients, so whatever it clips is right.
             if scale != 1 and not any(map(has_fp16_gradients, self.optimizers)):
                 self._accumulation.rescale(parameters, 1.0)
-            if self.peers and (whole := [p for p in parameters if p.requires_grad and not isinstance(p, DTensor)]):
+            if self.tokens and ends_accumulation_window(self.module):
+                self._divide_by_tokens(self.tokens)
+            elif self.peers and (whole := [p for p in parameters if p.requires_grad and not isinstance(p, DTensor)]):
                 read_norm(whole, self.peers)
+
+    def _divide_by_tokens(self, tokens: TokenWeights) -> None:
+        parameters = self._parameters()
+        reading = GradientPass(parameters, self.peers, share=tokens.share, replicas=self._replicas).read()
+        self._mean_share = reading.mean_share
+        self._accumulation.carried_scale *= reading.mean_share or 1.0
+        self._accumulation.rescale(parameters, 1.0)
+
+    @property
+    def _replicas(self) -> int:
+        return self.module.trainer.world_size
 
     def clip(self, optimizer: Optimizer, limit: float, by_value: bool) -> None:
         """Clip true gradients in place."""
         check_fp16_storage(optimizer, ("clip_gradients",))
         parameters = parameters_of(optimizer)
         self._accumulation.rescale(self._parameters(), 1.0)
-        norm = self._fresh_norm if self._fresh_norm is not None else read_norm(parameters, self.peers)
+        norm = self._fresh_norm if self._fresh_norm is not None else self._true_norm(parameters)
         self._norm_before_clipping.setdefault(optimizer, norm)
         if by_value:
             clamp_gradients(parameters, limit)
@@ -159,55 +201,127 @@ class Updater:
                 hooks()
                 self._schedules.hold(self.module, optimizer)
                 return loss
-            norm, factor = self._prepare(optimizer, hooks)
+            norm, factor, applied, empty = self._prepare(optimizer, hooks, kwargs)
             scale, skipped = self.scale.value, factor is None
             flags = non_finite_flags(parameters_of(optimizer)) if skipped else {}
             if factor is None:
                 self._schedules.hold(self.module, optimizer)
                 self._buffers.restore_non_finite()
-            else:
-                self._updating = True
-                with on_shards(optimizer) if self.peers else nullcontext(), torch_semantics():
+            elif not applied:
+                with self._stepping(optimizer):
                     loss = step_with_factor(optimizer, factor, _Evaluations(loss, evaluate_again), **kwargs)
-                self._updating = False
         self._window_open = False
+        if empty:
+            self._warnings.add_empty(self.module.global_step)
+            return loss
         self.counts.add(skipped)
         self.records.append(StepRecord(optimizer, norm, scale, skipped, self.scale.update(skipped), flags))
+        self._warnings.add(self.records[-1], self.scale.value, self.module.global_step)
         return loss
 
-    def _prepare(self, optimizer: Optimizer, hooks: Callable[[], None]) -> tuple[float, float | None]:
-        """The true norm, and the factor that the gradients still need, or None to skip."""
+    @contextmanager
+    def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
+        self._updating = True
+        try:
+            with on_shards(optimizer) if self.peers else nullcontext(), torch_semantics():
+                yield
+        finally:
+            self._updating = False
+
+    def _prepare(
+        self, optimizer: Optimizer, hooks: Callable[[], None], step_arguments: dict[str, Any] | None = None
+    ) -> _Verdict:
+        """Run the gradient pass. Given `step_arguments`, launch the update before the read where that is safe."""
         parameters, carried = parameters_of(optimizer), self._accumulation.carried_scale
         if self.peers:
             self.peers.reduce_pending()  # if the window's last batch returned None
             self.peers.before_update()
-        norm = read_norm(parameters, self.peers) / carried
-        if isinstance(self.scale, DynamicScale) and norm and not self._ever_scaled:
+        limit = None if self.readers.before_step else self.module.trainer.gradient_clip_val
+        share = self.tokens.share if self.tokens and self._mean_share is None else None
+        gradient_pass = GradientPass(parameters, self.peers, carried, limit, share, self._replicas)
+        launched = False
+        if step_arguments is not None and self._may_launch(optimizer, gradient_pass):
+            divisor, skip = gradient_pass.decide_on_device()
+            with self._stepping(optimizer):
+                step_on_device(optimizer, divisor, skip, **step_arguments)
+            launched = True
+        reading = gradient_pass.read()
+        if isinstance(self.scale, DynamicScale) and reading.norm and not self._ever_scaled:
             raise SetupError(
                 "The gradients come from a backward pass that was not scaled, so in fp16 the small ones are lost. "
                 "Call self.manual_backward(loss) instead of loss.backward()."
             )
-        finite = math.isfinite(norm)
-        if self.readers.before_step:
-            self._accumulation.rescale(self._parameters(), 1.0)
-            only_clipping = not any("." in reader for reader in self.readers.before_step)
-            self._fresh_norm = norm if only_clipping else None
-            with WholeScalars() if self.peers else nullcontext():
-                hooks()
-            self._fresh_norm = None
-            # A hook may have made them non-finite. If it clipped last, that has read them already.
-            after = self._norm_before_clipping.get(optimizer) if not self.readers.manual else None
-            finite = finite and math.isfinite(read_norm(parameters, self.peers) if after is None else after)
-            factor = 1.0
+        mean_share = reading.mean_share if self._mean_share is None else self._mean_share
+        if self.tokens:
+            self.tokens.end_window(mean_share)
+            self._mean_share = None
+
+        norm, carried = reading.norm, carried * reading.mean_share
+        if mean_share == 0:
+            verdict = _Verdict(0.0, None, empty=True)
+        elif self.readers.before_step:
+            self._accumulation.carried_scale = carried
+            verdict = self._run_hooks(optimizer, hooks, norm)
+        elif norm == math.inf:
+            norm = read_large_norm(parameters, self.peers) / carried
+            clipped = limit and math.isfinite(norm)
+            verdict = _Verdict(norm, clip_factor(norm, limit) / carried if clipped else None)
         else:
-            factor = clip_factor(norm, self.module.trainer.gradient_clip_val) / carried
-        unclipped = self._norm_before_clipping.pop(optimizer, norm)
+            verdict = _Verdict(norm, None if math.isnan(norm) else 1 / reading.divisor, applied=launched)
         self._accumulation.finish(parameters)
-        norm = unclipped if self.readers.manual else norm
-        return norm, factor if finite and math.isfinite(unclipped) else None
+        unclipped = self._norm_before_clipping.pop(optimizer, None)
+        if unclipped is not None and (self.readers.manual or not math.isfinite(unclipped)):
+            return _Verdict(unclipped, verdict.factor if math.isfinite(unclipped) else None)
+        return verdict
+
+    def _may_launch(self, optimizer: Optimizer, gradient_pass: GradientPass) -> bool:
+        """Whether nothing that the host does after the read bears on the update."""
+        return (
+            not self.readers.before_step
+            and optimizer not in self._norm_before_clipping
+            and (self._ever_scaled or not isinstance(self.scale, DynamicScale))
+            and gradient_pass.device.type in DEVICES_WITH_EVENTS
+            and skips_on_device(optimizer, gradient_pass.device, own_hooks=[self._refuse_own_step])
+            and gradient_pass.knows_gradients
+        )
+
+    def _run_hooks(self, optimizer: Optimizer, hooks: Callable[[], None], norm: float) -> _Verdict:
+        """Show true gradients to the user's hooks and to clipping. The verdict has the norm between those two."""
+        parameters, readers = parameters_of(optimizer), self.readers
+        self._accumulation.rescale(self._parameters(), 1.0)
+        if norm == math.inf:
+            norm = read_large_norm(parameters, self.peers)
+        edited: list[float] = []
+
+        def read_then_clip(configure_gradient_clipping: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            edited.append(self._true_norm(parameters))
+            configure_gradient_clipping(*args, **kwargs)
+
+        may_edit, may_clip = readers.has("on_before_optimizer_step"), readers.has("configure_gradient_clipping")
+        self._fresh_norm = None if may_edit or may_clip else norm
+        with ExitStack() as stack:
+            if may_edit and may_clip:
+                stack.enter_context(MethodPatch(self.module, "configure_gradient_clipping", read_then_clip))
+            if self.peers:
+                stack.enter_context(WholeScalars())
+            hooks()
+        self._fresh_norm = None
+        # A hook may have made them non-finite. If it clipped last, that has read them already.
+        after = None if readers.manual else self._norm_before_clipping.get(optimizer)
+        if after is None:
+            after = read_norm(parameters, self.peers)
+        if not (math.isfinite(norm) and math.isfinite(after)):
+            return _Verdict(norm, None)
+        if may_edit:
+            norm = edited[0] if edited else after
+        return _Verdict(norm, 1.0)
+
+    def _true_norm(self, parameters: list[Tensor]) -> float:
+        norm = read_norm(parameters, self.peers)
+        return read_large_norm(parameters, self.peers) if norm == math.inf else norm
 
     def _finish_gradients(self, optimizer: Optimizer, hooks: Callable[[], None]) -> None:
-        _, factor = self._prepare(optimizer, hooks)
+        factor = self._prepare(optimizer, hooks).factor
         if factor is None:
             raise FloatingPointError(
                 f"{type(optimizer).__name__} evaluated the model again within its step and got non-finite gradients. "
@@ -217,9 +331,9 @@ class Updater:
 
     def _parameters(self) -> list[Tensor]:
         """The module's, and any that an optimizer has from elsewhere."""
-        return list(
-            dict.fromkeys([*self._own, *(p for optimizer in self.optimizers for p in parameters_of(optimizer))])
-        )
+        held = (parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer))
+        others = {id(parameter): parameter for parameter in held if id(parameter) not in self._own_ids}
+        return [*self._own, *others.values()]
 
 
 class _Evaluations:

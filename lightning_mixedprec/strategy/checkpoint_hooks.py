@@ -151,7 +151,8 @@ class CheckpointHooks:
         self._position.start(trainer)
         saved, self._window = self._window, None
         if saved and (sums := gradients.sums_for(trainer.lightning_module, saved, rank_group)):
-            trainer.precision_plugin.resume_gradients(saved["scale"], sums)  # type: ignore[attr-defined]
+            share = saved["shares"][rank_group.rank] if "shares" in saved else None
+            trainer.precision_plugin.resume_gradients(saved["scale"], sums, share)  # type: ignore[attr-defined]
         self._in_training = True
 
     def on_train_end(self) -> None:
@@ -197,6 +198,8 @@ class CheckpointHooks:
                 scale, sums = trainer.precision_plugin.pending_gradients()  # type: ignore[attr-defined]
                 if any(rank_group.all_gather(bool(sums))):
                     record["window"] = gradients.describe(module, scale, sums, rank_group)
+                    if (share := trainer.precision_plugin.pending_share()) is not None:  # type: ignore[attr-defined]
+                        record["window"]["shares"] = rank_group.all_gather(share)
         if self._trainable_only:
             self._note_baseline(module, rank_group)
             record["omitted"] = frozen.omissions(module, self._baseline, plan, rank_group)

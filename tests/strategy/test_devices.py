@@ -3,6 +3,7 @@
 import gc
 import warnings
 from functools import partial
+from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -141,26 +142,40 @@ def test_tf32_is_on_beside_16_bits_and_off_in_fp32(pool):
     assert pool.run(error, "32-true")[0] < 5e-6
 
 
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
+@pytest.mark.parametrize(
+    ("precision", "optimizer"),
+    [("16-mixed", MasterAdamW), ("bf16-true", MasterAdamW), ("bf16-mixed", partial(adamw, fused=True))],
+)
+@pytest.mark.parametrize("sharded", [True, False])
 @pytest.mark.gpu_only
-def test_a_step_waits_for_the_device_once(pool, precision):
+def test_a_step_waits_for_one_event_and_never_for_the_stream(pool, precision, optimizer, sharded):
     class Watch(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
-            torch.cuda.set_sync_debug_mode("warn" if index == 4 else "default")
+            torch.cuda.set_sync_debug_mode("warn" if index in (4, 5) else "default")
+            if index == 4:
+                torch.ones(1, device=DEVICE).item()  # shows that a wait would be seen
 
     def waits():
+        events, synchronize = [], torch.cuda.Event.synchronize
+
+        def counted(event):
+            events.append(torch.cuda.get_sync_debug_mode())
+            synchronize(event)
+
         callbacks = [Watch(), MasterWeightGuard(), GradientMonitor()]
         options = {"callbacks": callbacks, "gradient_clip_val": 0.1, "use_distributed_sampler": False}
-        trainer = sharded_trainer(precision, plugin={"init_scale": 8}, **options)
+        trainer = sharded_trainer(precision, {"shard_single_device": sharded}, plugin={"init_scale": 8}, **options)
         # Already on the device, because a copy from pageable memory is a wait too.
-        data = torch.utils.data.DataLoader([(x.cuda(), y.cuda()) for x, y in batches(6)], batch_size=None)
-        with warnings.catch_warnings(record=True) as caught:
+        data = torch.utils.data.DataLoader([(x.cuda(), y.cuda()) for x, y in batches(7)], batch_size=None)
+        with warnings.catch_warnings(record=True) as caught, patch.object(torch.cuda.Event, "synchronize", counted):
             warnings.simplefilter("always")
-            trainer.fit(Task(optimizer=MasterAdamW), data)
-        return [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+            trainer.fit(Task(optimizer=optimizer), data)
+        places = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+        return places, sum(events)
 
-    for places in pool.run(waits):
-        assert len(places) == 1, places
+    for places, events in pool.run(waits):
+        assert len(places) == 1 and "test_devices.py" in places[0], places
+        assert events == 2
 
 
 @pytest.mark.gpu_only

@@ -195,6 +195,9 @@ def saving_in_the_background(folder):
 
 deep = partial(Task, partial(Net, 3))
 SCENARIOS = {
+    "the update before the read": train(
+        partial(Task, optimizer=partial(torch.optim.AdamW, fused=True)), steps=3, gradient_clip_val=0.1
+    ),
     "clipping": train(steps=3, precision="bf16-mixed", gradient_clip_val=0.1),
     "no resharding": train(strategy={"reshard_after_forward": False}),
     "prefetch": train(deep, strategy={"prefetch": 2}),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -34,10 +34,11 @@ def merged_mesh(mesh: DeviceMesh, outer: str | None, merged: tuple[str, ...]) ->
 
 def drop_values(parameter: Tensor) -> None:
     """Free the memory of a parameter that has been replaced."""
-    if type(parameter) is nn.Parameter:
-        parameter.grad, parameter.data = None, parameter.data.new_empty(0)
-    elif isinstance(parameter, DTensor):
-        parameter.grad, parameter._local_tensor = None, parameter._local_tensor.new_empty(0)
+    parameter.grad = None
+    if isinstance(parameter, DTensor):
+        del parameter._local_tensor
+    elif not hasattr(parameter, "__tensor_flatten__"):  # such a wrapper's values are among its attributes
+        parameter.data = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
 
 
 @contextmanager

@@ -47,6 +47,15 @@ def non_persistent(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def parameter_of_class(kind: type, value: Tensor, requires_grad: bool) -> nn.Parameter:
+    """Past the class's constructor, whose arguments are its own."""
+    return Tensor._make_subclass(kind, value, requires_grad)  # type: ignore[arg-type, return-value]
+
+
+def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
 def carry_over(old: Tensor, new: Tensor) -> None:
     """Give a parameter's replacement its attributes and hooks."""
     vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})

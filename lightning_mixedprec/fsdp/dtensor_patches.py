@@ -31,7 +31,6 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.core.dtensors import laid_out_as, local, whole
 
@@ -84,6 +83,14 @@ def give_whole_semantics(meshes: set[DeviceMesh], meet: Meet, without_model: Mee
         meeting.without_model = without_model or meeting.without_model
 
 
+def meeting_for(tensor: DTensor) -> Meet | None:
+    """What must precede a gather of `tensor`, or None where torch's own behaviour stands."""
+    if torch.compiler.is_compiling() or _switch.native:
+        return None
+    meeting = _MEETINGS.get(tensor.device_mesh)
+    return meeting if meeting is not None and meeting.models else None
+
+
 @cache
 def _patch_dtensor() -> None:
     propagator = DTensor._op_dispatcher.sharding_propagator
@@ -122,10 +129,8 @@ class WholeScalars(TorchFunctionMode):
 def _dispatching(original: Any, replacement: Any, name: str) -> Any:
     @wraps(original)
     def method(tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _switch.native:
-            return original(tensor, *args, **kwargs)
-        meet = _MEETINGS.get(tensor.device_mesh)
-        if meet is None or not meet.models or all(placement.is_replicate() for placement in tensor.placements):
+        meet = meeting_for(tensor)
+        if meet is None or all(placement.is_replicate() for placement in tensor.placements):
             return original(tensor, *args, **kwargs)
 
         def gather() -> Tensor:
@@ -169,14 +174,6 @@ def _draw(name: str, tensor: DTensor, gather: Any, /, *args: Any, **kwargs: Any)
         return NotImplemented
     blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return _store(tensor, getattr(blank, name)(*args, **kwargs))
-
-
-def _combine(name: str, tensor: DTensor, gather: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A plain operand is taken to be the same on every rank."""
-    if not any(isinstance(value, Tensor) and not isinstance(value, DTensor) and value.ndim for value in args):
-        return NotImplemented
-    with mixing_with_plain_tensors(True):
-        return getattr(tensor, name)(*args, **kwargs)
 
 
 def _view(name: str, tensor: DTensor, gather: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -233,6 +230,5 @@ _REPLACEMENTS = {
     _read: "item tolist numpy __float__ __int__ __bool__ __format__ __reduce_ex__",
     _write: "__setitem__ index_fill_ index_copy_ index_put_ fill_diagonal_",
     _draw: "uniform_ normal_ bernoulli_ random_ exponential_",
-    _combine: "copy_ add_ sub_ mul_ div_ lerp_ masked_fill_ __iadd__ __isub__ __imul__ __itruediv__",
     _view: "__getitem__ narrow select diagonal chunk split unbind",
 }

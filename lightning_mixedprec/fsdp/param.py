@@ -14,6 +14,7 @@ from lightning_mixedprec.compat.fsdp2 import FSDP2, TENSOR_GRAD
 from lightning_mixedprec.compat.modules import TENSOR_DATA
 from lightning_mixedprec.core.dtensors import laid_out_as, local
 from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.fsdp.parameter_class import inherit_noted_class
 
 
 class WorkingCopy(nn.Parameter):
@@ -109,6 +110,7 @@ class PlannedParam(FSDPParam):
             if type(copy) is nn.Parameter:
                 copy.__class__ = WorkingCopy
                 copy._slot = self  # type: ignore[attr-defined]
+            inherit_noted_class(copy)
         self._seen, self._trainable = self._versions(), self.sharded_param.requires_grad
         if self.sharded_param._backward_hooks and self._trainable and not self._relaying:
             self._relaying = True

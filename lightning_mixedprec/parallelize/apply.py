@@ -2,11 +2,13 @@
 
 from lightning_mixedprec.compat.launchers import report_device
 from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_info
+from lightning_mixedprec.compat.modules import parameter_table
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.forward_hooks import install_forward_hooks
 from lightning_mixedprec.fsdp.module_methods import patch_module_methods
 from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.fsdp.shard_data import keep_attributes_in_conversions
 from lightning_mixedprec.parallelize.activation_checkpointing import apply_activation_checkpointing, checkpoint_targets
 from lightning_mixedprec.parallelize.buffers import BufferSync, move_buffers, move_other_state
 from lightning_mixedprec.parallelize.compile import apply_compile, share_compiled_code
@@ -18,7 +20,7 @@ from lightning_mixedprec.parallelize.expert_parallel import (
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.prefetch import apply_prefetch
-from lightning_mixedprec.parallelize.rebind import redirect_attributes
+from lightning_mixedprec.parallelize.rebind import redirect_references
 from lightning_mixedprec.parallelize.shard import Placed, blank_names, check_same_model, place_whole, shard
 from lightning_mixedprec.parallelize.user_layout import read_layout
 from lightning_mixedprec.planning.fp8 import with_fp8
@@ -47,7 +49,6 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     apply_decisions(root, decisions)
 
     # Keep an earlier run's layout, or make the model whole again.
-    replaced_earlier = {}
     if earlier is not None:
         report_thawed(earlier.applied.plan, earlier.applied.names)
         if earlier.is_intact(options) and earlier.stores_as(options.plan_for(root, decisions)):
@@ -55,7 +56,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
                 earlier.keep_masters()
             earlier.attach()
             return earlier
-        replaced_earlier = earlier.release()
+        earlier.release()
 
     # Plan.
     plan = options.own.completed(options.plan_for(root, decisions))
@@ -76,7 +77,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         apply_compile(root, plan, options.compile_blocks)
     apply_activation_checkpointing(checkpointed, fp8.checkpoint)
 
-    # StoragePath every tensor in its storage dtype, and fill those that have no values yet.
+    # Store every tensor in its storage dtype, and fill those that have no values yet.
     placed = Placed(blank=blank_names(root, rank_group))
     store_buffers(root, plan)
     move_buffers(root, device)
@@ -85,13 +86,13 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     else:
         shard(root, plan, options, placed)
         apply_prefetch(root, plan, options.prefetch)
-    redirect_attributes(root.modules(), placed.replaced)
-    fill_blanks(root, plan, device, placed.blank, placed.seeds, rank_group, placed.replaced)
+    redirect_references()
+    fill_blanks(root, plan, device, placed.blank, placed.seeds, rank_group, placed.writes)
     move_other_state(root, device)
     report_device(root, device)
 
     # Hook the calls into the model.
-    model = Parallelized(root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8, placed.replaced)
+    model = Parallelized(root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8)
     if meshes is None:
         model.direct_calls = install_autocast_gates(root, plan)
     else:
@@ -102,14 +103,14 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         for handle in install_forward_hooks(root, plan, model.runtime):
             model.patches.enter_context(handle)
         model.patches.enter_context(patch_module_methods(root, model.runtime))
+        for module in filter(parameter_table, root.modules()):
+            model.patches.enter_context(keep_attributes_in_conversions(module))
     if options.compile_blocks is not None:
         share_compiled_code(root, plan)
     model.attach()
 
     # Carry over what an earlier layout held.
     model.restore_masters()
-    model.replaced.update({old: model.replaced.get(new, new) for old, new in replaced_earlier.items()})
-    redirect_attributes(callbacks, model.replaced)
 
     report_raised(plan)
     rank_zero_info(plan.summary())

@@ -15,10 +15,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from lightning_mixedprec.compat.modules import carry_over, never_compiled
+from lightning_mixedprec.compat.modules import never_compiled
 from lightning_mixedprec.core.names import join, modules_by_path, some
 from lightning_mixedprec.core.overrides import override_forward
 from lightning_mixedprec.distributed.mesh import Meshes, spans
+from lightning_mixedprec.parallelize.rebind import supersede
 from lightning_mixedprec.parallelize.user_layout import UserLayout, remember
 from lightning_mixedprec.planning.freeze import FreezeConfig
 
@@ -62,7 +63,7 @@ def stack_local_experts(root: nn.Module, layout: UserLayout, meshes: Meshes | No
             )
         part = old.detach() if old.is_meta else old.detach().to(meshes.expert.device_type)
         new = nn.Parameter(DTensor.from_local(part, meshes.expert, [Shard(0)]), requires_grad=old.requires_grad)
-        carry_over(old, new)
+        supersede(old, new)
         setattr(module, leaf, new)
     if not slots:
         if meshes.expert.size() > 1 and not any(spans(mesh, "expert") for mesh, _ in layout.splits.values()):

@@ -43,7 +43,7 @@ class ParallelOptions:
         )
 
     def plan_for(self, root: nn.Module, decisions: dict[str, bool]) -> Plan:
-        return plan_for(root, self.precision, self.settings, self.mesh_shape, decisions)
+        return plan_for(root, self.precision, self.settings, self.mesh_shape, decisions, self.device)
 
     def check(self) -> None:
         if self.cpu_offload and not self.mesh_shape.sharded and self.device.type != "cpu":

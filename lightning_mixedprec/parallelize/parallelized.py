@@ -11,18 +11,20 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_mixedprec.compat.modules import carry_over
+from lightning_mixedprec.compat.modules import parameter_table
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.dtensors import like, local, whole
 from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.dtensor_patches import give_whole_semantics
+from lightning_mixedprec.fsdp.parameter_class import as_noted_class
 from lightning_mixedprec.fsdp.rank_agreement import require_all_ranks_without_model
 from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.fsdp.shard_data import UNSHARDERS, forget_being_a_shard
 from lightning_mixedprec.parallelize.buffers import BufferSync
 from lightning_mixedprec.parallelize.options import ParallelOptions
-from lightning_mixedprec.parallelize.rebind import redirect_attributes
+from lightning_mixedprec.parallelize.rebind import current, redirect_optimizer, redirect_references, supersede
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.applied_plan import AppliedPlan
 from lightning_mixedprec.precision.direct_calls import DirectCalls, disown_gates
@@ -41,12 +43,12 @@ class Parallelized:
     rank_group: RankGroup
     applied: AppliedPlan
     fp8: Fp8
-    replaced: dict[Tensor, Tensor]  # the user's parameter objects, each with the one that took its place
     runtime: Runtime | None = None  # where it is sharded
     buffers: BufferSync | None = None  # likewise
     direct_calls: DirectCalls | None = None  # where it is not
     patches: ExitStack = field(default_factory=ExitStack)
     optimizers: list[Optimizer] = field(default_factory=list)  # of the latest fit
+    in_run: bool = False  # from the strategy's set-up to its teardown
 
     @staticmethod
     def of(root: nn.Module) -> "Parallelized | None":
@@ -63,6 +65,7 @@ class Parallelized:
             meshes = {p.device_mesh for p in self.applied.names if isinstance(p, DTensor)}
             later = require_all_ranks_without_model(self.rank_group.group, self.options.device, self.runtime.timeout)
             give_whole_semantics(meshes, self.runtime.require_all_ranks, later)
+            UNSHARDERS[self] = Parallelized._release_to_resize
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:
@@ -120,26 +123,57 @@ class Parallelized:
             if parameter.dtype.itemsize < 4:
                 seeds.keep(name, parameter, like(parameter, exact))
 
-    def release(self) -> dict[Tensor, Tensor]:
-        """Make the model an ordinary one again, whole on every rank's CPU if it was sharded.
-
-        Returns the new parameter for each old one.
-        """
+    def release(self) -> None:
+        """Make the model an ordinary one again, whole on every rank's CPU if it was sharded."""
+        if Parallelized.of(self.root) is not self:
+            return
         self.keep_masters()
-        _MASTERS[self.root] = self.applied.seeds.whole()
+        names = parameter_names(self.root)
+        unchanged = {name for parameter, name in self.applied.names.items() if names.get(parameter) == name}
+        _MASTERS[self.root] = {name: seed for name, seed in self.applied.seeds.whole().items() if name in unchanged}
         del vars(self.root)[_ATTRIBUTE]
         remove_overrides(self.root)
         disown_gates(self.root)
         self.patches.close()
-        now: dict[Tensor, Tensor] = {}
-
-        def gathered(shard: Tensor) -> nn.Parameter:
-            now[shard] = parameter = nn.Parameter(whole(shard).cpu(), requires_grad=shard.requires_grad)
-            carry_over(shard, parameter)
-            return parameter
-
         if self.runtime is not None:
-            self.runtime.release(gathered)
-            redirect_attributes(self.root.modules(), now)
+            UNSHARDERS.pop(self, None)
+            self._gather_parameters(self.runtime)
             self.root.cpu()
-        return {**{old: now.get(new, new) for old, new in self.replaced.items()}, **now}
+
+    def _gather_parameters(self, runtime: Runtime) -> None:
+        # FSDP2 would put its own parameters back over any that the user has assigned, tied or deleted since.
+        tables = {module: dict(parameter_table(module)) for module in self.root.modules()}
+        gathered: dict[Tensor, nn.Parameter] = {}
+
+        def gather(shard: Tensor) -> nn.Parameter:
+            gathered[shard] = as_noted_class(whole(shard).cpu(), shard)
+            return gathered[shard]
+
+        runtime.release(gather)
+        for shard, parameter in gathered.items():
+            supersede(shard, parameter)
+            forget_being_a_shard(parameter)
+        for module, table in tables.items():
+            for name in parameter_table(module).keys() - table.keys():
+                del parameter_table(module)[name]
+            for name, held in table.items():
+                setattr(module, name, None if held is None else current(held))
+        redirect_references()
+        held_optimizers = [
+            value for module in tables for value in vars(module).values() if isinstance(value, Optimizer)
+        ]
+        for optimizer in held_optimizers:
+            redirect_optimizer(optimizer)
+
+    def _release_to_resize(self, shard: Tensor) -> bool:
+        if self.runtime is None or shard not in self.applied.names:
+            return False
+        name = self.applied.names[shard]
+        if self.in_run:
+            raise RuntimeError(
+                f"{name} was resized during a run, but its shards have a fixed size. Resize it in __init__, setup or "
+                "configure_model, or between two runs of the Trainer."
+            )
+        self.runtime.require_all_ranks(f"resized {name}")
+        self.release()
+        return True

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from lightning_mixedprec.compat.dtensor import drop_values
 from lightning_mixedprec.compat.fsdp2 import FSDP2, reshard_over
-from lightning_mixedprec.compat.modules import carry_over
+from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.compat.process_groups import broadcast_tensors
 from lightning_mixedprec.core.dtensors import whole
 from lightning_mixedprec.core.dtypes import widest
@@ -20,10 +19,14 @@ from lightning_mixedprec.core.names import lineage, modules_by_path, parameter_a
 from lightning_mixedprec.distributed.mesh import Meshes
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.dtensor_patches import set_apart
+from lightning_mixedprec.fsdp.parameter_class import as_noted_class, note_class
 from lightning_mixedprec.fsdp.shard_data import make_data_assignable
+from lightning_mixedprec.fsdp.shard_operations import patch_operations
 from lightning_mixedprec.parallelize.expert_parallel import expert_owners
 from lightning_mixedprec.parallelize.options import ParallelOptions
+from lightning_mixedprec.parallelize.rebind import supersede
 from lightning_mixedprec.planning.plan import Plan, Row
+from lightning_mixedprec.planning.rule_names import SHARES_MEMORY
 from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
 from lightning_mixedprec.precision.storage import to_storage
 from lightning_mixedprec.weights.lazy_tensor import is_blank
@@ -33,9 +36,9 @@ from lightning_mixedprec.weights.lazy_tensor import is_blank
 class Placed:
     """What placing a model's parameters leaves for the later steps of set-up."""
 
-    replaced: dict[Tensor, Tensor] = field(default_factory=dict)  # old parameter objects to new ones
     seeds: MasterSeeds = field(default_factory=MasterSeeds)
     blank: set[str] = field(default_factory=set)  # came from the meta device: allocated, with no values yet
+    writes: dict[str, int] = field(default_factory=dict)  # how often each of those had been written to there
 
 
 def check_same_model(plan: Plan, rank_group: RankGroup) -> None:
@@ -61,24 +64,17 @@ def blank_names(root: nn.Module, rank_group: RankGroup) -> set[str]:
 
 def place_whole(root: nn.Module, plan: Plan, device: torch.device, placed: Placed) -> None:
     """On one device. Only parameters from the meta device change identity."""
-    modules = modules_by_path(root)
-    for parameter, names in parameter_aliases(root).items():
-        row = plan[names[0]]
-        if is_blank(parameter):
-            blank = torch.empty(row.shape, dtype=row.storage, device=device)
-            placed.replaced[parameter] = _install(modules, row, parameter, blank)
-            continue
-        value = parameter.detach()
-        parameter.grad, parameter.data = None, to_storage(value, row).to(device)
-        if needs_seed(row, value.dtype):
-            placed.seeds.keep(row.name, parameter, value)
+    modules, parameters = modules_by_path(root), _by_name(root, placed)
+    for row in plan.parameters:
+        _keep_whole(modules, row, parameters[row.name], device, placed)
 
 
 def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed) -> None:
     """One group at a time, so that the device never holds more than one whole group."""
     assert options.meshes is not None
     modules, device, own = modules_by_path(root), options.device, options.own
-    originals = {names[0]: parameter for parameter, names in parameter_aliases(root).items()}
+    originals = _by_name(root, placed)
+    patch_operations()
     sharder = _Sharder(modules, replace(options.meshes, data=set_apart(options.meshes.data)), options)
     unsharded = [row for row in plan.parameters if row.group is None]
     for path, rows in [(None, unsharded), *plan.groups.items()]:
@@ -86,25 +82,50 @@ def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed)
         broadcast_tensors([value for name, value in values.items() if name not in placed.blank])
         for name in filter(own.splits.__contains__, values):
             values[name] = distribute_tensor(values[name], *own.splits[name], src_data_rank=None)
-        staged = {
-            row.name: _install(modules, row, originals[row.name], values[row.name], row.name in placed.blank)
-            for row in rows
-        }
         if path is None:
-            sharder.ignored.update(staged.values())
-        else:
-            sharder.shard_group(path, rows, staged)
+            kept = (_keep_whole(modules, row, originals[row.name], device, placed, values[row.name]) for row in rows)
+            sharder.ignored.update(kept)
+            continue
+        staged = {row.name: _stage(modules, row, originals[row.name], values[row.name], placed) for row in rows}
+        sharder.shard_group(path, rows, staged)
         for row in rows:
             owner, _, leaf = row.name.rpartition(".")
             old, new = originals[row.name], getattr(modules[owner], leaf)
-            if isinstance(new, DTensor):
-                carry_over(old, new)
-                make_data_assignable(new)
             if row.name not in placed.blank and needs_seed(row, row.arrived):
                 placed.seeds.keep(row.name, new, values[row.name])
-            placed.replaced[old] = new
-            # The old object lives on as a key, and must neither hold memory nor pass for the weight.
-            drop_values(old)
+            make_data_assignable(new)
+            note_class(old, new)
+            supersede(old, new)
+
+
+def _by_name(root: nn.Module, placed: Placed) -> dict[str, Tensor]:
+    parameters = {names[0]: parameter for parameter, names in parameter_aliases(root).items()}
+    placed.writes = {name: times_written(parameters[name]) for name in placed.blank}
+    return parameters
+
+
+def _keep_whole(
+    modules: dict[str, nn.Module],
+    row: Row,
+    parameter: Any,
+    device: torch.device,
+    placed: Placed,
+    value: Tensor | None = None,
+) -> nn.Parameter:
+    """The user's own object, in its own memory, wherever it can hold `value`. That is by default its own."""
+    if value is None:
+        value = _value(parameter, row, device, blank=True) if is_blank(parameter) else parameter.detach()
+    blank = row.name in placed.blank
+    stored = (value if blank else to_storage(value, row)).to(device)
+    if is_blank(parameter) or isinstance(parameter, DTensor) or isinstance(value, DTensor):
+        new = _install(modules, row, as_noted_class(stored, parameter))
+        supersede(parameter, new)
+        parameter = new
+    else:
+        parameter.grad, parameter.data = None, stored
+    if not blank and needs_seed(row, value.dtype):
+        placed.seeds.keep(row.name, parameter, value)
+    return parameter
 
 
 class _Sharder:
@@ -148,13 +169,18 @@ def _value(parameter: Tensor, row: Row, device: torch.device, blank: bool) -> Te
         return torch.empty_like(
             parameter.detach(), dtype=row.storage if blank else row.arrived, device=device
         ).contiguous()
-    return parameter.detach().to(device).contiguous()
+    value = parameter.detach().to(device)
+    return value if row.rule == SHARES_MEMORY else value.contiguous()
 
 
-def _install(modules: dict[str, nn.Module], row: Row, old: Tensor, value: Tensor, blank: bool = True) -> nn.Parameter:
-    new = nn.Parameter(value if blank else to_storage(value, row), requires_grad=old.requires_grad)
-    carry_over(old, new)
+def _stage(modules: dict[str, nn.Module], row: Row, old: Tensor, value: Tensor, placed: Placed) -> nn.Parameter:
+    """What `fully_shard` is to find in the model."""
+    stored = value if row.name in placed.blank else to_storage(value, row)
+    return _install(modules, row, nn.Parameter(stored, requires_grad=old.requires_grad))
+
+
+def _install(modules: dict[str, nn.Module], row: Row, parameter: nn.Parameter) -> nn.Parameter:
     for alias in row.aliases:
         owner, _, leaf = alias.rpartition(".")
-        setattr(modules[owner], leaf, new)
-    return new
+        setattr(modules[owner], leaf, parameter)
+    return parameter

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -23,8 +24,9 @@ from lightning_mixedprec.planning.freeze import FreezeConfig, decide, is_quantiz
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.planning.precisions import parse_precision
-from lightning_mixedprec.planning.rule_names import ARRIVED_FROZEN, BY_PRECISION, FROZEN_FOR_GOOD
+from lightning_mixedprec.planning.rule_names import ARRIVED_FROZEN, BY_PRECISION, FROZEN_FOR_GOOD, SHARES_MEMORY
 from lightning_mixedprec.planning.settings import MeshShape, Part, Settings
+from lightning_mixedprec.planning.shared_memory import overlapping
 
 T = TypeVar("T")
 _LARGEST_WHOLE = 2**16
@@ -60,9 +62,14 @@ def make_plan(
 
 
 def plan_for(
-    root: nn.Module, precision: str, settings: Settings, mesh: MeshShape, decisions: Mapping[str, bool]
+    root: nn.Module,
+    precision: str,
+    settings: Settings,
+    mesh: MeshShape,
+    decisions: Mapping[str, bool],
+    device: torch.device | None = None,
 ) -> Plan:
-    """`decisions` is what the freeze rules decided."""
+    """`decisions` is what the freeze rules decided, and `device` is where the model will run, if that is known."""
     rules = _Rules(root, precision, settings, mesh, decisions)
     blocks = find_blocks(rules.modules, settings.blocks)
     groups = group_of_each(rules.parameters.values(), blocks, rules.modules) if mesh.sharded else {}
@@ -72,8 +79,24 @@ def plan_for(
         for path in {path for alias in row.aliases for path in lineage(alias)[:-1]}:
             below[path].append(row)
     rows += [rules.buffer_row(tensor, names, below) for tensor, names in rules.buffers.items()]
+    if mesh.sharded:
+        rows = _keeping_shared_memory(rows, rules.modules, device)
     compute, autocast = rules.default.compute, settings.autocast(precision, mesh)
     return Plan(precision, mesh, compute, autocast, settings.policy, tuple(rows), blocks, rules.regions())
+
+
+def _keeping_shared_memory(rows: list[Row], modules: Mapping[str, nn.Module], device: torch.device | None) -> list[Row]:
+    """A weight that trains in another tensor's memory stays whole. As in `module.to`, a move or a cast parts them."""
+    by_name = {alias: row for row in rows for alias in row.aliases}
+    shared = set()
+    for pair in overlapping(modules):
+        planned = [by_name[name] for name in pair.values() if name in by_name]
+        moves = device is not None and any(tensor.device.type != device.type for tensor in pair)
+        if any(row.trainable for row in planned) and not moves and all(row.storage == row.arrived for row in planned):
+            shared.update(row.name for row in planned if row.group is not None)
+    return [
+        replace(row, group=None, compute=row.storage, rule=SHARES_MEMORY) if row.name in shared else row for row in rows
+    ]
 
 
 def _nearest(table: Mapping[str, T], names: Iterable[str]) -> T | None:

@@ -35,6 +35,7 @@ from lightning_mixedprec.compat.lightning import (
     rank_zero_only,
 )
 from lightning_mixedprec.compat.namespaces import right_import
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.trainer import (
     check_lightning,
     hook_evaluation_loops,
@@ -361,6 +362,7 @@ class FSDP2Strategy(ParallelStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         self.prepare_model()
+        self._until_teardown.enter_context(Patch(self._prepared, "in_run", True))
         if runtime := self._runtime:
             runtime.begin_run(self.timeout)
             hooks = hook_evaluation_loops(
@@ -419,7 +421,7 @@ class FSDP2Strategy(ParallelStrategy):
         self.optimizers, self.lr_scheduler_configs = [], []
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
-            redirect_optimizer(optimizer, self._prepared.replaced)
+            redirect_optimizer(optimizer)
             check_fits_shards(optimizer)
         self._prepared.optimizers = self.optimizers
 
@@ -476,6 +478,8 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def on_train_end(self) -> None:
+        assert self._master_check is not None
+        self._master_check.check_writes(self._trainer)
         self._sync_buffers("ending training")
         self._checkpoints.on_train_end()
 

@@ -1,6 +1,6 @@
 """A tensor whose values are still in a file.
 
-Note [LazyTensor tensors]
+Note [Deferred tensors]
     A tensor on the meta device swallows every write and cannot be read, so resizing an embedding, DoRA, or an edit in
     `configure_model` would silently be lost. A deferred tensor holds no memory either, but it passes for a CPU tensor,
     and the first operation that needs its values reads them and turns it, in place, into an ordinary tensor. Asking
@@ -53,7 +53,7 @@ class _Cell:
 
 
 class LazyTensor(Tensor):
-    """See Note [LazyTensor tensors]."""
+    """See Note [Deferred tensors]."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,13 +112,6 @@ def take_origin(tensor: Tensor) -> Any:
     """The source of an ordinary tensor that was read from one, or that replaced a deferred one. It then forgets."""
     cell, origin = vars(tensor).pop(_CELL, None), vars(tensor).pop(_ORIGIN, None)
     return cell.source if cell else origin
-
-
-def abandon(tensor: Tensor) -> None:
-    """A deferred parameter that has been replaced must neither keep its file mapped nor pass for the weight."""
-    if isinstance(tensor, LazyTensor):
-        _assign(tensor, tensor.new_empty(0))
-        take_origin(tensor)
 
 
 def _only_casts(tensor: Tensor, *args: Any, **kwargs: Any) -> bool:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from lightning_mixedprec.compat.lightning import rank_zero_warn
-from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.compat.process_groups import broadcast_tensors
 from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole
 from lightning_mixedprec.core.dtypes import holds_exactly
@@ -19,7 +18,7 @@ from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
 from lightning_mixedprec.precision.storage import to_storage
 from lightning_mixedprec.weights.file_tensors import FileTensor
-from lightning_mixedprec.weights.lazy_tensor import abandon, take_origin
+from lightning_mixedprec.weights.lazy_tensor import take_origin
 from lightning_mixedprec.weights.meta_init import Initializers, ReadsOtherTensors, passes
 
 T = TypeVar("T")
@@ -33,13 +32,14 @@ def fill_blanks(
     blank: set[str],
     seeds: MasterSeeds,
     rank_group: RankGroup,
-    replaced: Mapping[Tensor, Tensor],
+    writes: Mapping[str, int],
 ) -> None:
-    """`blank` names the parameters that are allocated but have no values. Buffers may still be on the meta device."""
+    """`blank` names the parameters that are allocated but have no values. Buffers may still be on the meta device.
+
+    `writes` says how often each of those parameters was written to before it was allocated.
+    """
     filler = _Filler(root, plan, device, seeds, rank_group)
     origins = {name: origin for name, tensor in filler.tensors.items() if (origin := take_origin(tensor))}
-    for old in replaced:
-        abandon(old)
     hollow = [row for row in plan.rows if filler.tensors[row.name].is_meta]
     views = rank_group.all_gather((set(origins), {row.name for row in hollow}))
     in_files, everywhere = views[0][0], set.intersection(*(names for names, _ in views))
@@ -59,7 +59,7 @@ def fill_blanks(
     unset = (blank - in_files) | views[0][1]
     if unset:
         filler.initialise([row for row in plan.rows if row.name in unset])
-        filler.report_lost_writes(replaced)
+        filler.report_lost_writes(writes)
 
 
 class _Filler:
@@ -122,10 +122,9 @@ class _Filler:
                 'torch.device("meta"). For adapters other than plain LoRA, build the base with from_pretrained.'
             )
 
-    def report_lost_writes(self, replaced: Mapping[Tensor, Tensor]) -> None:
+    def report_lost_writes(self, before: Mapping[str, int]) -> None:
         """The meta device drops a write but counts it, so a constructor's own initialisation leaves a trace."""
-        before = {new: times_written(old) for old, new in replaced.items()}
-        lost = [name for name, count in self.initialisers.writes.items() if before.get(self.tensors[name], 0) > count]
+        lost = [name for name, count in self.initialisers.writes.items() if before.get(name, 0) > count]
         if lost:
             rank_zero_warn(
                 f"{some(lost)}: written to on the meta device, which keeps no values, in ways that no initialiser "

@@ -26,6 +26,8 @@ def parts(folder, device, quick):
     small = ["--model=tiny", "--rounds=2", "--tokens=16", "--measure=time"] if quick else []
     return {
         "tests": ["-m", "pytest", *on, "-q", "--tb=short", *(["tests/test_smoke.py"] if quick else ["-n", "4"])],
+        "race": [*step, "--race", "--json", folder / "race.json"],
+        "loss": ["benchmarks/loss.py", *on, *(["--tokens=64", "--rounds=2"] if quick else [])],
         "step": [*step, *small, "--json", folder / "step.json"],
         "variants": [*step, *small, "--variants", "--json", folder / "variants.json"],
         "optimizer": ["benchmarks/optimizer.py", *on, *(["--model=distilgpt2", "--repeats=2"] if quick else [])],

@@ -1,9 +1,12 @@
 """A guarded training step beside the loops that it replaces: time, memory, collectives, and whether losses agree.
 
-    python benchmarks/step.py --ranks 2
+    python benchmarks/step.py
 
-All contenders stay alive and take turns, in an order that rotates. A ratio is the median over the rounds of the ratio
-within a round. It also runs under torchrun, on any number of nodes.
+On one GPU this is the race of `race.py`: real transformers models, the presets and FP8, each beside its target.
+
+Elsewhere, or with --ranks, it trains a model of our own on real ranks. All contenders stay alive and take
+turns, in an order that rotates. A ratio is the median over the rounds of the ratio within a round. It also
+runs under torchrun, on any number of nodes.
 """
 
 import argparse
@@ -18,6 +21,7 @@ from contenders import CONTENDERS, DTYPES, OURS, PEERS, VARIANTS, Job, Unavailab
 from counting import Collectives
 from llama import SHAPES
 from machine import Memory, describe, hardware, join_ranks, keep_freed_memory, table
+from race import race
 from turns import Loop, spread
 
 WARM_UP = 3  # ours checks that the ranks run the same blocks in its first two steps
@@ -29,6 +33,8 @@ def parse():
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if on_gpu else "cpu")
+    parser.add_argument("--race", nargs="*", metavar="ENTRY", help="all entries, or these; see entrants.py")
+    parser.add_argument("--profiles", type=Path, help="a folder for a profile of each entrant of the race")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--model", choices=SHAPES, default="350m" if on_gpu else "40m")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
@@ -40,7 +46,19 @@ def parse():
     parser.add_argument("--variants", action="store_true", help="compare our precisions and options instead")
     parser.add_argument("--measure", nargs="+", choices=("time", "memory"), default=["time", "memory"])
     parser.add_argument("--json", type=Path, help="also write the figures here")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if not sys.argv[1:] and torch.cuda.device_count() == 1:
+        options.race = []
+    if options.profiles and options.race is None:
+        parser.error("--profiles needs --race")
+    return options
+
+
+def run_race(options):
+    results, failed = race(options.race, options.device, options.profiles)
+    if options.json:
+        options.json.write_text(json.dumps({"hardware": hardware(), **results}, indent=1))
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
 def over_ranks(values, device, operation):
@@ -153,6 +171,8 @@ def targets(dtype, results):
 
 def main():
     options = parse()
+    if options.race is not None:
+        run_race(options)
     device, machine = join_ranks(__file__, options.ranks, options.device), hardware()
     names = ["ours B", *VARIANTS] if options.variants else sorted(options.only, key=list(CONTENDERS).index)
     shape, generator = SHAPES[options.model], torch.Generator().manual_seed(dist.get_rank())

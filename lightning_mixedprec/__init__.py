@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lightning_mixedprec.callbacks.token_weighted_loss import TokenWeightedLoss
     from lightning_mixedprec.checkpoint import consolidate, export
     from lightning_mixedprec.diagnostics import NonFiniteTracer, PrecisionAudit
+    from lightning_mixedprec.loss.cross_entropy import linear_cross_entropy
     from lightning_mixedprec.optim import MasterAdamW
     from lightning_mixedprec.planning.freeze import FreezeConfig, ModuleSelector
     from lightning_mixedprec.planning.rules import make_plan
@@ -38,6 +39,7 @@ _HOMES = {
     "export": "checkpoint",
     "from_pretrained": "weights.pretrained",
     "full_precision": "precision.full_precision",
+    "linear_cross_entropy": "loss.cross_entropy",
     "make_plan": "planning.rules",
 }
 __all__ = [
@@ -56,6 +58,7 @@ __all__ = [
     "export",
     "from_pretrained",
     "full_precision",
+    "linear_cross_entropy",
     "make_plan",
 ]
 

@@ -1,11 +1,14 @@
 """Private attributes of torch's modules and tensors."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+
+from lightning_mixedprec.compat.patch import Patch
 
 # The real `.data`, for tensor classes that override it.
 TENSOR_DATA: Any = torch._C.TensorBase.data
@@ -33,6 +36,28 @@ def allow_compilations(blocks: int) -> int:
 
 def limit_compilations(limit: int) -> None:
     torch._dynamo.config.recompile_limit = limit
+
+
+def keep_activations(share: float) -> float:
+    """The share of a graph's activations that the compiler may keep for backward. Returns the share to put back."""
+    config: Any = import_module("torch._functorch.config")
+    before, config.activation_memory_budget = config.activation_memory_budget, share
+    return before
+
+
+def forgetting_step_marks() -> Patch:
+    """After one `cudagraph_mark_step_begin`, torch expects marks from every user of CUDA graphs in the process."""
+    marks = import_module("torch._inductor.cudagraph_trees").MarkStepBox
+    return Patch(marks, "mark_step_counter", marks.mark_step_counter)
+
+
+def tensor_without_storage(kind: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+# Raises on a CPU. On a GPU it stops the run as torch's own index checks do, with no wait for the device.
+assert_on_device = torch._assert_async
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -11,7 +11,6 @@ from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.fsdp2 import FSDP2, groups_of
 from lightning_mixedprec.compat.modules import map_tensors
@@ -188,7 +187,7 @@ class ShardedModel:
         ]
 
         def detached(tensor: Tensor) -> Tensor:
-            plain = not isinstance(tensor, DTensor) and tensor.layout == torch.strided
+            plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
             return tensor.clone() if plain and tensor.untyped_storage() in gathered else tensor
 
         return map_tensors(detached, output)

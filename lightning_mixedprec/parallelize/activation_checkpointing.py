@@ -69,7 +69,7 @@ def _recomputed(
         return checkpoint(lambda _, *args: forward(*args, **kwargs), on_device, *args, use_reentrant=False)
     # The second run must see the state that the first saw, and leave no trace.
     buffers = [(owner, name, getattr(owner, name).clone()) for owner, name in slots if owner.training]
-    caches = {id(value): _fork(value) for value in (*args, *kwargs.values()) if _is_cache(value)}
+    caches = {id(value): _fork(value) for value in (*args, *kwargs.values()) if is_cache(value)}
     runs = 0
 
     def run(*inputs: Any) -> Any:
@@ -97,7 +97,7 @@ def _lent(buffers: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
             setattr(owner, name, buffer)
 
 
-def _is_cache(value: object) -> bool:
+def is_cache(value: object) -> bool:
     return hasattr(type(value), "get_seq_length")
 
 
@@ -107,7 +107,7 @@ def _fork(value: Any) -> Any:
         return [_fork(item) for item in value]
     if type(value) is dict:
         return {key: _fork(item) for key, item in value.items()}
-    if not _is_cache(value):
+    if not is_cache(value):
         return value
     twin = copy.copy(value)
     vars(twin).update(_fork(vars(value)))

@@ -1,5 +1,7 @@
 """Set-up: from a configured model to a planned and placed one, on every entry point of the Trainer."""
 
+from dataclasses import replace
+
 from lightning_mixedprec.compat.launchers import report_device
 from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_info
 from lightning_mixedprec.compat.modules import parameter_table
@@ -17,6 +19,7 @@ from lightning_mixedprec.parallelize.expert_parallel import (
     refuse_numbered_names,
     stack_local_experts,
 )
+from lightning_mixedprec.parallelize.fused_loss import apply_fused_loss
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.prefetch import apply_prefetch
@@ -42,6 +45,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     refuse_numbered_names(root, rules, meshes)
     own = read_layout(root, meshes, is_ours=earlier is not None)
     options = options.completed_by(stack_local_experts(root, own, meshes))
+    options = options.completed_by_preset(root)
     options.check()
 
     # Freeze.
@@ -60,21 +64,23 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
 
     # Plan.
     plan = options.own.completed(options.plan_for(root, decisions))
+    plan = replace(plan, preset=options.preset_report)
     fp8 = Fp8()
     if options.fp8:
         fp8 = open_backend(options.fp8, device)
-        plan = with_fp8(plan, root, options.fp8.exclude, fp8.multiple)
+        plan = with_fp8(plan, root, options.fp8.exclude, fp8.multiple, options.fp8.min_width)
     check_same_model(plan, rank_group)
     checkpointed = checkpoint_targets(root, plan, options.activation_checkpointing)
 
     # Wrap forward methods, innermost first.
     remove_overrides(root)
     disown_gates(root)
+    if options.fused_loss:
+        plan = apply_fused_loss(root, plan)
     fp8.install(root, plan)
     install_expert_averaging(root, options.own, meshes)
     install_regions(root, plan, device.type)
-    if options.compile_blocks is not None:
-        apply_compile(root, plan, options.compile_blocks)
+    graphs = None if options.compile_blocks is None else apply_compile(root, plan, options.compile_blocks)
     apply_activation_checkpointing(checkpointed, fp8.checkpoint)
 
     # Store every tensor in its storage dtype, and fill those that have no values yet.
@@ -94,6 +100,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     # Hook the calls into the model.
     model = Parallelized(root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8)
     if meshes is None:
+        model.graphs = graphs
         model.direct_calls = install_autocast_gates(root, plan)
     else:
         model.buffers = BufferSync(root)

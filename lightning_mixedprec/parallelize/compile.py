@@ -7,54 +7,104 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_mixedprec.compat.modules import allow_compilations, limit_compilations
+from lightning_mixedprec.compat.lightning import rank_zero_info
+from lightning_mixedprec.compat.modules import allow_compilations, keep_activations, limit_compilations, map_tensors
 from lightning_mixedprec.core.names import modules_by_path
-from lightning_mixedprec.core.overrides import make_methods, override_forward
-from lightning_mixedprec.core.parsing import parse_bool, parse_fields
+from lightning_mixedprec.core.overrides import Forward, make_methods, override_forward
+from lightning_mixedprec.core.parsing import parse_bool, parse_fields, parse_float
+from lightning_mixedprec.parallelize.activation_checkpointing import is_cache
+from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps, RecurringShapes
 from lightning_mixedprec.planning.plan import Plan
+
+_BUDGET = "activation_memory_budget"
+# The modes that use CUDA graphs, each with its like that does not.
+_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 def parse_compile_options(value: object) -> dict[str, Any] | None:
     """Arguments for `torch.compile`, or None not to compile."""
     if not isinstance(value, Mapping):
         return {} if parse_bool(value, "compile_blocks", default=False) else None
-    options = parse_fields(value, "compile_blocks", list(inspect.signature(torch.compile).parameters)[1:])
+    names = list(inspect.signature(torch.compile).parameters)[1:]
+    options = parse_fields(value, "compile_blocks", [*names, _BUDGET])
     for name, given in options.items():
         if name in ("fullgraph", "dynamic", "disable"):
             options[name] = parse_bool(given, f"compile_blocks[{name!r}]")  # to torch, "false" is true
         elif name in ("backend", "mode") and isinstance(given, str):
             options[name] = given.strip().lower()
+        elif name == _BUDGET:
+            options[name] = parse_float(given, f"compile_blocks[{name!r}]")
+            if not 0 <= options[name] <= 1:
+                raise ValueError(f"compile_blocks[{name!r}]={given!r} must be from 0 to 1.")
         elif isinstance(given, Mapping):
             options[name] = dict(given)
     return options
 
 
-def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any]) -> None:
+def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any]) -> GraphSteps | None:
+    """Returns what must surround each training step, if the blocks run as CUDA graphs."""
     if not plan.blocks:
         raise ValueError('compile_blocks found no blocks in this model. Name them, such as blocks=["EncoderLayer"].')
     modules = modules_by_path(root)
+    blocks = dict.fromkeys(modules[path] for path in plan.blocks)
     # One compiled function for all, so that blocks which are alike share their code.
-    compiled = _Compiled(dict(options), len(plan.blocks))
-    for block in dict.fromkeys(modules[path] for path in plan.blocks):
-        override_forward(block, compiled)
+    if plan.mesh.sharded or options.get("mode") not in _WITHOUT_GRAPHS:
+        compiled = _Compiled(dict(options), len(plan.blocks))
+        for block in blocks:
+            override_forward(block, compiled)
+        return None
+    steps = GraphSteps()
+    graphed = _Compiled({"dynamic": False, **options}, len(plan.blocks), as_graph=True)
+    compiled = _Compiled({**options, "mode": _WITHOUT_GRAPHS[options["mode"]]}, len(plan.blocks))
+    for block in blocks:
+        override_forward(block, _graphed_or_compiled, steps, RecurringShapes(), graphed, compiled)
+    return steps
+
+
+def _graphed_or_compiled(
+    forward: Forward,
+    steps: GraphSteps,
+    shapes: RecurringShapes,
+    graphed: "_Compiled",
+    compiled: "_Compiled",
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """See Note [Memory of CUDA graphs]."""
+    if not torch.compiler.is_compiling() and steps.in_step and shapes.admits(args, kwargs):
+        return map_tensors(torch.clone, graphed(forward, *args, **kwargs))
+    return compiled(forward, *args, **kwargs)
 
 
 class _Compiled:
-    def __init__(self, options: dict[str, Any], blocks: int) -> None:
-        self._options, self._blocks = options, blocks
-        self._function = torch.compile(_call, **options)
+    def __init__(self, options: dict[str, Any], blocks: int, as_graph: bool = False) -> None:
+        self._options, self._blocks, self._as_graph = options, blocks, as_graph
+        self._budget, self._advised = options.get(_BUDGET), False
+        arguments = {name: value for name, value in options.items() if name != _BUDGET}
+        self._function = torch.compile(_call_as_graph if as_graph else _call, **arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Compiled, (self._options, self._blocks)
+        return _Compiled, (self._options, self._blocks, self._as_graph)
 
     def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return forward(*args, **kwargs)
-        before = allow_compilations(self._blocks)
+        # Each block has its own place in a key-value cache, so each would be compiled, for every stage of generation.
+        if any(map(is_cache, (*args, *kwargs.values()))):
+            if not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            if not self._advised:
+                self._advised = True
+                rank_zero_info("The model fills a key-value cache, so each block compiles anew. Pass use_cache=False.")
+        limit = allow_compilations(self._blocks)
+        budget = None if self._budget is None else keep_activations(self._budget)
         try:
             return self._function(forward, *args, **kwargs)
         finally:
-            limit_compilations(before)
+            limit_compilations(limit)
+            if budget is not None:
+                keep_activations(budget)
 
 
 def share_compiled_code(root: nn.Module, plan: Plan) -> None:
@@ -64,4 +114,9 @@ def share_compiled_code(root: nn.Module, plan: Plan) -> None:
 
 
 def _call(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _call_as_graph(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo keeps compiled code, and what it has seen of shapes, with the function. So graphs need their own."""
     return forward(*args, **kwargs)

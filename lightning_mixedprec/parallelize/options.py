@@ -11,6 +11,7 @@ from lightning_mixedprec.parallelize.user_layout import NO_LAYOUT, UserLayout
 from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.presets import Preset
 from lightning_mixedprec.planning.rules import plan_for
 from lightning_mixedprec.planning.settings import MeshShape, Settings
 
@@ -31,6 +32,9 @@ class ParallelOptions:
     meshes: Meshes | None  # None on one device that does not shard
     device: torch.device
     own: UserLayout = NO_LAYOUT
+    fused_loss: bool = False
+    preset: Preset | None = None
+    preset_report: str = ""
 
     def completed_by(self, own: UserLayout) -> "ParallelOptions":
         """With what the module's own `fully_shard` calls asked for."""
@@ -41,6 +45,15 @@ class ParallelOptions:
             cpu_offload=self.cpu_offload or own.offload,
             prefetch=self.prefetch or own.prefetch,
         )
+
+    def completed_by_preset(self, root: nn.Module) -> "ParallelOptions":
+        if self.preset is None:
+            return self
+        preset = replace(self.preset, unset=self.preset.unset - {"prefetch"}) if self.own.prefetch else self.preset
+        # Recomputation and Transformer Engine's state cannot be replayed.
+        can_capture = self.device.type == "cuda" and not (self.activation_checkpointing or self.fp8)
+        chosen = preset.choose(root, self.settings, self.mesh_shape, can_capture)
+        return replace(self, **chosen, preset_report=preset.describe(chosen))
 
     def plan_for(self, root: nn.Module, decisions: dict[str, bool]) -> Plan:
         return plan_for(root, self.precision, self.settings, self.mesh_shape, decisions, self.device)

@@ -23,6 +23,7 @@ from lightning_mixedprec.fsdp.rank_agreement import require_all_ranks_without_mo
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.fsdp.shard_data import UNSHARDERS, forget_being_a_shard
 from lightning_mixedprec.parallelize.buffers import BufferSync
+from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.rebind import current, redirect_optimizer, redirect_references, supersede
 from lightning_mixedprec.planning.plan import Plan
@@ -46,6 +47,7 @@ class Parallelized:
     runtime: Runtime | None = None  # where it is sharded
     buffers: BufferSync | None = None  # likewise
     direct_calls: DirectCalls | None = None  # where it is not
+    graphs: GraphSteps | None = None  # where blocks run as CUDA graphs
     patches: ExitStack = field(default_factory=ExitStack)
     optimizers: list[Optimizer] = field(default_factory=list)  # of the latest fit
     in_run: bool = False  # from the strategy's set-up to its teardown
@@ -71,7 +73,8 @@ class Parallelized:
     def step(self, training: bool) -> Iterator[None]:
         """Surrounds a step method."""
         if self.runtime is None:
-            with self.not_direct():
+            graphs = self.graphs.training_step(self.applied.names) if training and self.graphs else nullcontext()
+            with self.not_direct(), graphs:
                 yield
             return
         if training and self.buffers is not None:

@@ -1,5 +1,6 @@
 """The FP8 settings, and the rule for which layers multiply in FP8."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_mixedprec.core.names import join, lineage, modules_by_path
-from lightning_mixedprec.core.parsing import is_unset, parse_choice
+from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_choice, parse_count
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.module_kinds import is_adapter
 from lightning_mixedprec.planning.plan import Plan
@@ -18,6 +19,7 @@ RECIPES = {
     ENGINE: ("tensorwise", "delayed", "mxfp8", "blockwise"),
     TORCHAO: ("tensorwise", "rowwise", "rowwise_with_gw_hp"),
 }
+_WIDTH_THAT_GAINS = 3000
 _HEAD_NAMES = {"head", "classifier", "score", "logits", "unembed"}
 
 
@@ -26,9 +28,10 @@ class Fp8Settings:
     backend: str | None = None  # None for whichever can run
     recipe: Any = "tensorwise"  # a name, or the back end's own object
     exclude: Matcher = field(default_factory=lambda: Matcher("fp8_exclude"))
+    min_width: int = 0
 
     @classmethod
-    def parse(cls, backend: object, recipe: object, exclude: object) -> "Fp8Settings":
+    def parse(cls, backend: object, recipe: object, exclude: object, min_width: object = None) -> "Fp8Settings":
         text = "auto" if is_unset(backend) else str(backend).replace("_", "-")
         chosen = parse_choice(text, "fp8_backend", ("auto", *RECIPES))
         if is_unset(recipe) or isinstance(recipe, str):
@@ -47,7 +50,10 @@ class Fp8Settings:
                 f"fp8_recipe={recipe!r} needs fp8_backend={able[0]!r}. {chosen} has: {', '.join(RECIPES[chosen])}."
             )
         only = able[0] if len(able) == 1 else None
-        return cls(only if chosen == "auto" else chosen, recipe, Matcher.parse(exclude, "fp8_exclude"))
+        if is_auto(min_width):
+            min_width = _WIDTH_THAT_GAINS
+        width = 0 if is_unset(min_width) else parse_count(min_width, "fp8_min_width", 0)
+        return cls(only if chosen == "auto" else chosen, recipe, Matcher.parse(exclude, "fp8_exclude"), width)
 
 
 def is_engine_layer(module: nn.Module) -> bool:
@@ -66,7 +72,7 @@ def _is_linear(module: nn.Module) -> bool:
     return (type(module).forward is nn.Linear.forward and called) or is_transposed_linear(module)
 
 
-def with_fp8(plan: Plan, root: nn.Module, exclude: Matcher, multiple: int = 16) -> Plan:
+def with_fp8(plan: Plan, root: nn.Module, exclude: Matcher, multiple: int = 16, min_width: int = 0) -> Plan:
     """`plan` with its FP8 layers. Both sizes of their weights are multiples of `multiple`."""
     modules = modules_by_path(root)
     layers = {path: module for path, module in modules.items() if _is_linear(module) or is_engine_layer(module)}
@@ -88,7 +94,13 @@ def with_fp8(plan: Plan, root: nn.Module, exclude: Matcher, multiple: int = 16) 
             f"whose two sizes are multiples of {multiple}, but not the output head, adapters, or what keep_fp32 or "
             'fp8_exclude names. Pad the sizes, or use precision="bf16-mixed".'
         )
-    return replace(plan, fp8=chosen)
+    return replace(plan, fp8=tuple(path for path in chosen if _width(path, layers[path], plan) >= min_width))
+
+
+def _width(path: str, layer: nn.Module, plan: Plan) -> float:
+    """The harmonic mean of a weight's sizes: FP8 saves in proportion to their product, and casts cost their sum."""
+    shapes = [plan[join(path, name)].shape for name, _ in layer.named_parameters(recurse=False)]
+    return min(2 * math.prod(shape) / sum(shape) for shape in shapes if len(shape) == 2)
 
 
 def _heads(modules: Mapping[str, nn.Module], layers: Mapping[str, nn.Module], plan: Plan) -> set[str]:

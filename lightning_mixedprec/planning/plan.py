@@ -43,6 +43,8 @@ class Plan:
     blocks: tuple[str, ...]
     regions: tuple[tuple[str, torch.dtype], ...]  # modules that compute in a dtype of their own, parents first
     fp8: tuple[str, ...] = ()  # linear layers whose matmuls are in FP8
+    fused_loss: tuple[str, ...] = ()  # language models whose head and loss run in pieces
+    preset: str = ""  # what a preset chose, in words
 
     @cached_property
     def _by_alias(self) -> dict[str, Row]:
@@ -118,6 +120,8 @@ class Plan:
             f"{', '.join(f'{count:,} {dtype}' for dtype, count in stored.items()) or 'no'} parameters, "
             f"{trainable:,} trainable; {format_bytes(resident)} of weights per rank."
             + (f" {len(self.fp8)} linear layers multiply in FP8." if self.fp8 else "")
+            + (" The head and its loss run in pieces." if self.fused_loss else "")
+            + (f"\n{self.preset}" if self.preset else "")
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -38,6 +38,8 @@ class Fp8:
     multiple = 16  # of a matmul's three sizes
 
     def install(self, root: nn.Module, plan: Plan) -> None:
+        if not plan.fp8 and type(self) is not Fp8:
+            rank_zero_info("Every linear layer is narrower than fp8_min_width, so all of them multiply in bf16.")
         modules = modules_by_path(root)
         for module, path in {modules[path]: path for path in reversed(plan.fp8)}.items():
             if not is_engine_layer(module):

@@ -63,6 +63,7 @@ class MixedPrecisionPlugin(Precision):
         fp8_backend: Under "transformer-engine": "torchao", "transformer-engine", or by default whichever can run.
         fp8_recipe: How FP8 values are scaled: a name ("tensorwise" by default), or the back end's own object.
         fp8_exclude: Modules to keep out of FP8, beyond those that the plan leaves out.
+        fp8_min_width: Layers narrower than this stay in bf16. "auto" is the width from which FP8 is faster.
     """
 
     _applied: AppliedPlan | None = None
@@ -80,6 +81,7 @@ class MixedPrecisionPlugin(Precision):
         fp8_backend: str | None = None,
         fp8_recipe: Any = None,
         fp8_exclude: Any = None,
+        fp8_min_width: int | str | None = None,
     ) -> None:
         with as_setup_error():
             self._requested = parse_precision("auto" if is_unset(precision) else precision, allow_auto=True)
@@ -98,7 +100,7 @@ class MixedPrecisionPlugin(Precision):
                 if is_unset(matmul_precision)
                 else parse_choice(matmul_precision, "matmul_precision", ("highest", "high", "medium"))
             )
-            fp8 = Fp8Settings.parse(fp8_backend, fp8_recipe, fp8_exclude)
+            fp8 = Fp8Settings.parse(fp8_backend, fp8_recipe, fp8_exclude, fp8_min_width)
             self.fp8_settings = fp8 if self._requested == "transformer-engine" else None
             if self.fp8_settings is None and fp8 != Fp8Settings():
                 raise ValueError(f'The fp8_ arguments need precision="transformer-engine", not {self._requested!r}.')

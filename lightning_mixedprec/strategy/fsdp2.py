@@ -34,6 +34,7 @@ from lightning_mixedprec.compat.lightning import (
     is_overridden,
     rank_zero_only,
 )
+from lightning_mixedprec.compat.modules import forgetting_step_marks
 from lightning_mixedprec.compat.namespaces import right_import
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.trainer import (
@@ -64,9 +65,11 @@ from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.rebind import redirect_optimizer
 from lightning_mixedprec.parallelize.user_layout import has_user_layout
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.presets import PRESET_DEFAULTS, Preset
 from lightning_mixedprec.planning.settings import MeshShape, Settings
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.arguments import (
+    SignatureWithDefaults,
     or_default,
     parse_activation_checkpointing,
     parse_reshard_after_forward,
@@ -122,9 +125,13 @@ class FSDP2Strategy(ParallelStrategy):
         shard_single_device: Take the sharded path on one device too.
         process_group_backend: NCCL on CUDA and gloo on CPU by default.
         start_method: How Lightning starts the ranks: "popen", or "fork" (the default in a notebook) or "spawn".
+        fused_loss: Run a transformers language model's head and loss in pieces, with no whole logits.
+        preset: "speed" or "memory". It sets those of `compile_blocks`, `fused_loss`, `activation_checkpointing`,
+            `prefetch` and `reshard_after_forward` that are left out or None.
     """
 
     strategy_name = "mixedprec_fsdp2"
+    __signature__ = SignatureWithDefaults(PRESET_DEFAULTS)
 
     def __init__(
         self,
@@ -135,8 +142,8 @@ class FSDP2Strategy(ParallelStrategy):
         keep_fp32: Modules = None,
         lora_dtype: Dtype = None,
         blocks: Modules = None,
-        activation_checkpointing: bool | Modules = False,
-        reshard_after_forward: bool | int | None = True,
+        activation_checkpointing: bool | Modules = None,
+        reshard_after_forward: bool | int | None = None,
         cpu_offload: bool | None = False,
         replicate_size: int | None = 1,
         tensor_parallel_size: int | None = 1,
@@ -145,14 +152,16 @@ class FSDP2Strategy(ParallelStrategy):
         parts: dict[str, Any] | None = None,
         lower_frozen: bool | None = True,
         reduce_every: str | None = "microbatch",
-        compile_blocks: bool | dict[str, Any] | None = False,
+        compile_blocks: bool | dict[str, Any] | None = None,
         async_save: bool | None = False,
         save_trainable_only: bool | None = False,
-        prefetch: int | None = 0,
+        prefetch: int | None = None,
         device_mesh: dict[str, int | str] | DeviceMesh | None = None,
         shard_single_device: bool | None = False,
         process_group_backend: str | None = None,
         start_method: str | None = None,
+        fused_loss: bool | None = None,
+        preset: str | None = None,
         accelerator: Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
         cluster_environment: ClusterEnvironment | None = None,
@@ -179,6 +188,15 @@ class FSDP2Strategy(ParallelStrategy):
                 or_default(reduce_every, "microbatch"), "reduce_every", ("microbatch", "step")
             )
             self.compile_blocks = parse_compile_options(compile_blocks)
+            self.fused_loss = parse_bool(fused_loss, "fused_loss", default=False)
+            self.preset = Preset.parse(
+                preset,
+                activation_checkpointing=activation_checkpointing,
+                compile_blocks=compile_blocks,
+                fused_loss=fused_loss,
+                prefetch=prefetch,
+                reshard_after_forward=reshard_after_forward,
+            )
 
             self.replicate_size = parse_count(or_default(replicate_size, 1), "replicate_size")
             self.tensor_parallel_size = parse_count(or_default(tensor_parallel_size, 1), "tensor_parallel_size")
@@ -370,6 +388,8 @@ class FSDP2Strategy(ParallelStrategy):
             )
             self._until_teardown.enter_context(hooks)
             self._until_teardown.callback(runtime.end_evaluation, wait=False)
+        if self._prepared.graphs is not None:
+            self._until_teardown.enter_context(forgetting_step_marks())
         if trainer.state.fn == "fit":
             self._setup_fit(trainer)
         self.setup_precision_plugin()
@@ -399,6 +419,8 @@ class FSDP2Strategy(ParallelStrategy):
             mesh_shape=self.mesh_shape,
             meshes=self.meshes,
             device=self.root_device,
+            fused_loss=self.fused_loss,
+            preset=self.preset,
         )
         set_device_mesh(self._module, self.device_mesh)  # no longer on demand
         convert_sync_batchnorm(self)

@@ -1,7 +1,7 @@
 """From a target and the command line's overrides to a plan and its budget."""
 
 import argparse
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -54,12 +54,16 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
         raise ValueError(f"{type(model).__name__} has no parameters after __init__, setup and configure_model.")
     apply_decisions(model, decisions := decide(model, freezes))
     plan = plan_for(model, precision, strategy.settings, mesh, decisions)
+    chosen = {}
+    if strategy.preset is not None:
+        chosen = strategy.preset.choose(model, strategy.settings, mesh, not strategy.activation_checkpointing)
+        plan = replace(plan, preset=strategy.preset.describe(chosen))
     budget = plan.budget(
         arguments.optimizer or _optimizer(target, model, notes),
         accumulate_grad_batches=batches,
-        reshard_after_forward=strategy.reshard_after_forward,
+        reshard_after_forward=chosen.get("reshard_after_forward", strategy.reshard_after_forward),
         reduce_every=strategy.reduce_every,
-        prefetch=strategy.prefetch,
+        prefetch=chosen.get("prefetch", strategy.prefetch),
         **options,
     )
     if strategy.cpu_offload:

@@ -1,0 +1,214 @@
+"""`linear_cross_entropy`.
+
+Note [Gradients made in forward]
+    Each piece of the logits is turned into its share of the gradients at once, which saves computing it again. The
+    loss scale and the mean's divisor are not known yet, so the sums are kept in fp32, and backward multiplies and
+    rounds them once. Under fp16 the piece's own gradient is lifted by a constant, or small probabilities would vanish.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_mixedprec.compat.modules import assert_on_device, never_compiled
+from lightning_mixedprec.core.dtypes import HALF_DTYPES
+
+_PIECE = 2**28  # logits at a time; with fewer, a GPU spends its time on rereading the weight's gradient
+_TILE = 64  # a GPU's fast matmuls need aligned sizes, which GPT-2's 50,257 is not
+_FP16_LIFT = 2.0**14
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to its logits: `outer * tanh(inner * x)`, or `inner * x` where `outer` is None."""
+
+    inner: float = 1.0
+    outer: float | None = None
+
+    def times(self, factor: float) -> "Squash":
+        return Squash(self.inner * factor) if self.outer is None else Squash(self.inner, self.outer * factor)
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    softcap: float | None = None,
+) -> Tensor:
+    """`F.cross_entropy(F.linear(hidden, weight, bias), labels)` in fp32, with at most half of the logits at a time.
+
+    Args:
+        hidden: Of shape (..., width).
+        weight: Of shape (classes, width).
+        labels: Class indices, with `hidden`'s shape but for its last dimension. They are not shifted.
+        bias: Of shape (classes,).
+        ignore_index: A label that adds no loss and is not counted.
+        reduction: "mean" or "sum".
+        softcap: Makes the logits `softcap * tanh(logits / softcap)`.
+    """
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f'reduction={reduction!r} is not "mean" or "sum". For a loss per token use F.cross_entropy.')
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap={softcap!r} must be a positive number, or None.")
+    if isinstance(weight, DTensor) or isinstance(hidden, DTensor):
+        raise ValueError(
+            "linear_cross_entropy was given a part of a sharded or tensor-parallel tensor. Read the head's weight "
+            "inside a step method, and keep the head out of `blocks` and out of tensor parallelism."
+        )
+    fits = weight.ndim == 2 and hidden.shape == (*labels.shape, weight.shape[1])
+    if not fits or (bias is not None and bias.shape != weight.shape[:1]):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, weight, labels, bias) if tensor is not None)
+        raise ValueError(
+            "linear_cross_entropy takes hidden (..., width), weight (classes, width), labels (...) and "
+            f"bias (classes,), but got {shapes}."
+        )
+    if labels.is_floating_point():
+        raise ValueError(f"labels must be class indices, not {labels.dtype}. For probabilities use F.cross_entropy.")
+    squash = Squash() if softcap is None else Squash(1 / softcap, softcap)
+    dtype = matmul_dtype(hidden, weight)
+    return loss_in_pieces(hidden, weight, bias, labels, dtype, squash, ignore_index, reduction == "mean")
+
+
+def matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    autocast = torch.is_autocast_enabled(hidden.device.type) and dtype != torch.float64
+    return torch.get_autocast_dtype(hidden.device.type) if autocast else dtype
+
+
+@never_compiled
+def loss_in_pieces(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    dtype: torch.dtype,
+    squash: Squash,
+    ignore_index: int,
+    mean: bool,
+) -> Tensor:
+    labels = labels.reshape(-1).to(hidden.device, torch.int64)
+    ignored = labels == ignore_index
+    known = ignored | ((labels >= 0) & (labels < len(weight)))
+    assert_on_device(known.all(), f"A label is neither one of the {len(weight)} classes nor ignore_index.")
+    count = len(labels) - ignored.sum() if mean else labels.new_ones(())
+    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
+    rows, labels = hidden.reshape(-1, hidden.shape[-1]), labels.masked_fill(ignored, -1)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _InPieces.apply(rows, weight, bias, labels, count, dtype, squash, wanted)
+
+
+class _InPieces(torch.autograd.Function):
+    """See Note [Gradients made in forward]. Ignored labels are negative."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        count: Tensor,
+        dtype: torch.dtype,
+        squash: Squash,
+        wanted: list[bool],
+    ) -> Tensor:
+        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (hidden, weight, bias)]
+        tokens, classes, wide = len(hidden), len(weight), torch.promote_types(dtype, torch.float32)
+        lift = _FP16_LIFT if dtype == torch.float16 else 1.0
+        hidden, weight = hidden.to(dtype), _in_whole_tiles(weight, dtype)
+        bias = None if bias is None else _in_whole_tiles(bias, dtype)
+
+        losses = hidden.new_empty(tokens, dtype=wide)
+        make = hidden.new_empty if tokens else hidden.new_zeros
+        to_hidden = make(hidden.shape, dtype=wide) if wanted[0] else None
+        to_weight = make(weight.shape, dtype=wide) if wanted[1] else None
+        to_bias = hidden.new_zeros(len(weight), dtype=wide) if wanted[2] else None
+        score = _triton_score() if hidden.is_cuda and wide == torch.float32 else _score
+        size = _piece_size(tokens, len(weight))
+        for start in range(0, tokens, size):
+            rows = slice(start, start + size)
+            piece = F.linear(hidden[rows], weight, bias)
+            score(piece[:, :classes], labels[rows], losses[rows], squash, lift if any(wanted) else None)
+            if to_hidden is not None:
+                _multiply_into(to_hidden[rows], piece, weight, add=False)
+            if to_weight is not None:
+                _multiply_into(to_weight, piece.T, hidden[rows], add=start > 0)
+            if to_bias is not None:
+                to_bias += piece.sum(0, dtype=wide)
+            del piece  # or two would be alive
+
+        # As in torch, a mean over no label is NaN and has gradients of zero.
+        factor = squash.inner * (1.0 if squash.outer is None else squash.outer) / lift / count.clamp(min=1).to(wide)
+        ctx.save_for_backward(factor, to_hidden, *(None if s is None else s[:classes] for s in (to_weight, to_bias)))
+        return losses.sum() / count
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "The fused loss has no second derivative, which create_graph=True asks for. Use "
+                "FSDP2Strategy(fused_loss=False), or F.cross_entropy in place of linear_cross_entropy."
+            )
+        factor, *sums = ctx.saved_tensors
+        factor = factor * gradient
+        gradients = [
+            None if total is None else torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+            for total, dtype in zip(sums, ctx.dtypes, strict=True)
+        ]
+        return *gradients, None, None, None, None, None
+
+
+def _piece_size(tokens: int, classes: int) -> int:
+    pieces = max(2, math.ceil(tokens * classes / _PIECE))
+    size = max(1, min(math.ceil(tokens / pieces), tokens // 2))
+    return size if size < _TILE else size - size % 8
+
+
+def _in_whole_tiles(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Added classes have logits of zero, which nothing reads or changes, so they add nothing to a gradient."""
+    if not tensor.is_cuda or len(tensor) % 8 == 0:
+        return tensor.to(dtype)
+    padded = tensor.new_zeros((len(tensor) + -len(tensor) % _TILE, *tensor.shape[1:]), dtype=dtype)
+    padded[: len(tensor)] = tensor
+    return padded
+
+
+def _multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    if not (total.is_cuda and left.dtype in HALF_DTYPES):  # only CUDA has a matmul that widens its result
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(add))
+    elif add:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        torch.mm(left, right, out_dtype=total.dtype, out=total)
+
+
+def _score(logits: Tensor, labels: Tensor, losses: Tensor, squash: Squash, lift: float | None) -> None:
+    """Fill `losses`. Given `lift`, overwrite `logits` with that times their gradient, less `squash`'s factors."""
+    counted, places = (labels >= 0)[:, None], labels.clamp(min=0)[:, None]
+    values = logits.to(losses.dtype) * squash.inner
+    steepness = None
+    if squash.outer is not None:
+        steepness = 1 - values.tanh_().square()
+        values *= squash.outer
+    values = values.log_softmax(1)
+    losses.copy_(values.gather(1, places).neg().where(counted, 0)[:, 0])
+    if lift is not None:
+        values.exp_().scatter_add_(1, places, values.new_full(places.shape, -1)).mul_(counted * lift)
+        logits.copy_(values if steepness is None else values.mul_(steepness))
+
+
+@cache
+def _triton_score() -> Any:
+    return import_module("lightning_mixedprec.loss.triton_score").score if find_spec("triton") else _score

@@ -1,0 +1,99 @@
+"""`fused_loss=True`: the heads of transformers' language models give lazy logits. See Note [Lazy logits]."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
+from lightning_mixedprec.core.overrides import Forward, override_forward
+from lightning_mixedprec.loss.cross_entropy import matmul_dtype
+from lightning_mixedprec.loss.lazy_logits import Projection, lazy_logits
+from lightning_mixedprec.planning.heads import language_models, plain_layers
+from lightning_mixedprec.planning.plan import Plan
+
+
+def apply_fused_loss(root: nn.Module, plan: Plan) -> Plan:
+    """Call this before any other override of a head. Returns `plan` with the models whose loss is fused."""
+    models, fused = language_models(root), []
+    if not models:
+        rank_zero_info(
+            "fused_loss found no transformers language model, so the loss runs unfused. "
+            "For a model of your own, call lightning_mixedprec.linear_cross_entropy."
+        )
+    for path, (model, head) in models.items():
+        calls = _Calls(type(model).__name__)
+        if obstacle := _obstacle(root, head, plan):
+            calls.report_unfused(obstacle)
+            continue
+        override_forward(model, _model_forward, calls)
+        for layer in plain_layers(head):
+            override_forward(layer, _head_forward, layer, calls)
+        fused.append(path)
+    return replace(plan, fused_loss=tuple(fused))
+
+
+def _obstacle(root: nn.Module, head: nn.Module, plan: Plan) -> str | None:
+    path = next(path for path, module in root.named_modules() if module is head)
+    if "_orig_mod" in path.split("."):
+        return "all of it is under torch.compile (compile_blocks=True leaves the head out)"
+    if not plain_layers(head):
+        return f"its head, {path}, is more than a linear layer"
+    if any(path == block or path.startswith(f"{block}.") for block in plan.blocks):
+        return f"its head, {path}, is in a block"
+    return None
+
+
+class _Calls:
+    """What a model and its head share."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.projections: list[Projection] | None = None  # a list while the model runs and may want a loss
+        self._reported = self._warned = False
+
+    def report_unfused(self, reason: str) -> None:
+        if not self._reported:
+            self._reported = True
+            rank_zero_info(f"The loss of {self.name} runs unfused: {reason}.")
+
+    def on_read(self, reader: str) -> None:
+        if self.projections is not None:
+            self.report_unfused(f"its forward pass gives the logits to {reader}")
+        elif not self._warned:
+            self._warned = True
+            rank_zero_warn(
+                f"The logits of {self.name} were read (by {reader}), so they were computed whole, which costs the "
+                "time and memory that fused_loss saves. Use only the loss, or pass FSDP2Strategy(fused_loss=False)."
+            )
+
+
+def _model_forward(forward: Forward, calls: _Calls, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or calls.projections is not None:
+        return forward(*args, **kwargs)
+    if not torch.is_grad_enabled() and kwargs.get("labels") is None:  # as in generation
+        return forward(*args, **kwargs)
+    projections = calls.projections = []
+    try:
+        output = forward(*args, **kwargs)
+    finally:
+        calls.projections = None
+    # Only now, when the loss has freed its pieces, so that the copy adds nothing to the peak.
+    for projection in projections:
+        projection.detach_from_model()
+    return output
+
+
+def _head_forward(forward: Forward, layer: nn.Linear, calls: _Calls, /, input: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or calls.projections is None:
+        return forward(input)
+    weight = layer.weight
+    if isinstance(weight, DTensor) or isinstance(input, DTensor):
+        calls.report_unfused("its head is tensor-parallel")
+        return forward(input)
+    dtype = matmul_dtype(input, weight)
+    projection = Projection(input, weight, layer.bias, dtype, calls.on_read, torch.is_grad_enabled())
+    calls.projections.append(projection)
+    return lazy_logits(projection)

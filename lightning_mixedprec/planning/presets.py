@@ -1,0 +1,64 @@
+"""What `preset="speed"` and `preset="memory"` choose for a model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from lightning_mixedprec.core.names import modules_by_path
+from lightning_mixedprec.core.parsing import is_unset, parse_choice
+from lightning_mixedprec.planning.blocks import find_blocks
+from lightning_mixedprec.planning.heads import language_models
+from lightning_mixedprec.planning.settings import MeshShape, Settings
+
+# The arguments that a preset may set, and their values where nothing does.
+PRESET_DEFAULTS = {
+    "activation_checkpointing": False,
+    "compile_blocks": False,
+    "fused_loss": False,
+    "prefetch": 0,
+    "reshard_after_forward": True,
+}
+# A block with fewer parameters ends before the host has launched the next. GPT-2 large has 20 M, Llama 1.2 B 61 M.
+_SMALL_BLOCK = 30_000_000
+# Anything below 1 has the compiler redo pointwise operations in backward, which is nearly free, before any matmul.
+_KEPT_ACTIVATIONS = 0.99
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    unset: frozenset[str]  # the arguments that the user left to it
+
+    @classmethod
+    def parse(cls, name: object, **arguments: object) -> "Preset | None":
+        if is_unset(name):
+            return None
+        unset = frozenset(argument for argument, value in arguments.items() if is_unset(value))
+        return cls(parse_choice(name, "preset", ("speed", "memory")), unset)
+
+    def choose(self, root: nn.Module, settings: Settings, mesh: MeshShape, can_capture: bool) -> dict[str, Any]:
+        """Values for those of the unset arguments that bear on this model. `can_capture`: CUDA graphs would work."""
+        modules = modules_by_path(root)
+        blocks = [modules[path] for path in find_blocks(modules, settings.blocks)]
+        chosen: dict[str, Any] = {}
+        if self.name == "memory":
+            if blocks:
+                chosen["activation_checkpointing"] = True
+            if mesh.sharded:
+                chosen["reshard_after_forward"] = True
+        elif blocks:
+            largest = max(sum(parameter.numel() for parameter in block.parameters()) for block in blocks)
+            graphs = can_capture and not mesh.sharded and largest < _SMALL_BLOCK
+            chosen["compile_blocks"] = (
+                {"mode": "reduce-overhead"} if graphs else {"activation_memory_budget": _KEPT_ACTIVATIONS}
+            )
+            if mesh.sharded:
+                chosen |= {"prefetch": 1, "reshard_after_forward": False}
+        if language_models(root):
+            chosen["fused_loss"] = True
+        return {name: value for name, value in chosen.items() if name in self.unset}
+
+    def describe(self, chosen: dict[str, Any]) -> str:
+        choices = ", ".join(f"{name}={value!r}" for name, value in chosen.items())
+        return f'preset="{self.name}" chose {choices or "nothing"}.'

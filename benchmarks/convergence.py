@@ -27,10 +27,19 @@ from torch.utils.data import DataLoader
 from lightning_mixedprec import FSDP2Strategy, MasterAdamW, MixedPrecisionPlugin
 
 BF16_MOMENTS = {"exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+
+
+def adamw_8_bit(*args, **options):
+    from torchao.optim import AdamW8bit
+
+    return AdamW8bit(*args, **options)
+
+
 # Name: precision, optimizer.
 PATTERNS = {
     "fp32": ("32-true", partial(torch.optim.AdamW, fused=True)),
     "B": ("bf16-mixed", partial(torch.optim.AdamW, fused=True)),
+    "B, 8-bit moments": ("bf16-mixed", adamw_8_bit),
     "A": ("bf16-true", MasterAdamW),
     "A, bf16 moments": ("bf16-true", partial(MasterAdamW, **BF16_MOMENTS)),
     "stochastic rounding": ("bf16-true", partial(MasterAdamW, master_weights=False, **BF16_MOMENTS)),
@@ -142,11 +151,12 @@ def report(curves):
     print("| Pattern | Held-out loss | By seed | Against fp32 | By seed |\n|---|---|---|---|---|")
     for pattern, losses in finals.items():
         each = ", ".join(f"{loss:.4f}" for loss in losses)
-        gaps = ", ".join(f"{ours / theirs - 1:+.2%}" for ours, theirs in zip(losses, finals["fp32"], strict=True))
+        by_seed = ", ".join(f"{ours / theirs - 1:+.2%}" for ours, theirs in zip(losses, finals["fp32"], strict=True))
         mean = statistics.fmean(losses)
-        print(f"| {pattern} | {mean:.4f} | {each} | {mean / base - 1:+.2%} | {gaps} |")
+        print(f"| {pattern} | {mean:.4f} | {each} | {mean / base - 1:+.2%} | {by_seed} |")
     print(f"\nfp32's spread between seeds: {spread / base:.2%}")
-    return all(abs(statistics.fmean(finals[pattern]) - base) <= max(0.005 * base, spread) for pattern in MUST_MATCH)
+    gaps = [abs(statistics.fmean(finals[pattern]) - base) for pattern in MUST_MATCH if pattern in finals]
+    return all(gap <= max(0.005 * base, spread) for gap in gaps)
 
 
 def plot(curves, path):
@@ -177,7 +187,9 @@ def main():
     parser.add_argument("--text", type=Path, help="a UTF-8 file with blank lines between paragraphs")
     parser.add_argument("--results", type=Path, default=Path("runs/convergence.json"))
     parser.add_argument("--plot", type=Path, help="where to write the plot")
+    parser.add_argument("--only", nargs="+", choices=PATTERNS, metavar="PATTERN", help="these patterns, and fp32")
     arguments = parser.parse_args()
+    patterns = [pattern for pattern in PATTERNS if pattern in ("fp32", *(arguments.only or PATTERNS))]
     if arguments.width % 16 or arguments.steps % CHECKS:
         parser.error(f"--width must be a multiple of 16, and --steps of {CHECKS}")
 
@@ -193,14 +205,14 @@ def main():
     runs = kept.setdefault(json.dumps(settings), {})
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     for seed in range(arguments.seeds):
-        for pattern in PATTERNS:
+        for pattern in patterns:
             if (key := f"{pattern}, seed {seed}") not in runs:
                 start = time.process_time()
                 runs[key] = train(pattern, seed, texts, settings)
                 arguments.results.write_text(json.dumps(kept))
                 print(f"{key}: {runs[key][-1][1]:.4f} after {time.process_time() - start:.0f} CPU s", flush=True)
 
-    curves = {pattern: [runs[f"{pattern}, seed {seed}"] for seed in range(arguments.seeds)] for pattern in PATTERNS}
+    curves = {pattern: [runs[f"{pattern}, seed {seed}"] for seed in range(arguments.seeds)] for pattern in patterns}
     if arguments.plot:
         plot(curves, arguments.plot)
     if not report(curves):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lightning_mixedprec.checkpoint import consolidate, export
     from lightning_mixedprec.diagnostics import NonFiniteTracer, PrecisionAudit
     from lightning_mixedprec.loss.cross_entropy import linear_cross_entropy
-    from lightning_mixedprec.optim import MasterAdamW
+    from lightning_mixedprec.optim import ChainedOptimizer, MasterAdamW
     from lightning_mixedprec.planning.freeze import FreezeConfig, ModuleSelector
     from lightning_mixedprec.planning.rules import make_plan
     from lightning_mixedprec.precision.full_precision import full_precision
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, because torch's FSDP2 and DTensor are slow to import.
 _HOMES = {
+    "ChainedOptimizer": "optim",
     "FSDP2Strategy": "strategy.fsdp2",
     "FreezeConfig": "planning.freeze",
     "FreezeParameters": "callbacks.freeze_parameters",
@@ -43,6 +44,7 @@ _HOMES = {
     "make_plan": "planning.rules",
 }
 __all__ = [
+    "ChainedOptimizer",
     "FSDP2Strategy",
     "FreezeConfig",
     "FreezeParameters",

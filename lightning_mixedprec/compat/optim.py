@@ -1,5 +1,7 @@
 """Private torch APIs that the optimizer layer needs."""
 
+from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,6 +11,10 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from lightning_mixedprec.compat.patch import Patch
+
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
 
 def reads_grad_scale(optimizer: Optimizer) -> bool:
     """Whether `step` divides gradients by the optimizer's `grad_scale` attribute."""
@@ -17,7 +23,7 @@ def reads_grad_scale(optimizer: Optimizer) -> bool:
 
 def step_hooks(optimizer: Optimizer) -> list[Any]:
     """Those that run before or after this optimizer's step."""
-    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    own = [getattr(optimizer, name, {}) for name in _STEP_HOOKS]  # a wrapper may never have run torch's constructor
     return [
         hook for hooks in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks) for hook in hooks.values()
     ]
@@ -45,3 +51,18 @@ def casting_state_on_load() -> AbstractContextManager[Any]:
 def shard_corner(tensor: DTensor) -> tuple[int, ...]:
     """The index, in the whole tensor, of this rank's first element."""
     return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+
+
+def step_with_hooks_outside(optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run the optimizer's step hooks around `step`, and not inside the optimizer's own method that it calls."""
+    if not all(name in vars(optimizer) for name in _STEP_HOOKS):  # a wrapper that never ran torch's constructor
+        return step(*args, **kwargs)
+    before, after = (list(vars(optimizer)[name].values()) for name in _STEP_HOOKS)
+    args = (optimizer, *args)
+    for hook in before:
+        args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+    with Patch(optimizer, _STEP_HOOKS[0], OrderedDict()), Patch(optimizer, _STEP_HOOKS[1], OrderedDict()):
+        result = step(*args[1:], **kwargs)
+    for hook in after:
+        hook(optimizer, args, kwargs)
+    return result

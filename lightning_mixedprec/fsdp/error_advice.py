@@ -16,7 +16,7 @@ _SHARDED = (
     (
         r"Sharding propagation failed|does not have a sharding strategy",
         "An optimizer or a hook applied an operation that torch does not support on shards (DTensors).\n"
-        "Use weight.full_tensor() on every rank to read a whole weight, an elementwise optimizer, or devices=1.",
+        "Use weight.full_tensor() on every rank to read a whole weight, or FSDP2Strategy(shard_optimizer=False).",
     ),
     (
         r"storage of size 0|data is not allocated yet",

@@ -79,10 +79,9 @@ class Conversion:
         """Torch's loader has cast all state to the parameter's dtype."""
         for index, parameter in self._parameters.items():
             for name, value in self._state.get(index, {}).items():
-                loaded = self._optimizer.state[parameter].get(name)
-                plain = isinstance(value, Tensor) and type(loaded) in (Tensor, DTensor)
-                if plain and name != "step" and loaded.dtype != value.dtype:
-                    self._optimizer.state[parameter][name] = value.to(loaded.device)
+                entry = self._optimizer.state.get(parameter, {})
+                if name in entry and name != "step":
+                    entry[name] = _uncast(value, entry[name])
 
     @torch.no_grad()
     def install_weights(self) -> None:
@@ -94,7 +93,8 @@ class Conversion:
     ) -> dict[str, Any]:
         entry = dict(saved)
         # An optimizer of unknown make may use the same key for a master of its own, which is left to it.
-        ours_to_convert = self._family is not Family.UNKNOWN and parameter.is_floating_point()
+        is_remainder = getattr(entry.get(MASTER), "dtype", None) == torch.int16
+        ours_to_convert = (self._family is not Family.UNKNOWN or is_remainder) and parameter.is_floating_point()
         stored = entry.pop(MASTER, None) if ours_to_convert else None
         chosen = moment_dtypes(self._optimizer, group)
         for name, value in entry.items():
@@ -199,6 +199,18 @@ class Conversion:
             by_group, by_parameter = "one a group", "one a parameter"
             ends = (by_parameter, by_group) if target is Family.TRANSFORMER_ENGINE else (by_group, by_parameter)
             self._counts["step counts from {} to {}".format(*ends)] += len(entries)
+
+
+def _uncast(saved: Any, loaded: Any) -> Any:
+    """`saved`, with its tensors on the devices of those in `loaded`."""
+    if isinstance(saved, Tensor) and type(loaded) in (Tensor, DTensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if type(saved) is type(loaded) is dict and saved.keys() == loaded.keys():
+        return {key: _uncast(saved[key], loaded[key]) for key in saved}
+    if type(saved) is type(loaded) and type(saved) in (list, tuple) and len(saved) == len(loaded):
+        return type(saved)(map(_uncast, saved, loaded))
+    # Torch's loader takes a string for a container, and garbles it.
+    return saved if isinstance(saved, str) else loaded
 
 
 def _weight_as_saved(loaded: Tensor, master: Tensor) -> Tensor:

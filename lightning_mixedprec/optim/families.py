@@ -12,11 +12,14 @@ from torch.optim import Optimizer
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.optim.formats import MOMENTS
 
+# The attribute that marks an optimizer under `FSDP2Strategy(master_weights=True)`.
+GIVEN_MASTERS = "_mixedprec_given_masters"
+
 
 class Family(Enum):
     """Each value is the package that defines the optimizer. Class names mislead: several have a `FusedAdam`."""
 
-    OURS = "lightning_mixedprec.optim"
+    OURS = "lightning_mixedprec.optim.adamw"
     TRANSFORMER_ENGINE = "transformer_engine"
     TORCHAO = "torchao"
     OPTIMI = "optimi"
@@ -49,6 +52,17 @@ def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any] | None:
 
 def master_dtype(optimizer: Optimizer, group: Mapping[str, Any], dtype: torch.dtype) -> torch.dtype | None:
     """What makes a weight of `dtype` an exact fp32 value: an int16 remainder, an fp32 master, or nothing."""
+    return own_master_dtype(optimizer, group, dtype) or given_master_dtype(optimizer, group, dtype)
+
+
+def given_master_dtype(optimizer: Optimizer, group: Mapping[str, Any], dtype: torch.dtype) -> torch.dtype | None:
+    """The same, for a master that is kept on the optimizer's behalf. See Note [Stand-ins]."""
+    if dtype not in HALF_DTYPES or not vars(optimizer).get(GIVEN_MASTERS) or own_master_dtype(optimizer, group, dtype):
+        return None
+    return torch.int16 if dtype == torch.bfloat16 else torch.float32
+
+
+def own_master_dtype(optimizer: Optimizer, group: Mapping[str, Any], dtype: torch.dtype) -> torch.dtype | None:
     family = family_of(optimizer)
     if family is Family.OURS:
         settings = group

@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from lightning_mixedprec.compat.optim import casting_state_on_load
 from lightning_mixedprec.core.dtensors import like, local
 from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.optim.chained import members_of
 from lightning_mixedprec.optim.conversion import Conversion, exact_value, shard_for
-from lightning_mixedprec.optim.families import Family, family_of, group_of, master_dtype
+from lightning_mixedprec.optim.families import Family, family_of, group_of, master_dtype, own_master_dtype
 from lightning_mixedprec.optim.formats import MASTER, split
 from lightning_mixedprec.optim.kernels.pages import empty_state
 
@@ -32,11 +33,13 @@ def seed_master(optimizer: Optimizer, parameter: Tensor, value: Tensor) -> None:
         )
     weight, stored = split(shard_for(parameter, value).float(), parameter.dtype, stored_dtype)
     local(parameter).copy_(weight)
-    state = optimizer.state[parameter]
-    if family_of(optimizer) is Family.TRANSFORMER_ENGINE and not state:
+    optimizer = next(member for member in members_of(optimizer) if group_of(member, parameter) is not None)
+    state = optimizer.state.setdefault(parameter, {})
+    is_engine = family_of(optimizer) is Family.TRANSFORMER_ENGINE
+    if is_engine and not state and own_master_dtype(optimizer, {}, parameter.dtype):
         # It creates its moments only for a parameter that has no state at all.
         optimizer.initialize_state(parameter, stored_dtype == torch.int16)  # type: ignore[attr-defined]
-    state[MASTER] = like(parameter, empty_state(local(parameter), stored_dtype).copy_(stored))
+    optimizer.state[parameter][MASTER] = like(parameter, empty_state(local(parameter), stored_dtype).copy_(stored))
 
 
 @torch.no_grad()
@@ -71,5 +74,7 @@ def load_state(
 
 
 def _stored_dtype(optimizer: Optimizer, parameter: Tensor) -> torch.dtype | None:
-    group = group_of(optimizer, parameter)
-    return None if group is None else master_dtype(optimizer, group, parameter.dtype)
+    for member in members_of(optimizer):
+        if (group := group_of(member, parameter)) is not None:
+            return master_dtype(member, group, parameter.dtype)
+    return None

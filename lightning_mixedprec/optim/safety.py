@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
-from lightning_mixedprec.optim.families import Family, family_of, master_dtype, moment_dtypes
+from lightning_mixedprec.optim.chained import ChainedOptimizer
+from lightning_mixedprec.optim.families import Family, family_of, given_master_dtype, master_dtype, moment_dtypes
 from lightning_mixedprec.optim.formats import MOMENTS
 
 Severity = Literal["error", "warning"]
@@ -36,6 +37,8 @@ def find_exposures(optimizer: Optimizer, stepped: bool = False) -> list[Exposure
     An optimizer of unknown make may yet create a master, so its 16-bit weights are warnings until it has state or
     the caller says that it has `stepped`. Beside a safe weight, 16-bit moments are a warning if they cannot decay.
     """
+    if isinstance(optimizer, ChainedOptimizer):
+        return [exposure for member in optimizer.optimizers for exposure in find_exposures(member, stepped)]
     judged = stepped or family_of(optimizer) is not Family.UNKNOWN
     found = []
     for group in optimizer.param_groups:
@@ -66,7 +69,7 @@ def unscales_in_fp32(optimizer: Optimizer) -> bool:
 
 def _guards_weight(optimizer: Optimizer, group: Mapping[str, Any], parameter: Tensor, state: Mapping) -> bool:
     family = family_of(optimizer)
-    if family is Family.OURS:
+    if family is Family.OURS or given_master_dtype(optimizer, group, parameter.dtype):
         return True
     if family is Family.TRANSFORMER_ENGINE:
         return master_dtype(optimizer, group, parameter.dtype) is not None
@@ -96,7 +99,7 @@ def _moments(
     if known := held or moment_dtypes(optimizer, group):
         return known
     plain_sgd = "SGD" in type(optimizer).__name__ and not group.get("momentum")
-    if family not in _MOMENTS_FOLLOW_WEIGHT or plain_sgd:
+    if family not in _MOMENTS_FOLLOW_WEIGHT or plain_sgd or given_master_dtype(optimizer, group, parameter.dtype):
         return {}
     return dict.fromkeys(MOMENTS if "betas" in group or "beta2" in group else ("momentum",), parameter.dtype)
 

@@ -25,7 +25,8 @@ def saved_adam_family(group: Mapping[str, Any]) -> Family | None:
         return Family.OURS
     if "amsgrad" in group and "maximize" in group:
         return Family.TORCH
-    return Family.TRANSFORMER_ENGINE if "bias_correction" in group else None
+    is_lamb = "grad_averaging" in group
+    return Family.TRANSFORMER_ENGINE if "bias_correction" in group and not is_lamb else None
 
 
 def live_adam_family(optimizer: Optimizer) -> Family | None:
@@ -43,6 +44,8 @@ def translate_group(optimizer: Optimizer, live: Mapping[str, Any], saved: Mappin
             f"The saved optimizer state comes from another algorithm than {name}'s, so it cannot be converted. "
             "Resume with the optimizer that wrote it, or load the weights alone."
         )
+    if source is target is Family.TORCH and not saved["weight_decay"]:
+        return {**saved, "decoupled_weight_decay": live["decoupled_weight_decay"]}
     if source is None or target is None or source is target is not Family.OURS:
         return dict(saved)
 

@@ -71,7 +71,8 @@ class Assignment:
 
     def states(self, options: Mapping[str, Any]) -> dict[str, OptimizerState]:
         states: dict[str, OptimizerState] = {}
-        for optimizer in self.optimizers:
+        # A ChainedOptimizer is sized by its members.
+        for optimizer in [member for one in self.optimizers for member in vars(one).get("optimizers", [one])]:
             accepted = inspect.signature(type(optimizer)).parameters.keys() & optimizer.defaults.keys()
             for group in optimizer.param_groups:
                 state = OptimizerState(optimizer, {**{key: group[key] for key in accepted & group.keys()}, **options})
@@ -108,8 +109,10 @@ def budget_for(
             accumulator += elements * torch.float32.itemsize
         if (state := states.get(row.name)) is None:
             continue
-        kept = state.of(row.storage, len(row.shape) > 1)
+        kept = state.of(row.storage, row.shape)
         master += elements * kept.master
+        if state.is_whole:
+            elements = math.prod(row.shape)
         moments += elements * kept.moments
         if len(row.shape) > 1 and elements:
             moments += elements / row.shape[-1] * kept.moments_by_row + row.shape[-1] * kept.moments_by_column
@@ -178,6 +181,8 @@ def _problem(optimizer: str, exposed: list["Row"]) -> str:
     wide = f'precision="{"16" if dtype == torch.float16 else "bf16"}-mixed"'
     fix = f"Use {wide}" if exposed[0].rule == BY_PRECISION else f"Leave {exposed[0].rule} out, under {wide},"
     masters = "master_weights=True" if optimizer == "MasterAdamW" else "MasterAdamW"
+    if optimizer != "MasterAdamW" and dtype == torch.bfloat16:
+        masters = "MasterAdamW or FSDP2Strategy(master_weights=True)"
     return (
         f"{optimizer} would update {len(exposed)} {dtype_name(dtype)} parameters with {lack} "
         f"({some((row.name for row in exposed), 2)}).\nSmall updates will round away.\n"

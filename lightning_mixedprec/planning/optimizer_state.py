@@ -3,8 +3,8 @@
 import inspect
 import math
 import pkgutil
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, parse_dtype
 from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_unset, parse_bool
+from lightning_mixedprec.planning.optimizer_kinds import is_quantized_by_torchao, tested_kind
 
 # Parts of the names under which optimizers keep an exact copy of a weight, or the error of its last rounding.
 MASTER_WORDS = ("master", "fp32", "main_param", "kahan", "compensation")
@@ -26,6 +27,7 @@ _OTHER_OPTIONS = (
 )
 # Large enough for 8-bit optimizers to quantize, and with unequal sides so that factored state can be told apart.
 _PROBE_SHAPE = (64, 128)
+_UNQUANTIZED_PROBE_SHAPE = (15, 17)
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,17 @@ class OptimizerState:
             optimizer, options = type(optimizer), {**{k: v for k, v in held.items() if k in accepted}, **options}
         self._options = {name: value for name, value in options.items() if not is_unset(value)}
         self._known = _known_format(optimizer)
+        # The strategy's own arguments.
+        shard = self._options.pop("shard_optimizer", None)
+        self._given_masters = not self._known and parse_bool(
+            self._options.pop("master_weights", False), "master_weights"
+        )
         self._build = None if self._known else _resolve(optimizer)
         self.name: str = self._known or getattr(getattr(self._build, "func", self._build), "__name__", "optimizer")
-        self._found: dict[tuple[torch.dtype, bool], State] = {}
+        self._found: dict[tuple[torch.dtype, bool, bool], State] = {}
+        self._shard = None if shard is None else parse_bool(shard, "shard_optimizer")
+        self._tested = self._known is not None
+        self._block_size = 1
         if self._known and (unknown := sorted(set(self._options) - {*_FORMAT_OPTIONS, *_OTHER_OPTIONS})):
             raise ValueError(f"{self.name} has no option {unknown[0]!r}. {nearest(unknown[0], _FORMAT_OPTIONS)}")
 
@@ -61,10 +71,26 @@ class OptimizerState:
     def unscales_in_fp32(self) -> bool:
         return self._known == _OURS and self._switch("master_weights")
 
-    def of(self, dtype: torch.dtype, matrix: bool) -> State:
-        if (dtype, matrix) not in self._found:
-            self._found[dtype, matrix] = self._from_settings(dtype) if self._known else self._probe(dtype, matrix)
-        return self._found[dtype, matrix]
+    @property
+    def is_whole(self) -> bool:
+        """Whether every rank keeps all of the state. Known after a call of `of`."""
+        return not (self._tested if self._shard is None else self._shard)
+
+    def of(self, dtype: torch.dtype, shape: Sequence[int]) -> State:
+        if self._known:
+            return self._from_settings(dtype)
+        masters = self._given_masters and dtype in HALF_DTYPES
+        seen_as, matrix = torch.float32 if masters else dtype, len(shape) > 1
+        state = self._probed(seen_as, matrix, large=True)
+        if not is_quantized_by_torchao(math.prod(shape), self._block_size):
+            state = self._probed(seen_as, matrix, large=False)
+        return replace(state, master=2 if dtype == torch.bfloat16 else 4, guarded=True) if masters else state
+
+    def _probed(self, dtype: torch.dtype, matrix: bool, large: bool) -> State:
+        if (dtype, matrix, large) not in self._found:
+            shape = _PROBE_SHAPE if large else _UNQUANTIZED_PROBE_SHAPE
+            self._found[dtype, matrix, large] = self._probe(dtype, matrix, shape)
+        return self._found[dtype, matrix, large]
 
     def _switch(self, name: str) -> bool:
         return parse_bool(self._options.get(name, self._known == _OURS), name)
@@ -80,11 +106,11 @@ class OptimizerState:
             return State(2, moments, False)
         return State(2 if dtype == torch.bfloat16 and self._switch("store_param_remainders") else 4, moments, True)
 
-    def _probe(self, dtype: torch.dtype, matrix: bool) -> State:
+    def _probe(self, dtype: torch.dtype, matrix: bool, shape: tuple[int, int]) -> State:
         """Take one step on a small weight, and look at what the optimizer made."""
         assert self._build is not None
-        (rows, columns), elements = _PROBE_SHAPE, math.prod(_PROBE_SHAPE)
-        weight = nn.Parameter(torch.ones(_PROBE_SHAPE if matrix else (elements,), dtype=dtype, device="cpu"))
+        (rows, columns), elements = shape, math.prod(shape)
+        weight = nn.Parameter(torch.ones(shape if matrix else (elements,), dtype=dtype, device="cpu"))
         weight.grad = torch.ones_like(weight)
         try:
             with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
@@ -95,9 +121,12 @@ class OptimizerState:
                 f"{self.name} could not take a trial step on a small {dtype_name(dtype)} weight, so the size of its "
                 f"state is unknown: {error}\nCheck its options, or plan with an optimizer that keeps the same state."
             ) from error
+        self._tested = tested_kind(type(optimizer), optimizer.defaults) is not None
+        if isinstance(block_size := getattr(optimizer, "block_size", None), int):
+            self._block_size = block_size
         master = moments = by_row = by_column = 0.0
         for name, value in optimizer.state[weight].items():
-            if not isinstance(value, Tensor) or value.numel() == 1:
+            if not isinstance(value, Tensor) or value.numel() == 1 or str(name).startswith("qmap"):
                 continue
             if any(word in str(name).lower() for word in MASTER_WORDS):
                 master += _bytes(value) / elements
@@ -113,7 +142,8 @@ class OptimizerState:
 
 def _bytes(tensor: Tensor) -> int:
     if hasattr(tensor, "__tensor_flatten__"):  # quantized state
-        return sum(_bytes(getattr(tensor, inner)) for inner in tensor.__tensor_flatten__()[0])
+        # Its table of values has a fixed size, which on the probe would look like a share of the weight.
+        return sum(_bytes(getattr(tensor, inner)) for inner in tensor.__tensor_flatten__()[0] if inner != "qmap")
     return tensor.nbytes
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -75,6 +76,8 @@ def _describe(optimizer: Optimizer, exposures: Sequence[Exposure], names: Mappin
     cause, fix = _CAUSES.get(rule, (usual, _BOTH_FIXES))
     if plan is None and not precision.endswith("16-true"):
         fix = f"{fix} Without FSDP2Strategy or MixedPrecisionPlugin, fp32 storage also needs model.float()."
+    if shown[0].dtype == torch.bfloat16:
+        fix = f"{fix}\nFSDP2Strategy(master_weights=True) keeps fp32 masters for any optimizer."
     return (
         f"{type(optimizer).__name__} is updating {found} parameters with no fp32 master ({some(listed)}).\n"
         f"Small updates will round away. Likely cause: {cause}.\n{fix}"

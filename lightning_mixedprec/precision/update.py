@@ -74,10 +74,10 @@ class Updater:
         self._window_open = self._ever_scaled = self._updating = False
         for optimizer in optimizers:
             check_fp16_storage(optimizer, self.readers.after_backward + self.readers.before_step)
-            if isinstance(optimizer, torch.optim.LBFGS) and (peers or isinstance(scale, DynamicScale)):
+            if isinstance(optimizer, torch.optim.LBFGS) and isinstance(scale, DynamicScale):
                 raise SetupError(
-                    "LBFGS searches along whole, unscaled gradients, so it works neither on shards nor with fp16 loss "
-                    'scaling. Use one device, with precision="32-true" or "bf16-mixed".'
+                    "LBFGS searches along unscaled gradients, so it does not work with fp16 loss scaling. "
+                    'Use precision="32-true" or "bf16-mixed".'
                 )
         scaled = optimizers if isinstance(scale, DynamicScale) else []
         self._guards = [
@@ -222,8 +222,10 @@ class Updater:
     @contextmanager
     def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
         self._updating = True
+        # The user's step hooks may read weights, and must get whole values.
+        native = all(hook == self._refuse_own_step for hook in step_hooks(optimizer))
         try:
-            with on_shards(optimizer) if self.peers else nullcontext(), torch_semantics():
+            with on_shards(optimizer) if self.peers else nullcontext(), torch_semantics(native):
                 yield
         finally:
             self._updating = False
@@ -341,6 +343,11 @@ class _Evaluations:
 
     def __init__(self, first: Any, again: Callable[[], Any]) -> None:
         self._first, self._again = [first], again
+
+    @property
+    def has_result(self) -> bool:
+        """Whether the next call leaves the model alone, so that an optimizer's stand-ins can stay."""
+        return bool(self._first)
 
     def __call__(self) -> Any:
         return self._first.pop() if self._first else self._again()

@@ -3,8 +3,6 @@
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.lightning import (
     DoublePrecision,
@@ -17,9 +15,7 @@ from lightning_mixedprec.compat.lightning import (
     TransformerEnginePrecision,
 )
 from lightning_mixedprec.compat.trainer import layer_sync_of
-from lightning_mixedprec.errors import SetupError, as_setup_error
-from lightning_mixedprec.optim.engine_guard import check_kernels_reach, guard_engine
-from lightning_mixedprec.optim.families import parameters_of
+from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 
 _STOCK_PLUGINS = (Precision, MixedPrecision, HalfPrecision, DoublePrecision, TransformerEnginePrecision)
@@ -69,20 +65,3 @@ def check_callbacks(trainer: Trainer) -> None:
         for kind, reason in _NEED_WHOLE_WEIGHTS.items():
             if isinstance(callback, kind):
                 raise SetupError(f"{kind.__name__} cannot work on a sharded model: {reason}.")
-
-
-def check_fits_shards(optimizer: Optimizer) -> None:
-    guard_engine(optimizer)
-    with as_setup_error():
-        check_kernels_reach(optimizer)
-    shards = [parameter for parameter in parameters_of(optimizer) if isinstance(parameter, DTensor)]
-    if shards and isinstance(optimizer, torch.optim.Adafactor):
-        raise SetupError(
-            "torch's Adafactor cannot update shards: it averages across their rows in place. To save memory use "
-            'MasterAdamW(exp_avg_dtype="bfloat16", exp_avg_sq_dtype="bfloat16"); to keep Adafactor, use devices=1.'
-        )
-    if isinstance(optimizer, torch.optim.Muon) and any(len(shard) < shard.device_mesh.shape[-1] for shard in shards):
-        raise SetupError(
-            "torch's Muon cannot update a sharded weight that has fewer rows than there are ranks. Give such weights, "
-            "usually the output head, to AdamW."
-        )

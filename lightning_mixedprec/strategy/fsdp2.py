@@ -17,7 +17,6 @@ from typing_extensions import override
 
 from lightning_mixedprec.checkpoint.errors import checkpoint_ranks
 from lightning_mixedprec.checkpoint.saving import FORMATS
-from lightning_mixedprec.checkpoint.state.optimizers import detached_state
 from lightning_mixedprec.checkpoint.state.weights import canonical_state
 from lightning_mixedprec.compat.launchers import kill_launched_processes, reduce_tensor, set_launcher
 from lightning_mixedprec.compat.lightning import (
@@ -27,6 +26,7 @@ from lightning_mixedprec.compat.lightning import (
     CheckpointIO,
     ClusterEnvironment,
     LightningModule,
+    LightningOptimizer,
     ParallelStrategy,
     Precision,
     Trainer,
@@ -58,6 +58,7 @@ from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.fsdp.error_advice import advice_for
 from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.optim.saved_state import state_to_save
 from lightning_mixedprec.parallelize.apply import parallelize
 from lightning_mixedprec.parallelize.compile import parse_compile_options
 from lightning_mixedprec.parallelize.options import ParallelOptions
@@ -80,11 +81,11 @@ from lightning_mixedprec.strategy.checkpoint_hooks import CheckpointHooks
 from lightning_mixedprec.strategy.checks import (
     as_our_plugin,
     check_callbacks,
-    check_fits_shards,
     convert_sync_batchnorm,
 )
 from lightning_mixedprec.strategy.connection import Connection, default_backend
 from lightning_mixedprec.strategy.logging import log_whole_values
+from lightning_mixedprec.strategy.optimizers import prepare_optimizer
 from lightning_mixedprec.strategy.signals import take_over_sigterm
 from lightning_mixedprec.strategy.unguarded import MasterCheck
 from lightning_mixedprec.strategy.weight_averaging import explain_failed_copy, lay_out_average
@@ -123,6 +124,8 @@ class FSDP2Strategy(ParallelStrategy):
         prefetch: How many blocks to gather ahead of the one that runs. By default one, in the backward pass only.
         device_mesh: A `DeviceMesh`, or its named sizes, in place of `replicate_size` and `tensor_parallel_size`.
         shard_single_device: Take the sharded path on one device too.
+        master_weights: Keep fp32 masters of 16-bit weights for any optimizer that has none of its own.
+        shard_optimizer: Whether optimizers step shards or whole tensors. By default shards, for those tested there.
         process_group_backend: NCCL on CUDA and gloo on CPU by default.
         start_method: How Lightning starts the ranks: "popen", or "fork" (the default in a notebook) or "spawn".
         fused_loss: Run a transformers language model's head and loss in pieces, with no whole logits.
@@ -158,6 +161,8 @@ class FSDP2Strategy(ParallelStrategy):
         prefetch: int | None = None,
         device_mesh: dict[str, int | str] | DeviceMesh | None = None,
         shard_single_device: bool | None = False,
+        master_weights: bool | None = False,
+        shard_optimizer: bool | None = None,
         process_group_backend: str | None = None,
         start_method: str | None = None,
         fused_loss: bool | None = None,
@@ -187,6 +192,8 @@ class FSDP2Strategy(ParallelStrategy):
             self.reduce_every = parse_choice(
                 or_default(reduce_every, "microbatch"), "reduce_every", ("microbatch", "step")
             )
+            self.master_weights = parse_bool(master_weights, "master_weights", default=False)
+            self.shard_optimizer = None if is_unset(shard_optimizer) else parse_bool(shard_optimizer, "shard_optimizer")
             self.compile_blocks = parse_compile_options(compile_blocks)
             self.fused_loss = parse_bool(fused_loss, "fused_loss", default=False)
             self.preset = Preset.parse(
@@ -444,7 +451,7 @@ class FSDP2Strategy(ParallelStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             redirect_optimizer(optimizer)
-            check_fits_shards(optimizer)
+            prepare_optimizer(optimizer, self.shard_optimizer, self.master_weights)
         self._prepared.optimizers = self.optimizers
 
     @override
@@ -598,7 +605,10 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return detached_state(super().optimizer_state(optimizer))
+        optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        if hasattr(optimizer, "consolidate_state_dict"):  # ZeRO's, which Lightning knows how to collect
+            return super().optimizer_state(optimizer)
+        return state_to_save(optimizer)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:

@@ -97,7 +97,6 @@ def test_each_of_a_modules_parameter_groups_is_sized_for_its_own_weights(plan):
 
 def test_the_verdict_claims_no_more_than_the_run_will_do(plan):
     assert "rounds stochastically" in plan(CONFIG, "--optimizer-arg", "master_weights=false")
-    assert "refuses it" in plan(CONFIG, "--optimizer", "Adafactor", "--precision", "bf16-mixed")
 
 
 def test_a_70b_llama_is_planned_from_its_config_alone(plan, tmp_path):

@@ -144,23 +144,15 @@ def test_muon_matches_to_the_rounding_of_its_bf16_iteration(ranks):
     assert_same_training(ranks(2, fit, make, data), plain_loop(make, data), weights(make()))
 
 
-@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
-def test_optimizers_that_fail_on_these_shards_are_refused_at_start(ranks, name):
+def test_lbfgs_searches_as_in_one_process_and_is_refused_under_fp16(ranks):
     def make():
-        return Task(optimizer=lambda parameters: getattr(torch.optim, name)([p for p in parameters if p.ndim == 2]))
+        return Task(optimizer=partial(torch.optim.LBFGS, lr=0.1, max_iter=4, line_search_fn="strong_wolfe"))
 
-    for error in ranks.errors(2, fit, make, DATA):
-        assert f"SetupError: torch's {name} cannot update" in error
-
-
-def test_lbfgs_works_on_one_device_and_is_refused_on_shards(ranks):
-    def make():
-        return Task(optimizer=partial(torch.optim.LBFGS, lr=0.1, max_iter=4))
-
-    assert_close([fit(make, DATA[:2])], fit(make, DATA[:2], strategy="auto"))
-    for error in ranks.errors(2, fit, make, DATA):
-        assert "LBFGS" in error
-        assert "Use one device" in error
+    expected = fit(make, DATA[:2], strategy="auto")
+    assert_close([fit(make, DATA[:2])], expected)
+    assert_close(ranks(2, fit, make, DATA[:2]), expected, 1e-3)
+    with pytest.raises(Exception, match=r"LBFGS.*fp16"):
+        fit(make, DATA, precision="16-mixed")
 
 
 def test_an_optimizer_that_calls_its_closure_twice(ranks):

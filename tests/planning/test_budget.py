@@ -173,3 +173,11 @@ def test_transformer_engine_is_planned_by_name_and_is_risky_by_default():
 def test_bad_arguments_are_refused(optimizer, options, message):
     with pytest.raises(ValueError, match=message):
         make_plan(nn.Linear(2, 2)).budget(optimizer, **options)
+
+
+def test_whole_state_and_given_masters_are_counted():
+    plan = make_plan(nn.Linear(16, 16, bias=False), "bf16-true", ranks=4)
+    assert plan.budget("Rprop").moments == 256 * 2 * 2
+    assert plan.budget("Rprop", shard_optimizer=True).moments == 64 * 2 * 2
+    budget = plan.budget("AdamW", master_weights=True)
+    assert (budget.master, budget.moments, budget.pattern) == (64 * 2, 64 * 8, "A")

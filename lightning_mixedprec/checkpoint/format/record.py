@@ -11,6 +11,7 @@ from lightning_mixedprec.checkpoint.format.models import describe_models
 from lightning_mixedprec.checkpoint.format.tree import RECORD
 from lightning_mixedprec.core.names import parameter_aliases, parameter_names
 from lightning_mixedprec.optim.families import parameters_of
+from lightning_mixedprec.planning.optimizer_kinds import kinds_of
 from lightning_mixedprec.planning.plan import Plan
 
 _NOT_IN_SUMMARY = ("ranks", "window")
@@ -27,6 +28,7 @@ def make_record(
         "optimizers": [
             {
                 "class": type(optimizer).__name__,
+                "kinds": kinds_of(type(optimizer)),
                 "parameters": [names.get(p) for p in parameters_of(optimizer)],
             }
             for optimizer in optimizers

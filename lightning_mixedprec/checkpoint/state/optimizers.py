@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
@@ -11,16 +12,11 @@ from lightning_mixedprec.checkpoint.format.shards import fitted
 from lightning_mixedprec.checkpoint.format.tree import RECORD
 from lightning_mixedprec.core.names import canonical, parameter_aliases, some
 from lightning_mixedprec.optim.families import parameters_of
-from lightning_mixedprec.optim.masters import load_state
+from lightning_mixedprec.optim.saved_kinds import check_kind
+from lightning_mixedprec.optim.saved_state import has_torchs_form, load_saved
+from lightning_mixedprec.planning.optimizer_kinds import tested_kind
 
 _WEIGHTS_ALONE = "To start a new optimizer from these weights, use load_from_checkpoint(consolidate(path, file))."
-_TELLING_SETTINGS = ("betas", "dampening", "centered", "rho", "lr_decay", "ns_steps", "beta2_decay")
-
-
-def detached_state(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """torch returns the optimizer's own per-parameter dicts, so a hook that edited them would change the run."""
-    entries = state_dict.get("state", {})
-    return {**state_dict, "state": {key: dict(e) if type(e) is dict else e for key, e in entries.items()}}
 
 
 def load_optimizers(module: nn.Module, optimizers: Sequence[Optimizer], checkpoint: Mapping[str, Any]) -> list[str]:
@@ -38,20 +34,16 @@ def load_optimizers(module: nn.Module, optimizers: Sequence[Optimizer], checkpoi
     aliases = parameter_aliases(module)
     lines = []
     for number, (optimizer, saved) in enumerate(zip(optimizers, states, strict=False)):
-        names = described[number]["parameters"] if number < len(described) else None
-        _check_algorithm(optimizer, saved, described[number]["class"] if names is not None else "another optimizer")
-        lines += _load(optimizer, saved, names, aliases, weights)
+        description = described[number] if number < len(described) else {}
+        try:
+            lines += check_kind(optimizer, saved, description)
+        except ValueError as error:
+            raise CheckpointError(f"{error} {_WEIGHTS_ALONE}") from error
+        try:
+            lines += _load(optimizer, saved, description.get("parameters"), aliases, weights)
+        except ValueError as error:
+            raise CheckpointError(f"{type(optimizer).__name__} cannot resume from this checkpoint. {error}") from error
     return lines
-
-
-def _check_algorithm(optimizer: Optimizer, saved: Mapping[str, Any], saved_class: str) -> None:
-    """torch would take the saved settings as they are, and fail at the first step for want of its own."""
-    for group in saved["param_groups"] if saved_class != type(optimizer).__name__ else ():
-        if any((key in group) != (key in optimizer.param_groups[0]) for key in _TELLING_SETTINGS):
-            raise CheckpointError(
-                f"The checkpoint holds the state of {saved_class}, which {type(optimizer).__name__} cannot continue."
-                f" Resume with the optimizer that wrote it. {_WEIGHTS_ALONE}"
-            )
 
 
 def _load(
@@ -61,23 +53,30 @@ def _load(
     aliases: Mapping[Tensor, tuple[str, ...]],
     weights: Mapping[str, Any],
 ) -> list[str]:
-    kind = type(optimizer).__name__
+    kind, parameters = type(optimizer).__name__, parameters_of(optimizer)
+    live_names = [aliases.get(parameter, (f"parameter {index}",))[0] for index, parameter in enumerate(parameters)]
+    saved_weights = {
+        index: weights[name]
+        for index, name in enumerate(live_names)
+        if isinstance(weights.get(name), Tensor) and weights[name].shape == parameters[index].shape
+    }
+    if not has_torchs_form(saved):
+        return load_saved(optimizer, saved, saved_weights)
     if len(saved["param_groups"]) != len(optimizer.param_groups):
         raise CheckpointError(
             f"The saved optimizer has {len(saved['param_groups'])} parameter group(s) and this {kind} has"
             f" {len(optimizer.param_groups)}. Build it with the same groups. {_WEIGHTS_ALONE}"
         )
-    parameters = parameters_of(optimizer)
     keys = _saved_keys(optimizer, saved, names, aliases)
     state: dict[Any, Any] = {}
-    saved_weights, groups, lines = {}, [], []
+    groups, lines = [], []
+    # Others may give the same names to state of any shape.
+    checks_shapes = tested_kind(type(optimizer), {}) is not None
     for index, (parameter, key) in enumerate(zip(parameters, keys, strict=True)):
-        name = aliases.get(parameter, (f"parameter {index}",))[0]
         if entry := saved["state"].get(key):
-            state[index] = {field: _fit(parameter, name, field, value) for field, value in entry.items()}
-        weight = weights.get(name)
-        if isinstance(weight, Tensor) and weight.shape == parameter.shape:
-            saved_weights[index] = weight
+            if checks_shapes:
+                _check_shapes(parameter, live_names[index], entry)
+            state[index] = {field: _fit(parameter, value) for field, value in entry.items()}
     first = 0
     for live, old in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         indices = range(first, first := first + len(live["params"]))
@@ -91,10 +90,7 @@ def _load(
         lines.append(f"{len(fresh)} parameter(s) are new to {kind} and start with no state: {some(fresh)}.")
     listed = {key for group in saved["param_groups"] for key in group["params"]}
     state |= {key: value for key, value in saved["state"].items() if isinstance(key, str) and key not in listed}
-    try:
-        return lines + load_state(optimizer, {**saved, "state": state, "param_groups": groups}, saved_weights)
-    except ValueError as error:
-        raise CheckpointError(f"{kind} cannot resume from this checkpoint. {error}") from error
+    return lines + load_saved(optimizer, {**saved, "state": state, "param_groups": groups}, saved_weights)
 
 
 def _saved_keys(
@@ -132,14 +128,16 @@ def _saved_keys(
     return matched
 
 
-def _fit(parameter: Tensor, name: str, field: str, value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    if value.shape == parameter.shape and (part := fitted(parameter, value)) is not value:
-        return part
-    if field in ("exp_avg", "exp_avg_sq", "momentum_buffer") and value.ndim and value.shape != parameter.shape:
-        raise CheckpointError(
-            f"The saved {field} for {name} has shape {tuple(value.shape)}, not {tuple(parameter.shape)}."
-            " Give the optimizer the same parameters, in the same order, as in the saved run."
-        )
-    return value
+def _fit(parameter: Tensor, value: Any) -> Any:
+    fits = type(value) in (Tensor, nn.Parameter, DTensor) and value.shape == parameter.shape
+    return fitted(parameter, value) if fits else value
+
+
+def _check_shapes(parameter: Tensor, name: str, entry: Mapping[str, Any]) -> None:
+    for field in ("exp_avg", "exp_avg_sq", "momentum_buffer"):
+        value = entry.get(field)
+        if isinstance(value, Tensor) and value.ndim and value.shape != parameter.shape:
+            raise CheckpointError(
+                f"The saved {field} for {name} has shape {tuple(value.shape)}, not {tuple(parameter.shape)}."
+                " Give the optimizer the same parameters, in the same order, as in the saved run."
+            )

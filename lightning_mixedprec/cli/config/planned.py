@@ -46,6 +46,9 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
     globs = [canonical(glob) for guard in target.callbacks(MasterWeightGuard) for glob in guard.allow]
     batches = arguments.accumulate_grad_batches or target.trainer.get("accumulate_grad_batches", 1)
     options = named_values(arguments.optimizer_arg, "--optimizer-arg")
+    if strategy.master_weights:
+        options.setdefault("master_weights", True)
+    options.setdefault("shard_optimizer", strategy.shard_optimizer)
     if isinstance(target.model, ClassSpec):
         model = outline_of_class(target.model)
     else:
@@ -68,8 +71,6 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
     )
     if strategy.cpu_offload:
         notes.append("Under cpu_offload the resident bytes are on the host, and only the working copy on the device.")
-    if mesh.sharded and "Adafactor" in budget.optimizer:
-        notes.append("torch's own Adafactor cannot update shards, and the strategy refuses it on more than one rank.")
     allowed = [_is_allowed(plan[name].aliases, globs) for name in budget.exposed]
     accepted = bool(allowed) and all(allowed) and not plan.scaled
     return Planned(plan, budget, accepted, notes)

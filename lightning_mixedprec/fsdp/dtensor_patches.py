@@ -4,7 +4,7 @@ Note [Whole semantics]
     On a DTensor `w.norm().item()` is one rank's part, `w[0].zero_()` changes a temporary copy, `w.normal_()` can draw
     the same numbers on every rank, and `torch.save` writes one shard, all without a word. A DTensor cannot be
     subclassed without losing torch's fused paths, so these methods are replaced on the class. They differ from
-    torch's only for our shards and what is computed from them, and not in a tested optimizer's step. They stay for good:
+    torch's only for our shards and what is computed from them, and not in a known optimizer's step. They stay for good:
     a value can outlive its model, and torch's caches keep its mesh alive, so nothing tells when the last one is gone.
 
 Note [Our meshes]

@@ -264,13 +264,22 @@ class StandIns:
         elif args and callable(args[0]):
             args = (partial(evaluate, args[0]), *args[1:])
         with self.bound(bindings) as masters:
-            for binding in bindings:
-                stand_in = binding.stand_in
-                if self.tested and stand_in.grad is not None and not self.optimizer.state.get(stand_in):
-                    self.optimizer.state[stand_in].update(binding.layout.first_state(binding.group, stand_in))
+            if self.tested:
+                self._fit_state(bindings)
             with self._around_untested():
                 result = step(*args, **kwargs)
         return next((own for mean, own in own_losses if mean is result), result)
+
+    def _fit_state(self, bindings: list[Binding]) -> None:
+        for binding in bindings:
+            if binding.stand_in.grad is None:
+                continue
+            entry = self.optimizer.state[binding.stand_in]
+            if not entry:
+                entry.update(binding.layout.first_state(binding.group, binding.stand_in))
+            for name, value in entry.items():
+                if isinstance(value, DTensor):  # an optimizer that is used again has had its state cut into shards
+                    entry[name] = binding.layout.loaded(value)
 
     def _mean_over_ranks(self, loss: Any, bindings: list[Binding]) -> Any:
         """A line search must take the same path on every rank."""

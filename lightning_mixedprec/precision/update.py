@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
 from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_warn
+from lightning_mixedprec.compat.optim import step_hooks
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.compat.trainer import ends_accumulation_window, goes_straight_to_update
 from lightning_mixedprec.core.autocast import without_autocast

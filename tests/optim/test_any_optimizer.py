@@ -307,8 +307,8 @@ def test_masters_convert_to_fp32_weights_and_back_and_are_never_dropped(tmp_path
     expected = trained(make, TWO, save=wide)
     assert_close([masters(fitted(make, TWO, resume=wide, save=narrow, **MASTERS))], expected, 0)
     assert_close([trained(make, TWO, resume=narrow)], expected, 0)
-    export(narrow, tmp_path / "out.safetensors", dtype="float32")
-    assert_close([load_file(tmp_path / "out.safetensors")], expected, 0)
+    export(narrow, tmp_path / "out", dtype="float32")
+    assert_close([load_file(next((tmp_path / "out").glob("*.safetensors")))], expected, 0)
     assert "would lose bits" in refusal(fitted, make, TWO, resume=narrow, precision="bf16-true")
 
 

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.compat.optim import step_with_hooks_outside
 from lightning_mixedprec.compat.patch import Patch
-from lightning_mixedprec.core.dtensors import like, local
+from lightning_mixedprec.core.dtensors import laid_out_as, like, local
 from lightning_mixedprec.optim.conversion import exact_value, shard_for
 from lightning_mixedprec.optim.eight_bit import Blocks, is_cut_by_rows
 from lightning_mixedprec.optim.families import GIVEN_MASTERS, Family, family_of, given_master_dtype, parameters_of
@@ -55,6 +55,8 @@ class Binding:
         else:
             self.stand_in = nn.Parameter(value, parameter.requires_grad)
             vars(self.stand_in).update({k: v for k, v in vars(parameter).items() if not k.startswith("_")})
+        if parameter.grad is not None:  # under tensor parallelism it may still be a partial sum
+            parameter.grad = laid_out_as(parameter, parameter.grad)
         gradient = None if parameter.grad is None else self.layout.take(parameter.grad)
         if gradient is not None and gradient.dtype != value.dtype:
             gradient = like(gradient, local(gradient).to(value.dtype))

@@ -179,6 +179,30 @@ def test_an_optimizer_that_goes_round_its_groups_is_refused_with_a_fix_that_work
     assert_close(results, plain_loop(partial(Round, None), DATA, size=2))
 
 
+def test_a_wrapper_that_steps_its_inner_optimizer_from_other_methods(ranks):
+    class Sharpness(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+            self.base = torch.optim.Adafactor(self.param_groups)
+            self.param_groups = self.base.param_groups
+
+        def finish(self):
+            self.base.step()
+            self.zero_grad()
+
+    class Manual(Task):
+        def __init__(self, make, seed):
+            super().__init__(Shapes, make, seed)
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.manual_backward(self.loss(*batch, index))
+            self.optimizers().finish()
+
+    results = ranks(2, trained, Sharpness, TWO, kind=Manual)
+    assert_close(results, plain_loop(partial(unscheduled, torch.optim.Adafactor), TWO, size=2))
+
+
 def test_state_in_a_form_of_its_own_resumes(ranks, tmp_path):
     class Own(torch.optim.Adafactor):
         def state_dict(self):

@@ -119,6 +119,15 @@ class _Report(L.Callback):
         strategy = trainer.strategy
         strategy.backward = partial(_then, strategy.backward, self.probe.backward_ended)
         strategy.optimizer_step = partial(_then, strategy.optimizer_step, self.probe.update_ended)
+        # Ours sums the norm during the backward pass, but it is part of the update.
+        if isinstance(strategy, FSDP2Strategy):
+            norm = strategy._runtime.early_norm
+            norm.after_reduction = partial(self._as_update, norm.after_reduction)
+
+    def _as_update(self, method, *args):
+        self.probe.backward_ended()
+        method(*args)
+        self.probe.update_ended()
 
     def on_train_batch_end(self, trainer, module, outputs, *unused):
         self.probe.step_ended(outputs["loss"])

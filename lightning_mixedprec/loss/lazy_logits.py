@@ -126,7 +126,7 @@ class LazyLogits(Tensor):
             recipe = self.recipe
             recipe.projection.on_read(reader)
             # Whoever reads first may want no gradient, and a later reader may.
-            with torch.set_grad_enabled(recipe.projection.with_graph):
+            with torch.inference_mode(False), torch.set_grad_enabled(recipe.projection.with_graph):
                 self.computed = recipe.compute(*recipe.inputs)
         return self.computed
 

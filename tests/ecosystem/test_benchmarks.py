@@ -27,6 +27,15 @@ def test_one_rank_of_512_holds_and_receives_what_the_plan_says():
     assert f"| weights | {shard} | {shard} |" in output
 
 
+@pytest.mark.skipif(not os.environ.get("EXHAUSTIVE"), reason="starts three processes; set EXHAUSTIVE=1")
+def test_the_race_times_training_evaluation_and_generation(tmp_path):
+    run("benchmarks/step.py", "--device=cpu", "--race", f"--json={tmp_path / 'race.json'}")
+    results = json.loads((tmp_path / "race.json").read_text())
+    ours, peer = results["llama:ours+infer"], results["llama:hand+infer"]
+    assert ours["loss"] == pytest.approx(peer["loss"], rel=1e-3)
+    assert all(ours[stage]["median"] > 0 for stage in ("step", "evaluation", "token"))
+
+
 def test_the_gpu_command_writes_a_report_in_which_all_contenders_reach_the_same_losses(tmp_path):
     run("benchmarks/gpu.py", "--device=cpu", "--quick", "--only=step", f"--out={tmp_path}")
     results = json.loads((tmp_path / "step.json").read_text())

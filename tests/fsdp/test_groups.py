@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_mixedprec import MasterAdamW
 from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop
@@ -29,6 +30,28 @@ def test_16_bit_gradients_keep_no_fp32_buffer_alive_beside_a_protected_weight(ra
 
     for held, needed in ranks(2, run):
         assert held == needed
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_a_protected_weight_does_not_widen_the_whole_gradients_of_its_block(ranks, precision):
+    class Packing(TorchDispatchMode):
+        """The bytes of the whole gradients that FSDP2 copies into its reduction buffers."""
+
+        nbytes = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "chunk_cat" in func.__name__:
+                self.nbytes += sum(gradient.nbytes for gradient in args[0])
+            return func(*args, **(kwargs or {}))
+
+    def run():
+        with Packing() as packing:
+            trainer = make_trainer(precision, {"keep_fp32": [nn.LayerNorm]})
+            trainer.fit(Task(optimizer=MasterAdamW), loader(batches(1)))
+        return packing.nbytes
+
+    sizes = {name: parameter.numel() for name, parameter in Net().named_parameters()}
+    assert ranks(2, run) == [sum(size * (4 if "norm" in name else 2) for name, size in sizes.items())] * 2
 
 
 def test_resharding_over_fewer_ranks_makes_its_process_groups_once(ranks):

@@ -1,6 +1,7 @@
 """`fused_loss=True` against a plain loop over the unchanged model."""
 
 import logging
+import pickle
 import warnings
 from contextlib import contextmanager
 from functools import partial
@@ -124,7 +125,7 @@ class Squared(torch.autograd.Function):
 
 
 def with_z_loss(output):
-    with torch.no_grad():
+    with torch.inference_mode():
         output.logits.argmax(-1)
     return output.loss + output.logits.logsumexp(-1).mean()
 
@@ -195,6 +196,15 @@ def test_evaluation_gives_the_same_loss_and_generation_is_left_alone():
     assert result["val_loss"] == pytest.approx(expected[0], rel=1e-5)
     assert torch.equal(generated, expected[1])
     assert largest.elements <= batch[0].numel() * VOCABULARY / 2 and not said
+
+
+def test_a_copy_of_a_whole_model_still_fuses_its_own_loss():
+    make_trainer(strategy=FUSED).fit(module := LanguageTask(), loader(texts(1)))
+    twin, (batch,) = pickle.loads(pickle.dumps(module.model)), texts(1)
+    with Largest() as largest:
+        twin(batch[0], labels=batch[1]).loss.backward()
+    assert largest.elements <= batch[0].numel() * VOCABULARY / 2
+    assert twin.lm_head.weight.grad.any()
 
 
 def test_a_model_of_ones_own_calls_the_function(pool):

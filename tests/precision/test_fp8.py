@@ -135,6 +135,14 @@ def test_the_last_layer_and_odd_sizes_stay_out():
     assert fp8_layers(nn.Sequential(*(nn.Linear(*size) for size in sizes))) == ("0", "3")
 
 
+@pytest.mark.parametrize(("width", "expected"), [(42, LAYERS), (43, ()), ("auto", ())])
+def test_layers_too_narrow_to_gain_stay_in_bf16(width, expected):
+    # The harmonic mean of 32 and 64 is 42.7.
+    trained, plan, _ = train(batches(2), plugin={"fp8_min_width": width})
+    assert plan.fp8 == expected
+    assert_close([trained], train(batches(2), FP8 if expected else "bf16-mixed")[0], 0)
+
+
 @pytest.mark.parametrize(("family", "per_layer"), [("Llama", 7), ("GPT2", 4)])
 def test_a_language_models_head_stays_out_and_it_still_predicts_alike(family, per_layer):
     transformers = pytest.importorskip("transformers")
@@ -154,6 +162,7 @@ def test_a_language_models_head_stays_out_and_it_still_predicts_alike(family, pe
     [
         ({"fp8_backend": "msamp"}, "Use one of: auto, transformer-engine, torchao"),
         ({"fp8_backend": "TorchAO", "fp8_recipe": "delayed"}, "needs fp8_backend='transformer-engine'"),
+        ({"fp8_min_width": "wide"}, "fp8_min_width='wide'"),
         ({"fp8_recipe": 8}, "must be a name"),
         ({"precision": "bf16-mixed", "fp8_backend": "torchao"}, 'need precision="transformer-engine"'),
     ],

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_mixedprec import MasterAdamW
+from tests.loss.models import LanguageTask, texts
 from tests.ranks import rank
 from tests.training import WIDTH, Block, Net, Task, batches, loader, make_trainer
 
@@ -25,6 +26,10 @@ def train(make=Task, steps=2, **options):
         make_trainer(**options).fit(make(), loader(batches(steps)))
 
     return run
+
+
+def with_preset(folder, **strategy):
+    make_trainer("bf16-mixed", strategy, gradient_clip_val=0.1).fit(LanguageTask(), loader(texts(2, length=6)))
 
 
 def two_storage_dtypes(**strategy):
@@ -200,6 +205,8 @@ SCENARIOS = {
     ),
     "clipping": train(steps=3, precision="bf16-mixed", gradient_clip_val=0.1),
     "no resharding": train(strategy={"reshard_after_forward": False}),
+    "the speed preset": partial(with_preset, preset="speed", compile_blocks=False),
+    "the memory preset": partial(with_preset, preset="memory"),
     "prefetch": train(deep, strategy={"prefetch": 2}),
     "replicas": train(strategy={"replicate_size": 2}, gradient_clip_val=0.1),
     "accumulation": train(steps=4, accumulate_grad_batches=2),

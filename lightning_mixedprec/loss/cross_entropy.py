@@ -155,7 +155,7 @@ class _InPieces(torch.autograd.Function):
         return losses.sum() / count
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "The fused loss has no second derivative, which create_graph=True asks for. Use "

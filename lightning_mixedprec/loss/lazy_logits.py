@@ -14,7 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_mixedprec.compat.modules import map_tensors, tensor_without_storage, without_torch_function
+from lightning_mixedprec.compat.modules import (
+    map_tensors,
+    never_compiled,
+    tensor_without_storage,
+    without_torch_function,
+)
 from lightning_mixedprec.loss.cross_entropy import Squash, loss_in_pieces
 
 _DESCRIBING = {
@@ -87,7 +92,7 @@ class _InGraph(torch.autograd.Function):
         return logits
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [tensor.detach().requires_grad_() for tensor in ctx.recipe.inputs]
         with torch.enable_grad():
             return None, *torch.autograd.grad(ctx.recipe.compute(*inputs), inputs, gradient)
@@ -100,6 +105,7 @@ class LazyLogits(Tensor):
     computed: Tensor | None = None
 
     @classmethod
+    @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _DESCRIBING:

@@ -14,6 +14,7 @@ _MOVED = {
     "strategy.activation_checkpointing._checkpointed": "parallelize.activation_checkpointing._checkpointed",
     "strategy.gates.DirectCalls": "precision.direct_calls.DirectCalls",
     "strategy.gates._autocast_gate": "precision.direct_calls._autocast_gate",
+    "strategy.leaving._accept_whole_tensors": "fsdp.module_methods._accept_whole_tensors",
     "strategy.pretrained.from_pretrained": "weights.pretrained.from_pretrained",
 }
 

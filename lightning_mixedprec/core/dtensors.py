@@ -30,6 +30,13 @@ def whole(tensor: Tensor) -> Tensor:
         return like(moved, moved.to_local().view(torch.bfloat16)).full_tensor().view(torch.int16)  # type: ignore[attr-defined]
 
 
+def whole_on_cpu(tensor: Tensor) -> Tensor:
+    """A gather of uneven shards is a view of a padded buffer, which safetensors refuses to save."""
+    value = whole(tensor).cpu()
+    is_view = type(value) is Tensor and value.untyped_storage().nbytes() > value.nbytes
+    return value.clone() if is_view else value
+
+
 def like(reference: Tensor, part: Tensor) -> Tensor:
     """`part` as this rank's piece of a tensor laid out as `reference` is. It keeps its device and its memory."""
     return wrap_where_it_is(reference, part) if isinstance(reference, DTensor) else part

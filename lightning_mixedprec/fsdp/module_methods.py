@@ -18,7 +18,9 @@ def patch_module_methods(root: nn.Module, runtime: Runtime) -> ExitStack:
     """Returns what undoes it."""
     patches = ExitStack()
     for module in root.modules():
-        patches.enter_context(module.register_load_state_dict_pre_hook(_accept_whole_tensors))
+        # Not on the others, such as a loss among the hyperparameters, whose hooks are pickled into checkpoints.
+        if list(module.parameters(recurse=False)):
+            patches.enter_context(module.register_load_state_dict_pre_hook(_accept_whole_tensors))
         if holds_shards(module):
             patches.enter_context(Patch(module, "__deepcopy__", refuse_copy))
             patches.enter_context(Patch(module, "__reduce_ex__", refuse_copy))

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.modules import parameter_table
 from lightning_mixedprec.compat.patch import Patch
-from lightning_mixedprec.core.dtensors import like, local, whole
+from lightning_mixedprec.core.dtensors import like, local, whole_on_cpu
 from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.distributed.rank_group import RankGroup
@@ -149,7 +149,7 @@ class Parallelized:
         gathered: dict[Tensor, nn.Parameter] = {}
 
         def gather(shard: Tensor) -> nn.Parameter:
-            gathered[shard] = as_noted_class(whole(shard).cpu(), shard)
+            gathered[shard] = as_noted_class(whole_on_cpu(shard), shard)
             return gathered[shard]
 
         runtime.release(gather)

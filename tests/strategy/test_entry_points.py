@@ -251,6 +251,39 @@ def test_a_module_among_the_hyperparameters_saves_and_loads(ranks, tmp_path):
     assert_close([weights(restored)], plain_loop(Task, batches(2)))
 
 
+class WithCriterion(Task):
+    def __init__(self, criterion):
+        super().__init__()
+        self.save_hyperparameters("criterion")
+        self.criterion = criterion
+
+
+def test_a_loss_among_the_hyperparameters_is_saved_with_nothing_of_ours_on_it(ranks, tmp_path):
+    def run():
+        trainer = make_trainer(strategy={"checkpoint_format": "full"})
+        trainer.fit(WithCriterion(torch.nn.MSELoss()), loader(batches(1)))
+        trainer.save_checkpoint(tmp_path / "saved.ckpt")
+
+    ranks(2, run)
+    assert torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "saved.ckpt") == [
+        "torch.nn.modules.loss.MSELoss"
+    ]
+
+
+def test_safetensors_saves_a_model_that_was_unevenly_sharded(ranks, tmp_path):
+    def run():
+        from safetensors.torch import save_model
+
+        module, trainer = Task(), make_trainer()
+        trainer.fit(module, loader(batches(1)))
+        trainer.strategy.unshard_model()
+        save_model(module, tmp_path / f"{trainer.global_rank}.safetensors")
+
+    ranks(2, run)
+    saved = pytest.importorskip("safetensors.torch").load_file(tmp_path / "0.safetensors")
+    assert_close([saved], plain_loop(Task, batches(1)))
+
+
 def test_whole_tensors_load_into_a_sharded_model(ranks):
     def run():
         module, trainer = Task(seed=3), make_trainer()

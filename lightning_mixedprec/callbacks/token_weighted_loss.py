@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trainer
+from lightning_mixedprec.compat.lightning import LightningModule, Trainer
+from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.precision.token_weights import TokenWeights
@@ -16,7 +17,7 @@ _IGNORED = -100
 _ADVICE = "Pass TokenWeightedLoss(count=...), a function that gives the number of terms in a batch's mean loss."
 
 
-class TokenWeightedLoss(Callback):
+class TokenWeightedLoss(CheckedCallback):
     """Makes a step's gradient that of one whole batch, over all ranks and micro-batches.
 
     The module's loss must be a mean over the counted tokens.
@@ -35,6 +36,7 @@ class TokenWeightedLoss(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
         plugin = trainer.precision_plugin

@@ -31,6 +31,7 @@ WAYS = {
     "whole": "transformers' from_pretrained on each rank",
     "shards": "our from_pretrained",
     "lora": "our from_pretrained, with LoRA",
+    "nf4": "our from_pretrained in NF4, with LoRA",
 }
 
 
@@ -53,15 +54,20 @@ class Load(L.LightningModule):
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         self.idle, self.started = status("VmRSS"), time.perf_counter()
         load = transformers.AutoModelForCausalLM.from_pretrained if self.way == "whole" else from_pretrained
-        self.model = load(self.folder)
-        if self.way == "lora":
+        self.model = load(self.folder, **({"quantization": "nf4"} if self.way == "nf4" else {}))
+        if self.way in ("lora", "nf4"):
             self.model = get_peft_model(self.model, LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
 
     def on_fit_start(self):
         seconds, peak = time.perf_counter() - self.started, status("VmHWM")
         release_free_memory()
         frozen = [p for p in self.parameters() if not p.requires_grad]
+        plan, parameters = self.trainer.strategy.plan, dict(self.named_parameters())
+        quantized = [row for row in plan.rows if row.quantized]
         own = {
+            "quantized_bytes": sum(parameters[row.name].to_local().untyped_storage().nbytes() for row in quantized),
+            "quantized_count": sum(row.quantized.count for row in quantized),
+            "other_bytes": sum(p.to_local().nbytes for name, p in parameters.items() if not plan[name].quantized),
             "seconds": seconds,
             "peak": peak - self.idle,
             "resident": status("VmRSS") - self.idle,
@@ -125,15 +131,24 @@ def main():
         release_free_memory()
         print(f"{count / 1e6:.0f} M parameters, {4 * count / 1e6:.0f} MB in fp32, {arguments.devices} ranks")
         print(f"{'':44}{'peak, in fp32 copies':>22}{'seconds':>9}")
+        figures = {}
         for way, label in WAYS.items():
             job = (arguments.devices, folder, way)
             torch.multiprocessing.start_processes(measure, job, arguments.devices, start_method="fork")
-            ranks = json.loads((Path(folder) / "figures.json").read_text())
+            ranks = figures[way] = json.loads((Path(folder) / "figures.json").read_text())
             peak, seconds = sum(rank["peak"] for rank in ranks), max(rank["seconds"] for rank in ranks)
             print(f"{label:44}{peak / (4 * count):22.2f}{seconds:9.1f}", flush=True)
+    ranks = figures["lora"]
     for field, label in (("frozen_bytes", "the frozen shards' storage"), ("resident", "the whole process's growth")):
         share = max(rank[field] for rank in ranks) / ranks[0]["frozen_count"]
         print(f"With LoRA, bytes per frozen parameter by {label}: {share * len(ranks):.3f} / ranks")
+    totals = {field: sum(rank[field] for rank in figures["nf4"]) for field in ranks[0]}
+    for held, label in (
+        (totals["quantized_bytes"], "their shards' storage"),
+        (totals["resident"] - totals["other_bytes"], "the processes' growth, less the other weights"),
+    ):
+        share = held / figures["nf4"][0]["quantized_count"]
+        print(f"In NF4, bytes per quantized parameter over all ranks by {label}: {share:.3f}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from lightning_mixedprec.compat.fsdp2 import FSDP2, TENSOR_GRAD
 from lightning_mixedprec.compat.modules import TENSOR_DATA
 from lightning_mixedprec.core.dtensors import laid_out_as, local
 from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.core.packing import PACKING
 from lightning_mixedprec.fsdp.parameter_class import inherit_noted_class
 
 
@@ -89,8 +90,8 @@ class PlannedParam(FSDPParam):
 
     @property
     def gathers_itself(self) -> bool:
-        """Whether the shard is a tensor subclass that chooses what is sent, as quantized ones do."""
-        return hasattr(self._sharded_local_tensor, "fsdp_pre_all_gather")
+        """Whether the shard is sent as it is, being packed, or is a tensor subclass that chooses what is sent."""
+        return hasattr(self._sharded_local_tensor, "fsdp_pre_all_gather") or PACKING in vars(self.sharded_param)
 
     def wait_for_upload(self) -> None:
         """The device reads an offloaded shard in its own time, and the host must not write to it before then."""
@@ -102,6 +103,8 @@ class PlannedParam(FSDPParam):
     def init_unsharded_param(self) -> None:
         first = not self.has_copy
         super().init_unsharded_param()
+        if first and (packing := vars(self.sharded_param).get(PACKING)):  # see Note [Packed weights]
+            self._unsharded_param = nn.Parameter(packing.unpack(self._unsharded_param.detach()), requires_grad=False)
         copy = self._unsharded_param
         if first:
             vars(copy).update(

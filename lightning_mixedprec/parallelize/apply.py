@@ -1,7 +1,9 @@
 """Set-up: from a configured model to a planned and placed one, on every entry point of the Trainer."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
+from lightning_mixedprec.compat.bitsandbytes import quantize_on
 from lightning_mixedprec.compat.launchers import report_device
 from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_info
 from lightning_mixedprec.compat.modules import parameter_table
@@ -23,6 +25,7 @@ from lightning_mixedprec.parallelize.fused_loss import apply_fused_loss
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.prefetch import apply_prefetch
+from lightning_mixedprec.parallelize.quantized import prepare_quantized_layers
 from lightning_mixedprec.parallelize.rebind import redirect_references
 from lightning_mixedprec.parallelize.shard import Placed, blank_names, check_same_model, place_whole, shard
 from lightning_mixedprec.parallelize.user_layout import read_layout
@@ -48,7 +51,8 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     options = options.completed_by_preset(root)
     options.check()
 
-    # Freeze.
+    # Freeze, which goes for all that is quantized.
+    quantize_on(root, device, keep_there=meshes is None)
     decisions = decide(root, rules)
     apply_decisions(root, decisions)
 
@@ -77,6 +81,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     disown_gates(root)
     if options.fused_loss:
         plan = apply_fused_loss(root, plan)
+    patches = ExitStack() if meshes is None else prepare_quantized_layers(root, device)
     fp8.install(root, plan)
     install_expert_averaging(root, options.own, meshes)
     install_regions(root, plan, device.type)
@@ -98,7 +103,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     report_device(root, device)
 
     # Hook the calls into the model.
-    model = Parallelized(root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8)
+    model = Parallelized(root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8, patches=patches)
     if meshes is None:
         model.graphs = graphs
         model.direct_calls = install_autocast_gates(root, plan)

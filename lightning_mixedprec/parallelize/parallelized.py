@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.bitsandbytes import restore_whole
 from lightning_mixedprec.compat.modules import parameter_table
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.dtensors import like, local, whole_on_cpu
 from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.core.overrides import remove_overrides
+from lightning_mixedprec.core.packing import PACKING
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.dtensor_patches import give_whole_semantics
 from lightning_mixedprec.fsdp.parameter_class import as_noted_class
@@ -141,6 +143,7 @@ class Parallelized:
         if self.runtime is not None:
             UNSHARDERS.pop(self, None)
             self._gather_parameters(self.runtime)
+            restore_whole(self.root)
             self.root.cpu()
 
     def _gather_parameters(self, runtime: Runtime) -> None:
@@ -149,7 +152,8 @@ class Parallelized:
         gathered: dict[Tensor, nn.Parameter] = {}
 
         def gather(shard: Tensor) -> nn.Parameter:
-            gathered[shard] = as_noted_class(whole_on_cpu(shard), shard)
+            value, packing = whole_on_cpu(shard), vars(shard).pop(PACKING, None)
+            gathered[shard] = as_noted_class(packing.unpack(value, copy=True) if packing else value, shard)
             return gathered[shard]
 
         runtime.release(gather)

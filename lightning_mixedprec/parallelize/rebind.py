@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from lightning_mixedprec.compat.dtensor import drop_values
 from lightning_mixedprec.compat.modules import carry_over, map_tensors
 from lightning_mixedprec.core.dtensors import laid_out_as
+from lightning_mixedprec.core.packing import is_quantized_wrapper
 
 # Those that nobody holds are gone before the search, which is then not made at all.
 _UNSEARCHED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
@@ -73,6 +74,9 @@ def current(tensor: Any) -> Tensor:
 
 def supersede(old: Tensor, new: Tensor) -> None:
     """`new` gets the attributes and hooks of `old`, whose memory is freed. Call `redirect_references` afterwards."""
+    if is_quantized_wrapper(old):
+        for name in vars(old.detach()):  # its values, where other attributes are the user's
+            vars(old).pop(name, None)
     carry_over(old, new)
     with torch._C.DisableTorchFunctionSubclass():
         drop_values(old)

@@ -16,6 +16,7 @@ from lightning_mixedprec.compat.process_groups import broadcast_tensors
 from lightning_mixedprec.core.dtensors import whole
 from lightning_mixedprec.core.dtypes import widest
 from lightning_mixedprec.core.names import lineage, modules_by_path, parameter_aliases
+from lightning_mixedprec.core.packing import PACKING, is_quantized_wrapper, packed, packing_of
 from lightning_mixedprec.distributed.mesh import Meshes
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.dtensor_patches import set_apart
@@ -95,12 +96,14 @@ def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed)
                 placed.seeds.keep(row.name, new, values[row.name])
             make_data_assignable(new)
             note_class(old, new)
+            if packing := packing_of(old):
+                vars(new)[PACKING] = packing
             supersede(old, new)
 
 
 def _by_name(root: nn.Module, placed: Placed) -> dict[str, Tensor]:
     parameters = {names[0]: parameter for parameter, names in parameter_aliases(root).items()}
-    placed.writes = {name: times_written(parameters[name]) for name in placed.blank}
+    placed.writes = {name: times_written(parameters[name]) for name in placed.blank if parameters[name].is_meta}
     return parameters
 
 
@@ -113,11 +116,16 @@ def _keep_whole(
     value: Tensor | None = None,
 ) -> nn.Parameter:
     """The user's own object, in its own memory, wherever it can hold `value`. That is by default its own."""
+    if value is None and is_quantized_wrapper(parameter):
+        return parameter  # its module's `to` moves it
     if value is None:
         value = _value(parameter, row, device, blank=True) if is_blank(parameter) else parameter.detach()
     blank = row.name in placed.blank
-    stored = (value if blank else to_storage(value, row)).to(device)
-    if is_blank(parameter) or isinstance(parameter, DTensor) or isinstance(value, DTensor):
+    packing = packing_of(parameter)
+    if packing is not None:
+        value = packing.unpack(value, copy=True)
+    stored = value if blank or packing else to_storage(value, row).to(device)
+    if packing or is_blank(parameter) or isinstance(parameter, DTensor) or isinstance(value, DTensor):
         new = _install(modules, row, as_noted_class(stored, parameter))
         supersede(parameter, new)
         parameter = new
@@ -161,6 +169,10 @@ class _Sharder:
 
 def _value(parameter: Tensor, row: Row, device: torch.device, blank: bool) -> Tensor:
     """The whole tensor, whatever layout the module gave it."""
+    if packing := packing_of(parameter):
+        if blank or is_blank(parameter):
+            return torch.zeros(packing.nbytes, dtype=torch.uint8, device=device)
+        return packed(parameter).to(device)
     if isinstance(parameter, DTensor):
         if blank or is_blank(parameter):
             return torch.empty(row.shape, dtype=row.storage if blank else row.arrived, device=device)

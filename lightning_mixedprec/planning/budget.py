@@ -123,7 +123,7 @@ def budget_for(
     in_16_bits = any(row.storage in HALF_DTYPES for row in trainable)
     return Budget(
         optimizer=" + ".join(dict.fromkeys(state.name for state in states.values())),
-        weights=sum(plan.elements_per_rank(row) * row.storage.itemsize for row in plan.rows),
+        weights=plan.weight_bytes,
         master=round(master),
         gradients=gradients,
         accumulator=accumulator,

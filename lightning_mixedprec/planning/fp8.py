@@ -82,6 +82,7 @@ def with_fp8(plan: Plan, root: nn.Module, exclude: Matcher, multiple: int = 16, 
         weights = {join(path, name): p for name, p in module.named_parameters(recurse=False) if p.ndim == 2}
         if not weights or any(
             plan[name].compute != torch.bfloat16
+            or plan[name].quantized
             or is_adapter(name, modules)
             or any(size % multiple for size in plan[name].shape)
             for name in weights

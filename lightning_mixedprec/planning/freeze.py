@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 from torch import Tensor, nn
 
 from lightning_mixedprec.core.names import canonical, join, lineage, modules_by_path, nearest, parameter_aliases
+from lightning_mixedprec.core.packing import packing_of
 from lightning_mixedprec.core.parsing import is_unset, parse_fields, parse_list
 
 
@@ -104,9 +105,7 @@ def apply_decisions(root: nn.Module, decisions: Mapping[str, bool]) -> None:
 
 def is_quantized(tensor: Tensor) -> bool:
     """Whether `tensor` holds integers or packed values, which no cast may touch."""
-    packed = getattr(tensor, "quant_state", None) is not None or any(
-        hasattr(tensor, inner) for inner in ("qdata", "quantized_data", "tensor_impl")
-    )
+    packed = getattr(tensor, "quant_state", None) is not None or packing_of(tensor) is not None
     return packed or tensor.dtype.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
 
 

@@ -11,6 +11,7 @@ import torch
 
 from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.planning.budget import Budget, budget_for
+from lightning_mixedprec.planning.quantization import Quantized
 from lightning_mixedprec.planning.settings import MeshShape, Policy
 
 
@@ -30,6 +31,7 @@ class Row:
     protected: bool = False
     lowered: bool = False  # frozen for good, and stored in fewer bits than it arrived in
     split: int = 1  # over how many ranks tensor parallelism has divided it, before sharding
+    quantized: Quantized | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,17 @@ class Plan:
             return math.prod(row.shape)
         return math.ceil(math.ceil(row.shape[0] / self.mesh.shard) * math.prod(row.shape[1:]) / row.split)
 
+    @property
+    def weight_bytes(self) -> int:
+        """Of parameters and buffers, on the rank that holds most."""
+        return sum(map(self._bytes_per_rank, self.rows))
+
+    def _bytes_per_rank(self, row: Row) -> int:
+        stored = self.elements_per_rank(row) * row.storage.itemsize
+        if row.quantized is None:
+            return stored
+        return (row.quantized.data_bytes if row.group is None else stored) + row.quantized.scale_bytes
+
     def budget(
         self,
         optimizer: Any = "AdamW",
@@ -111,14 +124,16 @@ class Plan:
     def summary(self) -> str:
         stored: Counter[str] = Counter()
         for row in self.parameters:
-            stored[dtype_name(row.storage)] += math.prod(row.shape)
+            if row.quantized is None:
+                stored[dtype_name(row.storage)] += math.prod(row.shape)
+            else:
+                stored[row.quantized.kind] += row.quantized.count
         trainable = sum(math.prod(row.shape) for row in self.rows if row.trainable)
-        resident = sum(self.elements_per_rank(row) * row.storage.itemsize for row in self.rows)
         where = f"{len(self.groups)} groups over {self.mesh.shard} ranks" if self.mesh.sharded else "not sharded"
         return (
             f"Precision plan ({self.precision}, {where}): "
             f"{', '.join(f'{count:,} {dtype}' for dtype, count in stored.items()) or 'no'} parameters, "
-            f"{trainable:,} trainable; {format_bytes(resident)} of weights per rank."
+            f"{trainable:,} trainable; {format_bytes(self.weight_bytes)} of weights per rank."
             + (f" {len(self.fp8)} linear layers multiply in FP8." if self.fp8 else "")
             + (" The head and its loss run in pieces." if self.fused_loss else "")
             + (f"\n{self.preset}" if self.preset else "")
@@ -137,7 +152,7 @@ def format_bytes(count: float) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, (Plan, Row, MeshShape, Policy)):
+    if isinstance(value, (Plan, Row, MeshShape, Policy, Quantized)):
         return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]

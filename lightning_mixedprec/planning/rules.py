@@ -24,6 +24,7 @@ from lightning_mixedprec.planning.freeze import FreezeConfig, decide, is_quantiz
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.planning.precisions import parse_precision
+from lightning_mixedprec.planning.quantization import Quantized
 from lightning_mixedprec.planning.rule_names import ARRIVED_FROZEN, BY_PRECISION, FROZEN_FOR_GOOD, SHARES_MEMORY
 from lightning_mixedprec.planning.settings import MeshShape, Part, Settings
 from lightning_mixedprec.planning.shared_memory import overlapping
@@ -83,6 +84,16 @@ def plan_for(
         rows = _keeping_shared_memory(rows, rules.modules, device)
     compute, autocast = rules.default.compute, settings.autocast(precision, mesh)
     return Plan(precision, mesh, compute, autocast, settings.policy, tuple(rows), blocks, rules.regions())
+
+
+def _as_quantized(row: Row, quantized: Quantized | None) -> Row:
+    """A row describes the tensor that is stored. See Note [Packed weights]."""
+    if quantized is None:
+        return row
+    row = replace(row, quantized=quantized, rule=f"quantized: {quantized.kind}")
+    if not quantized.packed or row.group is None:
+        return row
+    return replace(row, shape=(quantized.data_bytes,), arrived=torch.uint8, storage=torch.uint8, compute=torch.uint8)
 
 
 def _keeping_shared_memory(rows: list[Row], modules: Mapping[str, nn.Module], device: torch.device | None) -> list[Row]:
@@ -176,10 +187,11 @@ class _Rules:
         if self._stays_whole(tensor, names[0]):
             group, compute = None, storage
         reduce = torch.float64 if storage == torch.float64 else self.default.reduce
-        return Row(
+        row = Row(
             names[0], names, "parameter", tuple(tensor.shape), trainable, tensor.dtype,
             storage, compute, reduce, group, rule, protected, lowered,
         )  # fmt: skip
+        return row if trainable else _as_quantized(row, Quantized.of(tensor))
 
     def _is_elementwise(self, tensor: Tensor, name: str, rule: str) -> bool:
         """A bare vector or constant table, such as a noise schedule, meets no matmul: autocast would not round it."""

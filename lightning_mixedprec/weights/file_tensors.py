@@ -59,7 +59,7 @@ class Converted(FileTensor):
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, index: int, like: Tensor) -> None:
         self.function, self.args, self.kwargs, self.index = function, args, kwargs, index
-        dtypes = [tensor.source.dtype for tensor in _tensors((args, kwargs)) if isinstance(tensor, Traced)]
+        dtypes = [tensor.source.dtype for tensor in tensors_in((args, kwargs)) if isinstance(tensor, Traced)]
         self.shape, self.dtype = like.shape, reduce(torch.promote_types, dtypes)
 
     def read(self, rows: slice | None = None) -> Tensor:
@@ -75,7 +75,7 @@ class Converted(FileTensor):
         if self.function is Tensor.contiguous:
             return _read(self.args[0], rows)
         args, kwargs = map_tensors(_read, (self.args, self.kwargs))
-        return _tensors(self.function(*args, **kwargs))[self.index][... if rows is None else rows]
+        return tensors_in(self.function(*args, **kwargs))[self.index][... if rows is None else rows]
 
 
 class Traced(Tensor):
@@ -116,7 +116,7 @@ class Traced(Tensor):
         result = func(*outline_args, **outline_kwargs)
         # The caller may go on to change its lists.
         args = tuple(list(value) if isinstance(value, list) else value for value in args)
-        indices = iter(range(len(_tensors(result))))
+        indices = iter(range(len(tensors_in(result))))
         return map_tensors(lambda out: Traced.of(Converted(func, args, kwargs, next(indices), out), out.dtype), result)
 
 
@@ -128,7 +128,7 @@ def _read(tensor: Tensor, rows: slice | None = None) -> Tensor:
     return (tensor.source if isinstance(tensor, Traced) else InMemory(tensor)).read(rows)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:

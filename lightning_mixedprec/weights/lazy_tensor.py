@@ -17,6 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mixedprec.compat.modules import TENSOR_DATA, map_tensors
+from lightning_mixedprec.core.packing import QUANTIZER
+from lightning_mixedprec.weights.file_tensors import tensors_in
 
 _CELL, _ORIGIN = "_mixedprec_cell", "_mixedprec_origin"
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -72,8 +74,11 @@ class LazyTensor(Tensor):
                     dtype = func(tensor.new_empty(0), *args[1:], **kwargs).dtype
                     cast = _Cell(cell.source, (*cell.casts, dtype), cell)
                     return tensor if dtype == tensor.dtype else _stand_in(tensor.shape, cast)
+            quantizes = any(QUANTIZER in vars(leaf) for leaf in tensors_in((args, kwargs)))
             map_tensors(_load, (args, kwargs))
-            return func(*args, **kwargs)
+            if not quantizes:
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)  # as the quantized tensor's class has it
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not is_deferred(self):
@@ -138,7 +143,18 @@ def _load(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _become_quantized(tensor: LazyTensor, value: Tensor) -> None:
+    attributes = {name: value for name, value in vars(tensor).items() if name not in (_CELL, QUANTIZER)}
+    with torch.inference_mode(False):
+        quantized = nn.Parameter(vars(tensor)[QUANTIZER](value), requires_grad=False)
+    vars(quantized).update(attributes)
+    torch.utils.swap_tensors(tensor, quantized)
+
+
 def _assign(tensor: LazyTensor, value: Tensor) -> None:
+    if QUANTIZER in vars(tensor) and not is_deferred(value):
+        _become_quantized(tensor, _load(value))
+        return
     with torch._C.DisableTorchFunctionSubclass():
         TENSOR_DATA.__set__(tensor, value if is_deferred(value) else _load(value))
     if is_deferred(value):

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -13,6 +15,7 @@ from lightning_mixedprec.compat.process_groups import broadcast_tensors
 from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole
 from lightning_mixedprec.core.dtypes import holds_exactly
 from lightning_mixedprec.core.names import buffer_aliases, parameter_aliases, some
+from lightning_mixedprec.core.packing import QUANTIZER, packing_of
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
@@ -46,14 +49,18 @@ def fill_blanks(
     for row in hollow:
         filler.allocate(row)
 
+    to_quantize = [row for row in plan.rows if row.quantized and row.name in blank & in_files]
+    filler.quantize(to_quantize, origins, shared=everywhere.issuperset(row.name for row in to_quantize))
+    rows = [row for row in plan.rows if not row.quantized]
+
     def read_own_parts() -> None:
-        for row in plan.rows:
+        for row in rows:
             if row.name in everywhere:
                 read = filler.read if row.name in blank else filler.restore_bits
                 read(row, origins[row.name])
 
     filler.together(read_own_parts)
-    for row in plan.rows:
+    for row in rows:
         if row.name in blank and row.name in in_files - everywhere:
             filler.relay(row, origins.get(row.name))
     unset = (blank - in_files) | views[0][1]
@@ -96,6 +103,41 @@ class _Filler:
         exact, shared = exact[:rows], torch.atleast_1d(part)[:rows]
         shared.copy_(torch.where(exact.to(row.arrived) == shared, exact, shared))
         self._write(row, part)
+
+    def quantize(self, rows: Sequence[Row], origins: Mapping[str, FileTensor], shared: bool) -> None:
+        """A quantizer needs a whole weight. Ranks that all have the files take one each, and send its bytes."""
+        readers = self.rank_group.size if shared else 1
+        for start in range(0, len(rows), readers):
+            turn = rows[start : start + readers]
+            own = turn[self.rank_group.rank : self.rank_group.rank + 1]
+            made = self.together(partial(self._quantized, own, origins))
+            for reader, row in enumerate(turn):
+                assert row.quantized is not None
+                data = made.pop(row.name, None)
+                if data is None:
+                    data = torch.empty(row.quantized.data_bytes, dtype=torch.uint8, device=self.device)
+                if self.rank_group.size > 1:
+                    dist.broadcast(data, src=reader)
+                self._write_packed(row, data)
+        for tensor in self.tensors.values():
+            vars(tensor).pop(QUANTIZER, None)
+
+    def _quantized(self, rows: Sequence[Row], origins: Mapping[str, FileTensor]) -> dict[str, Tensor]:
+        made = {}
+        for row in rows:
+            tensor = self.tensors[row.name]
+            packing = packing_of(tensor)
+            assert packing is not None
+            value = origins[row.name].read().to(self.device, packing.dtype)
+            made[row.name] = packing.pack(vars(tensor)[QUANTIZER](value))
+        return made
+
+    def _write_packed(self, row: Row, data: Tensor) -> None:
+        tensor = self.tensors[row.name]
+        if isinstance(tensor, DTensor):
+            local(tensor).copy_(local(laid_out_as(tensor, data)))
+        elif packing := packing_of(tensor):
+            tensor.copy_(packing.unpack(data))
 
     def relay(self, row: Row, source: FileTensor | None) -> None:
         """For ranks that built the model on the meta device while rank 0 loaded it."""

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from lightning_mixedprec.compat.transformers_loading import install_loaded, loading_through, read_pickled
 from lightning_mixedprec.core.dtypes import parse_dtype
 from lightning_mixedprec.core.names import nearest
-from lightning_mixedprec.core.parsing import is_auto, is_unset
+from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_choice
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.weights.file_tensors import FileTensor, InMemory, InSafetensors, Traced
 from lightning_mixedprec.weights.lazy_tensor import deferred_parameter, set_origin
+from lightning_mixedprec.weights.nf4 import quantize_when_read, require_torchao
 
 _PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "device_mesh", "distributed_config")
 _HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -31,6 +32,7 @@ def from_pretrained(
     *,
     dtype: torch.dtype | str | None = None,
     torch_dtype: torch.dtype | str | None = None,
+    quantization: str | None = None,
     **kwargs: Any,
 ) -> Any:
     """Build a transformers model that takes no memory. `FSDP2Strategy` reads each rank's shards from the files.
@@ -44,6 +46,7 @@ def from_pretrained(
         dtype: The dtype that the model arrives in; by default, or with "auto", the published one. A weight that is
             planned in another dtype goes there from the file directly.
         torch_dtype: The deprecated spelling of `dtype`, used only where that is None.
+        quantization: "nf4" freezes the linear layers, and has torchao quantize each to 4 bits as it is read.
         kwargs: For transformers' `from_pretrained`: `revision`, `attn_implementation`, config overrides and so on.
     """
     if find_spec("transformers") is None:
@@ -55,11 +58,19 @@ def from_pretrained(
     given = torch_dtype if is_unset(dtype) else dtype
     with as_setup_error():
         arrival = "auto" if is_unset(given) or is_auto(given) else parse_dtype(given, "dtype")
+        quantizes = not is_unset(quantization) and parse_choice(quantization, "quantization", ("nf4",))
+    if quantizes:
+        require_torchao()
+        if kwargs.get("quantization_config"):
+            raise SetupError("from_pretrained takes quantization or quantization_config, not both. Leave one out.")
     location = os.path.expanduser(name_or_folder)
     chosen = _model_class(model_class, location, kwargs)
     # transformers refuses to load under `torch.device("meta")`, which `init_module(empty_init=True)` sets.
     with torch.device("cpu"), loading_through(partial(_defer, weights_only=kwargs.get("weights_only", True))):
-        return chosen.from_pretrained(location, dtype=arrival, **kwargs)
+        loaded = chosen.from_pretrained(location, dtype=arrival, **kwargs)
+    if quantizes:
+        quantize_when_read(loaded[0] if isinstance(loaded, tuple) else loaded)  # as with `output_loading_info`
+    return loaded
 
 
 def _model_class(given: type | str | None, location: str, kwargs: Mapping[str, Any]) -> Any:

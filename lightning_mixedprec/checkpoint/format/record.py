@@ -51,6 +51,7 @@ def _describe_plan(module: nn.Module, plan: Plan) -> dict[str, Any]:
             "protected": row.protected,
             "lowered": row.lowered,
             "rule": row.rule,
+            **({"quantized": row.quantized.format, "packed": row.quantized.packed} if row.quantized else {}),
         }
         for row in plan.rows
     ]

@@ -11,6 +11,7 @@ from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format.shards import is_owner
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.names import parameter_aliases, some
+from lightning_mixedprec.core.packing import packed
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.plan import Plan
 
@@ -24,7 +25,8 @@ def fingerprints(
     """The sum of each tensor's bit patterns in the given dtype, which does not depend on how it is sharded."""
 
     def total(name: str, tensor: Tensor) -> int:
-        dtype = dtypes.get(name, tensor.dtype)
+        tensor = packed(tensor)
+        dtype = dtypes.get(name, tensor.dtype) if tensor.is_floating_point() else tensor.dtype
         blocks = local(tensor).detach().flatten().split(_BLOCK)
         return sum(int(block.to(dtype).view(_INTEGERS[dtype.itemsize]).sum(dtype=torch.int64)) for block in blocks)
 

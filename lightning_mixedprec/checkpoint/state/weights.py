@@ -11,9 +11,11 @@ from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format.record import saved_rows
 from lightning_mixedprec.checkpoint.format.shards import fitted
 from lightning_mixedprec.checkpoint.state.frozen import check_omitted
+from lightning_mixedprec.compat.bitsandbytes import load_scales
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly
 from lightning_mixedprec.core.names import canonical, parameter_aliases, some
+from lightning_mixedprec.core.packing import PACKING, Packing, is_quantized_wrapper, packed
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.master_seeds import MasterSeeds
@@ -54,6 +56,8 @@ def load_weights(
     values = {canonical(key): value for key, value in saved.items()}
     shared = [name for name in live if isinstance(values.get(name), Tensor)]
     parameters = {name: (p, names[0]) for p, names in parameter_aliases(module).items() for name in names}
+    _check_formats(record, plan, shared)
+    values.update({name: _packed_as(parameters[name][0], values[name]) for name in shared if name in parameters})
     # A buffer may be resized by its module while it loads, as quantization observers are.
     if wrong := [name for name in shared if name in parameters and values[name].shape != live[name].shape]:
         sizes = [f"{name} {tuple(values[name].shape)} against {tuple(live[name].shape)}" for name in wrong]
@@ -77,6 +81,8 @@ def load_weights(
     versions = {canonical(path): entry for path, entry in _versions(saved).items()}
     paths = {path: versions.get(canonical(path), entry) for path, entry in _versions(state).items()}
     renamed = OrderedDict((keys.get(name, name), value) for name, value in values.items())
+    for key in load_scales(module, renamed):
+        del renamed[key]
     module.load_state_dict(_with_versions(renamed, {**paths, **versions}), strict=strict)
 
     for name in shared:
@@ -87,6 +93,33 @@ def load_weights(
             parameter, first_name = parameters[name]
             master_seeds.keep(first_name, parameter, values[name])
     return [*_plan_changes(record, plan, parameters), *lines] if training else lines
+
+
+def _check_formats(record: dict[str, Any], plan: Plan | None, names: list[str]) -> None:
+    """Bytes of one quantized format would load into another of the same size."""
+    rows = saved_rows(record)
+    for name in names:
+        saved = rows.get(name, {}).get("quantized")
+        if saved is None or plan is None or name not in plan:
+            continue
+        quantized = plan[name].quantized
+        if quantized is None or quantized.format != saved:
+            raise CheckpointError(
+                f"The checkpoint holds {name} as {saved}, but in this model it is "
+                f"{quantized.format if quantized else 'not quantized'}. Nothing was loaded. Quantize the model as the"
+                " saved run did."
+            )
+
+
+def _packed_as(parameter: Tensor, value: Tensor) -> Tensor:
+    """Shards hold a quantized weight's bytes, and one device the weight itself. See Note [Packed weights]."""
+    if PACKING in vars(parameter):
+        return packed(value)
+    if is_quantized_wrapper(parameter) and type(value) is Tensor and value.dtype == torch.uint8:
+        packing = Packing.of(parameter)
+        if value.shape == (packing.nbytes,):
+            return packing.unpack(value.to(parameter.device, copy=True))
+    return value
 
 
 def _judge(

@@ -1,5 +1,6 @@
 """`TokenWeightedLoss`: every token of a step weighs the same."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
@@ -49,6 +50,11 @@ class TokenWeightedLoss(CheckedCallback):
             raise SetupError(
                 "TokenWeightedLoss needs automatic optimization: it cannot tell which of a step's own backward passes "
                 "are means over the batch's tokens. Remove it, and weigh those losses in training_step."
+            )
+        if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
+            raise SetupError(
+                "TokenWeightedLoss cannot see the batches that training_step takes from dataloader_iter. "
+                "Have training_step take `batch`."
             )
         self._weights = plugin.token_weights = TokenWeights()
 

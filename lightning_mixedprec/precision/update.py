@@ -281,6 +281,7 @@ class Updater:
         """Whether nothing that the host does after the read bears on the update."""
         return (
             not self.readers.before_step
+            and self._mean_share != 0
             and optimizer not in self._norm_before_clipping
             and (self._ever_scaled or not isinstance(self.scale, DynamicScale))
             and gradient_pass.device.type in DEVICES_WITH_EVENTS

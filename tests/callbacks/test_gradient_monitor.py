@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_mixedprec import GradientMonitor
+from lightning_mixedprec import GradientMonitor, NonFiniteTracer
 from tests.device import DEVICE
 from tests.training import Logged, Task, adamw, batches, loader, make_trainer, plain_loop, poisoned
 
@@ -100,3 +100,11 @@ def test_a_skipped_step_sends_the_logger_no_norm(tmp_path):
     trainer.fit(Task(), loader(poisoned(batches(3), 1)))
     with open(tmp_path / "metrics.csv") as file:
         assert [bool(row["grad_norm"]) for row in csv.DictReader(file)] == [True, False, True]
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_it_advises_the_tracer_only_where_there_is_none(traced):
+    callbacks = [GradientMonitor(max_consecutive_skips=1), *([NonFiniteTracer()] if traced else [])]
+    with pytest.raises(RuntimeError, match="GradientMonitor stopped") as caught:
+        make_trainer(callbacks=callbacks).fit(Task(), loader(poisoned(batches(1), 0)))
+    assert ("Add the NonFiniteTracer" in str(caught.value)) != traced

@@ -22,7 +22,8 @@
 #endif
 
 enum { PORTABLE, AVX2, AVX512 };
-enum { CHUNK = 1 << 16, PREFETCH_DISTANCE = 512 }; /* In elements. A chunk is the least that a thread takes. */
+enum { CHUNK = 1 << 16 }; /* In elements: the least that a thread takes. */
+enum { CACHE_LINE = 64 };
 
 /* The bytes that an element takes in each array; whether 16-bit weights and gradients are fp16 rather than bf16; and
  * whether decay is added to the gradient. */

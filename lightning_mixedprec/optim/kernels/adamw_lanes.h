@@ -251,13 +251,18 @@ INLINE void NAMED(update_weight)(Arrays at, Scalars s, Types types, int64_t i, P
     NAMED(store_weight)(at, types, i, w, noise);
 }
 
-/* Five streams at once are more than the hardware's prefetcher follows across page boundaries. */
+/* Five streams at once are more than the hardware's prefetcher follows across page boundaries. The distances, in
+ * elements, were tuned on Zen 3 for AVX2 and on Zen 4 for AVX-512, where a longer one is worse than none. */
 INLINE void NAMED(prefetch)(Arrays at, Types types, int64_t i) {
-    __builtin_prefetch(AT(weight));
-    if (types.master) __builtin_prefetch(AT(master));
-    __builtin_prefetch(AT(grad));
-    __builtin_prefetch(AT(exp_avg));
-    __builtin_prefetch(AT(exp_avg_sq));
+    i += LANES == 16 ? 128 : 512;
+#define AHEAD(array) \
+    for (int byte = 0; byte < WIDTH * types.array; byte += CACHE_LINE) __builtin_prefetch(AT(array) + byte)
+    AHEAD(weight);
+    AHEAD(master);
+    AHEAD(grad);
+    AHEAD(exp_avg);
+    AHEAD(exp_avg_sq);
+#undef AHEAD
 }
 
 /* Weights trail moments by one unit, so that the wait for a root or a quotient is filled with other work. */
@@ -270,7 +275,7 @@ INLINE void NAMED(run)(Arrays at, Scalars s, Types types, int64_t start, int64_t
 
     NAMED(update_moments)(at, s, types, start, noise, &mean, &root);
     for (int64_t i = start + WIDTH; i < end; i += WIDTH) {
-        NAMED(prefetch)(at, types, i + PREFETCH_DISTANCE);
+        NAMED(prefetch)(at, types, i);
         const Pair direction = NAMED(direction)(s, mean, root), trailing_noise = noise;
         BOTH(k) noise.at[k] = (F32)((U16)noise.at[k] + advance);
         NAMED(update_moments)(at, s, types, i, noise, &mean, &root);

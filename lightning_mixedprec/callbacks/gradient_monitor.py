@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from lightning_mixedprec.compat.lightning import LightningModule, Trainer, rank_zero_warn
 from lightning_mixedprec.compat.namespaces import CheckedCallback
-from lightning_mixedprec.compat.trainer import unlog
+from lightning_mixedprec.compat.trainer import still_logged, unlog
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
 from lightning_mixedprec.distributed.rank_group import RankGroup
@@ -56,6 +56,7 @@ class GradientMonitor(CheckedCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        self._logged: dict[str, float] = {}
         plugin = trainer.precision_plugin
         vars(self).pop("on_before_optimizer_step", None)
         if not isinstance(plugin, MixedPrecisionPlugin):
@@ -95,14 +96,21 @@ class GradientMonitor(CheckedCallback):
             values["grad_norm"] = math.hypot(*norms.values())
         if len(indices) > 1:
             values.update({f"grad_norm/optimizer_{index}": norm for index, norm in norms.items()})
-        # On the host, so that a logger's read does not wait for the device. The values are equal on all ranks.
-        logged = {name: torch.tensor(float(value), device="cpu") for name, value in values.items()}
-        pl_module.log_dict(
-            {**logged, "skip_rate": self._skip_rate.compute()}, on_step=True, on_epoch=False, batch_size=1
-        )
+        self._log(trainer, pl_module, {**values, "skip_rate": self._skip_rate.compute().item()})
         for index, norm in norms.items():
             self._watch_for_spike(trainer, index, norm)
         self._check_progress(trainer, records, counts)
+
+    def _log(self, trainer: Trainer, module: LightningModule, values: dict[str, float]) -> None:
+        """Each call of `log` is slow, and Lightning repeats a name's last value. So log only what it lacks."""
+        changed = [name for name, value in values.items() if name == "grad_norm" or value != self._logged.get(name)]
+        # Those come first, because an epoch's first call makes Lightning forget the others.
+        for name in dict.fromkeys([*changed, *values]):
+            if name in changed or not still_logged(trainer, f"on_train_batch_end.{name}"):
+                # On the host, so that a logger's read does not wait for the device. It is equal on all ranks.
+                value = torch.tensor(float(values[name]), device="cpu")
+                module.log(name, value, on_step=True, on_epoch=False, batch_size=1)
+        self._logged = values
 
     def _watch_for_spike(self, trainer: Trainer, index: int, norm: float) -> None:
         history = self._norms.setdefault(index, deque(maxlen=_WINDOW))

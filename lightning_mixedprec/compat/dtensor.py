@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,3 +52,8 @@ def mixing_with_plain_tensors(allowed: bool) -> Iterator[None]:
         yield
     finally:
         dispatcher._allow_implicit_replication = before
+
+
+def local_part(tensor: Any) -> Any:
+    """A DTensor's local tensor, outside autograd and faster than `to_local`. Anything else is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 _PIECE = 2**18
+# Up to this many elements, a call from Python takes longer than the arithmetic.
+_SMALL = 2**12
 
 
 def _alike(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
@@ -39,10 +41,14 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
         dtype = torch.promote_types(bucket[0].dtype, torch.float32)
         if bucket[0].is_cpu:
             # On a CPU a dot product is both faster and more accurate than a norm.
-            squares = torch.stack([values.dot(values) for values in _flat_pieces(bucket, dtype)])
-        else:
-            squares = torch.stack(torch._foreach_norm(bucket, 2, dtype=dtype)).square()
-        sums.append(squares.sum().to(device))
+            large = [tensor for tensor in bucket if tensor.numel() > _SMALL]
+            bucket = [tensor for tensor in bucket if tensor.numel() <= _SMALL]
+            if large:
+                sums.append(torch.stack([values.dot(values) for values in _flat_pieces(large, dtype)]).sum())
+        if bucket:
+            norms = torch.stack(torch._foreach_norm(bucket, 2, dtype=dtype))
+            sums.append(norms.dot(norms))
+    sums = [total.to(device) for total in sums]
     return sum(sums[1:], sums[0])
 
 

@@ -59,6 +59,12 @@ def staying_in_place(strategy: Any) -> Iterator[None]:
         yield
 
 
+def still_logged(trainer: Trainer, key: str) -> bool:
+    """Whether Lightning still has a value for `key`, which is "hook.name"."""
+    results: Any = trainer._results
+    return key in results and not results[key].has_reset
+
+
 def unlog(trainer: Trainer, prefix: str) -> None:
     """Lightning would send a logger the last value of a name again at every later step."""
     results: Any = trainer._results

@@ -9,11 +9,14 @@ Note [Kept batches]
 """
 
 from collections.abc import Mapping
+from itertools import compress
+from operator import attrgetter, itemgetter
 from typing import Any
 
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.dtensor import local_part
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.optim.batching import batches_of
 from lightning_mixedprec.optim.formats import MASTER
@@ -21,7 +24,6 @@ from lightning_mixedprec.optim.kernels import Kernel, kernel_for, reference
 from lightning_mixedprec.optim.kernels.batch import Batch
 
 _SETTINGS = ("exp_avg_dtype", "exp_avg_sq_dtype", "master_weights", "store_param_remainders", "fused")
-_STATE = ("exp_avg", "exp_avg_sq", MASTER, "step")
 
 
 class KeptBatches:
@@ -36,7 +38,7 @@ class KeptBatches:
         if self._description is not None:
             try:
                 description, addresses = _describe(optimizer, group, position)
-            except (AttributeError, RuntimeError):  # something is no longer a dense tensor
+            except (KeyError, TypeError, RuntimeError):  # something is gone, or no longer a dense tensor
                 description, addresses = None, {}
             if description == self._description:
                 for _, batch in self._work:
@@ -58,20 +60,24 @@ def _is_in_place(batch: Batch) -> bool:
 
 
 def _describe(optimizer: Optimizer, group: Mapping[str, Any], position: int) -> tuple[list[Any], dict[int, int]]:
-    """Also returns the address of each gradient, by its parameter's id."""
-    description: list[Any] = [position, [group[name] for name in _SETTINGS]]
-    addresses, states = {}, optimizer.state
-    for parameter in group["params"]:
-        grad = parameter.grad
-        if grad is None:
-            description.append(None)
-            continue
-        tensors = [parameter, *map(states[parameter].get, _STATE)]
-        if isinstance(parameter, DTensor):
-            description.append(grad.placements)
-            grad = grad._local_tensor
-            tensors = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
-        addresses[id(parameter)] = grad.data_ptr()
-        description.append((id(parameter), type(grad), grad.device, grad.dtype, grad.shape, grad.stride()))
-        description += [None if t is None else (t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
-    return description, addresses
+    """Also returns the address of each gradient, by its parameter's id. It goes by columns, which is fastest."""
+    having = [parameter.grad is not None for parameter in group["params"]]
+    parameters = list(compress(group["params"], having))
+    states = list(map(optimizer.state.__getitem__, parameters))
+    masters = [state.get(MASTER) for state in states]
+    held = [*parameters, *(master for master in masters if master is not None)]
+    for name in ("exp_avg", "exp_avg_sq", "step"):
+        held += map(itemgetter(name), states)
+    gradients = [parameter.grad for parameter in parameters]
+    placements = [getattr(gradient, "placements", None) for gradient in gradients]
+    held, gradients = list(map(local_part, held)), list(map(local_part, gradients))
+    tensors, ids = held + gradients, list(map(id, parameters))
+
+    description = [position, [group[name] for name in _SETTINGS], having, ids, placements]
+    description.append([master is None for master in masters])
+    description.append(list(map(Tensor.data_ptr, held)))
+    description += [list(map(read, gradients)) for read in (type, attrgetter("device"))]
+    description += [list(map(attrgetter(name), tensors)) for name in ("dtype", "nbytes")]
+    if not all(map(Tensor.is_contiguous, tensors)):
+        description.append([(tensor.shape, tensor.stride()) for tensor in tensors])
+    return description, dict(zip(ids, map(Tensor.data_ptr, gradients), strict=True))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.dtensor import local_part
 from lightning_mixedprec.compat.patch import Patch
 
 
@@ -29,7 +29,7 @@ def on_shards(optimizer: Optimizer) -> ExitStack:
 def _on_local_tensors(kernel: Callable[..., None], *lists: list[Tensor], **settings: Any) -> None:
     parameters, gradients = lists[:2]
     if _placements(parameters) == _placements(gradients):
-        lists = tuple([t._local_tensor if isinstance(t, DTensor) else t for t in tensors] for tensors in lists)
+        lists = tuple(list(map(local_part, tensors)) for tensors in lists)
     kernel(*lists, **settings)
 
 

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_mixedprec.compat.dtensor import local_part
 from lightning_mixedprec.compat.foreach import multiply, sum_of_squares
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.transfers import Download, upload
@@ -36,7 +37,9 @@ _SHRINK = 2.0**-80
 
 def read_early(peers: Runtime, wanted: bool) -> None:
     """Have the coming backward pass do the reading for `read_norm`, group by group."""
-    peers.early_norm.begin(partial(_squares, device=peers.device, world=dist.get_world_size()) if wanted else None)
+    peers.early_norm.begin(
+        partial(_squares, device=peers.device, world=dist.get_world_size(), join=True) if wanted else None
+    )
 
 
 class Reading(NamedTuple):
@@ -231,8 +234,12 @@ def non_finite_flags(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     return {p: ~_values(local(p.grad)).isfinite().all() for p in parameters if p.grad is not None}
 
 
-def _squares(gradients: Iterable[Tensor], device: torch.device, world: int) -> Tensor:
-    """This rank's share of the sum of squares. Ranks that hold the same values split it."""
+def _squares(gradients: Iterable[Tensor], device: torch.device, world: int, join: bool = False) -> Tensor:
+    """This rank's share of the sum of squares. Ranks that hold the same values split it.
+
+    `join` reads neighbours in memory as one tensor. That changes the rounding, so it is for gradients that lie the
+    same way in every run, resumed or not.
+    """
     by_copies: defaultdict[int, list[Tensor]] = defaultdict(list)
     layout: tuple[object, object] = (None, None)
     for gradient in gradients:
@@ -245,9 +252,28 @@ def _squares(gradients: Iterable[Tensor], device: torch.device, world: int) -> T
                 continue
             mesh, placements = layout = gradient.device_mesh, gradient.placements
             copies = world // math.prod(mesh.size(dim) for dim, p in enumerate(placements) if not p.is_replicate())
-        by_copies[copies].append(gradient.to_local())
-    shares = [sum_of_squares(tensors, device) / copies for copies, tensors in by_copies.items()]
+        by_copies[copies].append(local_part(gradient))
+    shares = []
+    for copies, tensors in by_copies.items():
+        total = sum_of_squares(_joined(tensors) if join else tensors, device)
+        shares.append(total if copies == 1 else total / copies)
     return sum(shares[1:], shares[0]) if shares else torch.zeros((), device=device)
+
+
+def _joined(tensors: list[Tensor]) -> list[Tensor]:
+    """One view of them all, if they lie end to end in one buffer, as FSDP2 leaves a group's gradients."""
+    if any(type(tensor) is not Tensor for tensor in tensors):
+        return tensors
+    first = tensors[0]
+    dtype, start = first.dtype, first.data_ptr()
+    end = start
+    for tensor in tensors:
+        if tensor.data_ptr() != end or tensor.dtype != dtype or not tensor.is_contiguous():
+            return tensors
+        end += tensor.nbytes
+    if first.untyped_storage().data_ptr() != tensors[-1].untyped_storage().data_ptr():
+        return tensors
+    return [first.as_strided(((end - start) // first.itemsize,), (1,))]
 
 
 def _values(gradient: Tensor) -> Tensor:

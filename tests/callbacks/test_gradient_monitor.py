@@ -95,6 +95,15 @@ def test_it_stops_a_nan_update_that_a_stock_plugin_would_apply():
         monitored(poisoned(batches(1), 0), strategy="auto")
 
 
+def test_values_that_stay_the_same_reach_the_logger_at_every_step(tmp_path):
+    options = {"max_epochs": 2, "val_check_interval": 2, "log_every_n_steps": 1}
+    trainer = make_trainer(callbacks=[GradientMonitor()], logger=CSVLogger(tmp_path, "", ""), **options)
+    trainer.fit(Task(), loader(batches(4)), loader(batches(1)))
+    with open(tmp_path / "metrics.csv") as file:
+        rows = [row for row in csv.DictReader(file) if row["grad_norm"]]
+    assert [(row["loss_scale"], row["skipped_steps"], row["skip_rate"]) for row in rows] == [("1.0", "0.0", "0.0")] * 8
+
+
 def test_a_skipped_step_sends_the_logger_no_norm(tmp_path):
     trainer = make_trainer(callbacks=[GradientMonitor()], logger=CSVLogger(tmp_path, "", ""), log_every_n_steps=1)
     trainer.fit(Task(), loader(poisoned(batches(3), 1)))

@@ -7,7 +7,7 @@
 #SBATCH --gres=gpu:8
 #SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
-# Two minutes before the limit Lightning saves a checkpoint and requeues the job, which then resumes from it.
+# Two minutes before the limit the ranks finish their step or validation, save, and requeue the job, which then resumes.
 #SBATCH --signal=SIGUSR1@120
 #SBATCH --requeue
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_mixedprec._moved import keep_moved_paths
+from lightning_mixedprec.compat.checkpoint_lookup import load_folders_with
 from lightning_mixedprec.compat.namespaces import register_strategy
 
 if TYPE_CHECKING:
@@ -76,5 +77,10 @@ def __dir__() -> list[str]:
     return [*globals(), *_HOMES]
 
 
+def _load_folder(path: str, map_location: Any, weights_only: bool | None) -> dict[str, Any] | None:
+    return import_module(f"{__name__}.checkpoint.loading").load_if_our_folder(path, map_location, weights_only)
+
+
 keep_moved_paths()
+load_folders_with(_load_folder)
 register_strategy()

@@ -15,6 +15,10 @@ class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
     """Nothing is at the path."""
 
 
+class CheckpointReplacedError(CheckpointError):
+    """A save took the place of a checkpoint that was being read."""
+
+
 def damaged(file: str, how: str) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint file {file} {how}. Nothing was loaded. Restore it from a copy, or use another checkpoint."

@@ -1,18 +1,20 @@
 """Opening a checkpoint of either format. Everything is read and checked before the caller changes a weight."""
 
+import io
 import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec.checkpoint.errors import CheckpointNotFoundError, checkpoint_ranks
-from lightning_mixedprec.checkpoint.format import full, sharded, tree
+from lightning_mixedprec.checkpoint.errors import CheckpointError, CheckpointNotFoundError, checkpoint_ranks
+from lightning_mixedprec.checkpoint.format import full, index, sharded, tree
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
-from lightning_mixedprec.core.names import canonical
+from lightning_mixedprec.core.names import canonical, some
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
 
@@ -20,8 +22,9 @@ def find(path: str | os.PathLike[str]) -> StoragePath:
     """The checkpoint at `path`, or the one that a crash left beside it (Note [Atomic save])."""
     place = StoragePath.of(path)
     place.fs.invalidate_cache()
-    for candidate in (place, atomic.displaced(place)):
-        if candidate.is_file() or candidate.is_folder():
+    candidates = (place, atomic.displaced(place))
+    for is_there in (atomic.is_whole, StoragePath.is_folder):
+        for candidate in filter(is_there, candidates):
             return candidate
     raise CheckpointNotFoundError(f"There is no checkpoint at {place}.")
 
@@ -38,27 +41,50 @@ def load(
     # Rank 0 decides, so that "last" cannot mean two things.
     path = rank_group.on_first(failed, lambda: os.fspath(path))
     place = rank_group.on_each(failed, lambda: find(path))
-    if rank_group.on_first(failed, place.is_folder):
-        folder = rank_group.on_each(failed, lambda: sharded.Folder(place, weights_only))
+    if not rank_group.on_first(failed, place.is_file):
+        folder = rank_group.on_each(failed, lambda: sharded.Folder(place, weights_only, hold=rank_group.size == 1))
+        _check_same(place, folder.checksum, rank_group)
         layouts = layouts_of(prepare()) if prepare is not None else lambda path, stored: None
         return rank_group.on_each(failed, lambda: folder.load(layouts, with_optimizers))
 
-    def read() -> dict[str, Any]:
+    def read() -> tuple[int, dict[str, Any]]:
         with full.on_disk(place) as file:
-            # One reader vouches for a file on shared storage; a download is each rank's own.
-            if not place.is_local:
-                full.verify(file, str(place))
-            return _let_go(full.read(file, str(place), weights_only, mmap=True), rank_group.size > 1)
+            checksum = full.verify(file, str(place))
+            checkpoint = full.read(file, str(place), weights_only, mmap=not full.is_legacy(file))
+            return checksum, _let_go(checkpoint, rank_group.size > 1)
 
-    if place.is_local:
-        rank_group.on_first(failed, lambda: full.verify(place.path, str(place)))
-    return rank_group.on_each(failed, read)
+    checksum, checkpoint = rank_group.on_each(failed, read)
+    _check_same(place, checksum, rank_group)
+    return checkpoint
+
+
+def _check_same(place: StoragePath, checksum: int, rank_group: RankGroup) -> None:
+    checksums = rank_group.all_gather(checksum)
+    if others := [str(rank) for rank, found in enumerate(checksums) if found != checksums[0]]:
+        raise CheckpointError(
+            f"Rank {some(others)} found another checkpoint at {place} than rank 0 did, so nothing was loaded."
+            " Copy rank 0's to every node, or resume from storage that all ranks share."
+        )
+
+
+def load_if_our_folder(path: str, map_location: Any, weights_only: bool | None) -> dict[str, Any] | None:
+    """The whole checkpoint, for `load_from_checkpoint`."""
+    place = StoragePath.of(path)
+    place.fs.invalidate_cache()
+    file = place / atomic.INDEX
+    if not file.is_file() or not index.is_ours(file.read()):
+        return None
+    checkpoint = load(path, checkpoint_ranks(), weights_only)
+    # `map_location` has four forms, and torch knows what each means for a tensor that was saved from the CPU.
+    probe = io.BytesIO(tree.pickled(torch.zeros(1, device="cpu")))
+    device = torch.load(probe, map_location=map_location, weights_only=True).device
+    return tree.rebuild(checkpoint, (), lambda _, value: value.to(device) if isinstance(value, Tensor) else value)
 
 
 def consolidate(
     checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], weights_only: bool | None = None
 ) -> str:
-    """Copy a checkpoint to the single file `out`, for `load_from_checkpoint` or stock Lightning, and return its path.
+    """Copy a checkpoint to the single file `out`, which stock Lightning opens, and return its path.
 
     Call this in one process, which needs memory for the whole checkpoint.
     """

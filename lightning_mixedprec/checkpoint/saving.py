@@ -26,6 +26,7 @@ class Saver:
 
     def __init__(self, checkpoint_format: str) -> None:
         self.format = checkpoint_format
+        self.link_prefixes: list[StoragePath] = []  # how the paths of links to the last checkpoint begin
         self._latest: StoragePath | None = None
         self._worker: ThreadPoolExecutor | None = None
         self._rank_group = checkpoint_ranks()
@@ -60,30 +61,33 @@ class Saver:
             self._stagings = [Staging() for _ in range(_SAVES_IN_FLIGHT)]
         target = _agreed(path, rank_group)
         snapshot = FORMATS[self.format].take(checkpoint, rank_group, self._stagings[len(self._steps_in_flight)])
-        held = links.hold(target.parent) if rank_group.rank == 0 else []
-
-        def write() -> None:
-            snapshot.write(target, self._rank_group)
-            for link in held:
-                atomic.delete(link)
-
-        self._queue(write)
+        self._queue(lambda: snapshot.write(target, self._rank_group))
         self._steps_in_flight.append(step)
         self._latest = target
 
     def remove(self, path: str | os.PathLike[str], rank_group: RankGroup) -> None:
         """Delete a checkpoint once the saves before it have succeeded. This is not a collective."""
-        doomed, latest = StoragePath.of(path), self._latest
+        doomed, latest, link_prefixes = StoragePath.of(path), self._latest, self.link_prefixes
 
         def remove() -> None:
-            if latest is not None and latest != doomed and latest.parent == doomed.parent:
-                links.redirect(doomed, latest)
+            if latest is not None and latest != doomed:
+                links.redirect(link_prefixes, doomed, latest)
             atomic.remove(doomed)
 
-        if rank_group.rank == 0 and self._jobs:
-            self._queue(remove)
-        elif rank_group.rank == 0:
-            remove()
+        if rank_group.rank == 0:
+            self._after_saves(remove)
+
+    def link(self, path: str, link: str) -> None:
+        """Point `link` at a checkpoint once that is whole. Call it on rank 0."""
+        destination, place = StoragePath.of(path), StoragePath.of(link)
+        if destination != place:
+            self._after_saves(lambda: links.point(place, destination))
+
+    def _after_saves(self, work: Callable[[], None]) -> None:
+        if self._jobs:
+            self._queue(work)
+        else:
+            work()
 
     def wait(self) -> None:
         jobs, self._jobs, self._steps_in_flight = self._jobs, [], []
@@ -118,9 +122,6 @@ def _agreed(path: str | os.PathLike[str], rank_group: RankGroup) -> StoragePath:
 
     def absolute() -> str:
         place = StoragePath.of(path)
-        if place.is_local:
-            # At once, because ModelCheckpoint may put a link there before a background save has begun.
-            os.makedirs(place.parent.path, exist_ok=True)
         return place.path if place.is_local else os.fspath(path)
 
     return StoragePath.of(rank_group.on_first(f"Cannot save to {path}", absolute))

@@ -11,6 +11,7 @@ import torch
 from lightning_mixedprec.checkpoint.exporting.reader import CheckpointReader, opened
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.diagnostics import printable
 from lightning_mixedprec.planning.plan import format_bytes
 
 _PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}
@@ -82,7 +83,7 @@ def _text(facts: dict[str, Any], list_tensors: bool) -> str:
     if list_tensors:
         width = max((len(row["name"]) for row in plan["rows"]), default=0)
         text += ["", *(f"{row['name']:<{width}}  {row['shape']!s:<16}  {_role(row)}" for row in plan["rows"])]
-    return "\n".join(text)
+    return "\n".join(map(printable, text))
 
 
 def _role(row: dict[str, Any]) -> str:

@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_mixedprec.compat.patch import MethodPatch, Patch
+from lightning_mixedprec.compat.lightning import DistributedSamplerWrapper
+from lightning_mixedprec.compat.patch import MethodPatch, Patch, do_nothing
+from lightning_mixedprec.compat.versions import require
 
 
 def train_loaders(trainer: Any) -> list[Any]:
@@ -31,6 +33,7 @@ def place_within_epoch(state: dict[str, Any], epoch: int) -> None:
     """Edit a fit loop's state dict. Lightning counts an epoch that `max_steps` cut short as finished."""
     for counts in state["epoch_progress"].values():
         counts.update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
+    state["epoch_loop.batch_progress"]["is_last_batch"] = False  # a save inside that batch leaves it to be done
 
 
 def place_between_epochs(state: dict[str, Any], next_epoch: int) -> None:
@@ -48,13 +51,122 @@ def place_between_epochs(state: dict[str, Any], next_epoch: int) -> None:
     batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
 
 
-def around_epoch_start(trainer: Any, around: Callable[[Callable[[], None], Any], None]) -> Patch:
-    """Call `around(start, fetcher)` where an epoch makes its iterator."""
+def hook_epochs(
+    trainer: Any,
+    before_epoch: Callable[[], None],
+    around_start: Callable[[Any, Callable[[], None], Any], None],
+    before_fetch: Callable[[Any], None],
+) -> contextlib.ExitStack:
+    """`around_start(trainer, start, fetcher)` is called where an epoch makes its iterator."""
 
-    def patched(start: Callable[[Any], None], fetcher: Any) -> None:
-        around(lambda: start(fetcher), fetcher)
+    def on_advance_start(method: Callable[[], None]) -> None:
+        before_epoch()
+        method()
 
-    return MethodPatch(trainer.fit_loop.epoch_loop, "on_run_start", patched)
+    def on_run_start(method: Callable[[Any], None], fetcher: Any) -> None:
+        around_start(trainer, lambda: method(fetcher), fetcher)
+
+    def on_before_fetch(method: Callable[[], None]) -> None:
+        before_fetch(trainer)
+        method()
+
+    patches = contextlib.ExitStack()
+    patches.enter_context(MethodPatch(trainer.fit_loop, "on_advance_start", on_advance_start))
+    patches.enter_context(MethodPatch(trainer.fit_loop.epoch_loop, "on_run_start", on_run_start))
+    patches.enter_context(MethodPatch(trainer.fit_loop.epoch_loop, "_on_before_fetch", on_before_fetch))
+    return patches
+
+
+def after_fit_loop(trainer: Any, hook: Callable[[], None]) -> Patch:
+    """Unlike `on_train_end`, this is also called when there was nothing left to train."""
+
+    def run(method: Callable[[], None]) -> None:
+        method()
+        hook()
+
+    return MethodPatch(trainer.fit_loop, "run", run)
+
+
+def batches_in_epoch(trainer: Any) -> Any:
+    """The counts `ready`, `started`, `processed` and `completed`."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current
+
+
+def steps_in_epoch(trainer: Any) -> int:
+    return trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.current.completed
+
+
+def set_batches_done(trainer: Any, count: int) -> None:
+    counts = batches_in_epoch(trainer)
+    counts.ready = counts.started = counts.processed = counts.completed = count
+
+
+def end_epoch_at(trainer: Any, fetcher: Any, count: int) -> contextlib.ExitStack:
+    """Make batch `count` the last, with the step and the validation that follow it. Returns what undoes that."""
+    require(trainer.fit_loop, "max_batches")
+    patches = contextlib.ExitStack()
+    if trainer.val_check_batch == trainer.fit_loop.max_batches and trainer.check_val_every_n_epoch is not None:
+        patches.enter_context(Patch(trainer, "val_check_batch", max(1, count)))
+    patches.enter_context(Patch(trainer.fit_loop, "max_batches", count))
+    fetcher.length, fetcher.done = count, batches_in_epoch(trainer).ready >= count
+    return patches
+
+
+def loader_as_given(trainer: Any) -> Any:
+    """The training loader without the sampler that Lightning adds."""
+    return trainer.fit_loop._data_source.dataloader()
+
+
+def leave_loader_states(trainer: Any) -> Patch:
+    """Keep Lightning from loading them, so that `take_loader_states` finds them."""
+    require(trainer.fit_loop, "_load_combined_loader_states", "_combined_loader_states_to_load")
+    return Patch(trainer.fit_loop, "_load_combined_loader_states", do_nothing)
+
+
+def take_loader_states(trainer: Any, loaders: list[Any]) -> list[tuple[Any, Any]]:
+    """Each of the stateful `loaders` with its saved state, if the checkpoint has any."""
+    states, trainer.fit_loop._combined_loader_states_to_load = trainer.fit_loop._combined_loader_states_to_load, []
+    if states and len(states) != len(loaders):
+        raise RuntimeError(
+            f"The checkpoint has the state of {len(states)} training loader(s), and {len(loaders)} of this run's have"
+            " load_state_dict. Resume with the same loaders."
+        )
+    return list(zip(loaders, states, strict=False))
+
+
+def reads_ahead(trainer: Any) -> bool:
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher.length is None and hasattr(fetcher, "batches")
+
+
+def has_read_ahead(trainer: Any) -> bool:
+    fetcher = trainer.fit_loop._data_fetcher
+    # After `fit`, the fetcher is gone with the batch that it held.
+    return fetcher is None or bool(getattr(fetcher, "batches", None))
+
+
+def drawing_as_before(fetcher: Any, samplers: list[Any], rewind: Callable[[], None] | None) -> contextlib.ExitStack:
+    """Lightning's wrapper hides a sampler's state from its loader, and draws anew whenever it is iterated.
+
+    So it draws once, from the generators that `rewind` restores, and keeps that until the result is closed.
+    """
+    wrappers = [sampler for sampler in samplers if isinstance(sampler, DistributedSamplerWrapper)]
+    patches = contextlib.ExitStack()
+    if wrappers and rewind is not None:
+        rewind()
+        iter(fetcher)
+        for wrapper in wrappers:
+            patches.enter_context(Patch(wrapper.dataset, "reset", do_nothing))
+    return patches
+
+
+def cycles(fetcher: Any) -> bool:
+    return fetcher.combined_loader._mode == "max_size_cycle"
+
+
+def stop_workers(fetcher: Any) -> None:
+    """Persistent ones too, so that the next iterator starts its own."""
+    fetcher.combined_loader.reset()
 
 
 def will_make_iterator(trainer: Any) -> bool:
@@ -66,23 +178,40 @@ def restart_after(fetcher: Any, loaders: list[DataLoader], unloaded: int) -> Non
     """Make a new iterator that passes over its first `unloaded` batches without loading them."""
     with contextlib.ExitStack() as stack:
         for loader in loaders if unloaded else []:
-            field = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            # Its iterator keeps what it is made with.
-            stack.enter_context(Patch(loader, field, _Skipping(getattr(loader, field), unloaded)))
+            stack.enter_context(_first_pass(loader, lambda sampler: itertools.islice(sampler, unloaded, None)))
         iter(fetcher)
 
 
-class _Skipping:
-    def __init__(self, sampler: Any, count: int) -> None:
-        self.sampler, self.count = sampler, count
+def restart_with(fetcher: Any, loader: DataLoader, batches: list[Any]) -> None:
+    """Make a new iterator that loads these batches of indices."""
+    with _first_pass(loader, lambda _: batches):
+        iter(fetcher)
+
+
+def _first_pass(loader: DataLoader, indices: Callable[[Any], Iterable[Any]]) -> contextlib.ExitStack:
+    """An iterator keeps what it is made with, and that of persistent workers may exist already."""
+    field = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    sampler = _OtherFirstPass(getattr(loader, field), indices)
+    patches = contextlib.ExitStack()
+    patches.enter_context(Patch(loader, field, sampler))
+    if loader.persistent_workers and loader._iterator is not None:
+        require(loader._iterator, "_index_sampler")
+        patches.enter_context(Patch(loader._iterator, "_index_sampler", sampler))
+    return patches
+
+
+class _OtherFirstPass:
+    def __init__(self, sampler: Any, indices: Callable[[Any], Iterable[Any]]) -> None:
+        self.sampler = sampler
+        self.indices: Callable[[Any], Iterable[Any]] | None = indices
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Any:
-        # Only the first pass that is really read skips; persistent workers reuse this object for later epochs.
-        count, self.count = self.count, 0
-        yield from itertools.islice(self.sampler, count, None)
+        # Only the first pass that is really read differs; persistent workers reuse this object for later epochs.
+        indices, self.indices = self.indices, None
+        yield from self.sampler if indices is None else indices(self.sampler)
 
 
 def discard(fetcher: Any, count: int) -> None:

@@ -16,9 +16,11 @@ from lightning.pytorch.callbacks import (
     BaseFinetuning,
     ModelCheckpoint,
     ModelPruning,
+    OnExceptionCheckpoint,
     StochasticWeightAveraging,
     WeightAveraging,
 )
+from lightning.pytorch.core import saving
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins import (
     CheckpointIO,
@@ -29,6 +31,7 @@ from lightning.pytorch.plugins import (
     Precision,
     TransformerEnginePrecision,
 )
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import (
     DDPStrategy,
@@ -39,6 +42,7 @@ from lightning.pytorch.strategies import (
 )
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType, rank_zero_info, rank_zero_only, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -68,10 +72,12 @@ __all__ = [
     "MixedPrecision",
     "ModelCheckpoint",
     "ModelPruning",
+    "OnExceptionCheckpoint",
     "ParallelStrategy",
     "PossibleUserWarning",
     "Precision",
     "SIGTERMException",
+    "SLURMEnvironment",
     "SingleDeviceStrategy",
     "StochasticWeightAveraging",
     "Strategy",
@@ -80,6 +86,7 @@ __all__ = [
     "TrainerFn",
     "TransformerEnginePrecision",
     "WeightAveraging",
+    "_CheckpointConnector",
     "_MultiProcessingLauncher",
     "_SubprocessScriptLauncher",
     "_init_dist_connection",
@@ -92,5 +99,6 @@ __all__ = [
     "rank_zero_only",
     "rank_zero_warn",
     "reset_seed",
+    "saving",
     "seed_everything",
 ]

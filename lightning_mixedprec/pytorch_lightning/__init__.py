@@ -29,5 +29,6 @@ def __dir__() -> list[str]:
 sys.meta_path.insert(0, Finder())
 import_module("pytorch_lightning")
 register_strategy()
+import_module(f"{__name__}.compat.checkpoint_lookup").load_folders_with(lightning_mixedprec._load_folder)
 # Both namespaces print through one logger, that of whichever was imported last. These users configure this one.
 Patch(rank_zero, "log", logging.getLogger("pytorch_lightning.utilities.rank_zero"))

@@ -1,6 +1,7 @@
 """What the strategy does at Lightning's checkpoint hooks. The work itself is in the `checkpoint` package."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -8,20 +9,24 @@ import torch
 from torch import nn
 
 from lightning_mixedprec.checkpoint import loading
+from lightning_mixedprec.checkpoint.errors import CheckpointError, checkpoint_ranks
 from lightning_mixedprec.checkpoint.format import full
 from lightning_mixedprec.checkpoint.format.record import make_record
 from lightning_mixedprec.checkpoint.format.tree import RECORD
 from lightning_mixedprec.checkpoint.resume.position import Position
 from lightning_mixedprec.checkpoint.saving import Saver
 from lightning_mixedprec.checkpoint.state import frozen, gradients
+from lightning_mixedprec.checkpoint.state.fingerprint import Fingerprint
 from lightning_mixedprec.checkpoint.state.optimizers import load_optimizers
 from lightning_mixedprec.checkpoint.state.weights import check_planned, load_weights
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
+from lightning_mixedprec.compat.checkpoint_lookup import folder_of, replace_linking
+from lightning_mixedprec.compat.fit_loop import after_fit_loop
 from lightning_mixedprec.compat.lightning import (
     _PATH,
     Callback,
     CheckpointIO,
     LightningModule,
-    ModelCheckpoint,
     TorchCheckpointIO,
     Trainer,
     TrainerFn,
@@ -29,11 +34,14 @@ from lightning_mixedprec.compat.lightning import (
     rank_zero_info,
     rank_zero_warn,
 )
+from lightning_mixedprec.compat.trainer import trainer_of
+from lightning_mixedprec.core.names import canonical
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.fsdp.module_methods import holds_shards
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.applied_plan import AppliedPlan
+from lightning_mixedprec.strategy.checkpoint_folders import check_folders, model_checkpoints
 
 
 class CheckpointHooks:
@@ -44,7 +52,10 @@ class CheckpointHooks:
         self._trainable_only, self._timeout = trainable_only, timeout
         self._saver = Saver(checkpoint_format)
         self._position = Position()
-        self._baseline: dict[str, int] = {}
+        self._baseline: dict[str, Fingerprint] | None = None
+        self._unchecked_base: dict[str, Any] = {}
+        self._trained: frozen.TrainedWeights | None = None
+        self._until_teardown = ExitStack()
         self._window: dict[str, Any] | None = None
         self._in_training = False
 
@@ -57,35 +68,43 @@ class CheckpointHooks:
             )
 
     def forget_module(self) -> None:
-        self._baseline, self._position = {}, Position()
+        self._baseline, self._position = None, Position()
 
     def save(
         self,
-        trainer: Trainer,
+        module: LightningModule,
+        checkpoint_io: CheckpointIO,
         plan: Plan | None,
         rank_group: RankGroup,
         checkpoint: dict[str, Any],
         path: _PATH,
         storage_options: Any,
     ) -> None:
-        checkpoint_io = trainer.strategy.checkpoint_io
         if storage_options is not None and not _is_users(checkpoint_io):
             raise SetupError("storage_options is only for a CheckpointIO plugin. Configure fsspec itself instead.")
-        checkpoint = with_whole_hyperparameters(checkpoint, trainer.lightning_module)
-        checkpoint = self._with_record(trainer, plan, rank_group, checkpoint)
+        checkpoint = with_whole_hyperparameters(checkpoint, module)
+        checkpoint = self._with_record(module, plan, rank_group, checkpoint)
         if _is_users(checkpoint_io):
             whole = full.Snapshot.take(checkpoint, rank_group, None).checkpoint
             rank_group.on_first(
                 f"Saving {path} failed",
                 lambda: checkpoint_io.save_checkpoint(whole, path, storage_options=storage_options),
             )
-        elif self._may_save_in_background(trainer):
+        elif self._in_training and self._may_save_in_background(module.trainer):
             self._saver.start_save(checkpoint, path, rank_group, self._timeout)
         else:
             self._saver.save(checkpoint, path, rank_group)
 
     def wait(self) -> None:
         self._saver.wait()
+
+    @contextmanager
+    def in_foreground(self) -> Iterator[None]:
+        before, self._async_save = self._async_save, False
+        try:
+            yield
+        finally:
+            self._async_save = before
 
     def remove(self, checkpoint_io: CheckpointIO, rank_group: RankGroup, path: _PATH) -> None:
         if not _is_users(checkpoint_io):
@@ -113,7 +132,7 @@ class CheckpointHooks:
             prepare = prepared if rank_group.size > 1 else None
             checkpoint = loading.load(path, rank_group, weights_only, prepare, fitting or _has_load_hooks(trainer))
         if fitting and (positions := checkpoint.get(RECORD, {}).get("ranks")):
-            self._position.expect(checkpoint, positions, rank_group)
+            self._position.expect(trainer, checkpoint, positions, rank_group)
         return checkpoint
 
     def load_weights(
@@ -122,7 +141,9 @@ class CheckpointHooks:
         module, plan = trainer.lightning_module, applied.current()
         if plan.mesh.sharded:
             check_planned(module, plan)
+        self._check_base(trainer, rank_group, checkpoint)
         self._note_baseline(module, rank_group)
+        frozen.note_loaded(module, checkpoint["state_dict"])
         lines = load_weights(
             module,
             checkpoint["state_dict"],
@@ -143,17 +164,38 @@ class CheckpointHooks:
             rank_zero_info(line)
         self._window = checkpoint.get(RECORD, {}).get("window")
 
+    def on_fit_setup(self, trainer: Trainer, rank_group: RankGroup) -> None:
+        if _is_users(trainer.strategy.checkpoint_io) or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        rank_group.on_first("Checking the checkpoint folders failed", lambda: check_folders(trainer, self._format))
+        linking = [saver for saver in model_checkpoints(trainer) if saver.save_last == "link"]
+        self._saver.link_prefixes = [
+            StoragePath.of(folder_of(saver, trainer)) / saver.CHECKPOINT_NAME_LAST for saver in linking
+        ]
+        for saver in linking:
+            self._until_teardown.enter_context(replace_linking(saver, self._link))
+
+    def _link(self, trainer: Trainer, path: str, link: str) -> None:
+        rank_group = checkpoint_ranks(trainer.strategy.cpu_group)  # type: ignore[attr-defined]
+        rank_group.on_first(f"Linking {link} failed", lambda: self._saver.link(path, link))
+
     def on_train_loader(self, loader: object, device: torch.device) -> None:
         self._position.saw_loader(loader, device)
 
     def on_train_start(self, trainer: Trainer, rank_group: RankGroup) -> None:
+        self._check_late_base(trainer.lightning_module, rank_group)
         self._note_baseline(trainer.lightning_module, rank_group)
-        self._position.start(trainer)
+        self._trained = frozen.TrainedWeights(trainer.lightning_module)
         saved, self._window = self._window, None
-        if saved and (sums := gradients.sums_for(trainer.lightning_module, saved, rank_group)):
+        keeps_window = self._position.start(trainer, in_window=bool(saved))
+        if saved and keeps_window and (sums := gradients.sums_for(trainer.lightning_module, saved, rank_group)):
             share = saved["shares"][rank_group.rank] if "shares" in saved else None
             trainer.precision_plugin.resume_gradients(saved["scale"], sums, share)  # type: ignore[attr-defined]
         self._in_training = True
+
+    def on_train_batch_start(self) -> None:
+        if self._trained is not None:
+            self._trained.look()
 
     def on_train_end(self) -> None:
         self._in_training = False
@@ -161,6 +203,8 @@ class CheckpointHooks:
 
     def teardown(self) -> None:
         self._in_training, self._window = False, None
+        self._trained, self._unchecked_base = None, {}
+        self._until_teardown.close()
         self._position.stop()
         try:
             self._saver.close()
@@ -169,7 +213,7 @@ class CheckpointHooks:
             rank_zero_warn(str(error))
 
     def _may_save_in_background(self, trainer: Trainer) -> bool:
-        if not self._async_save or not self._in_training or trainer.interrupted:
+        if not self._async_save or trainer.interrupted:
             return False
         batches = trainer.fit_loop.epoch_loop.batch_idx + 1
         epoch_is_over = trainer.is_last_batch or batches >= trainer.num_training_batches
@@ -177,23 +221,45 @@ class CheckpointHooks:
         # ModelCheckpoint numbers a repeated name by looking at the folder, where an unfinished save does not show.
         return all(
             saver.save_top_k in (0, 1) or not saver.filename or any(field in saver.filename for field in unique)
-            for saver in trainer.checkpoint_callbacks
-            if isinstance(saver, ModelCheckpoint)
+            for saver in model_checkpoints(trainer)
         )
 
+    def _check_base(self, trainer: Trainer, rank_group: RankGroup, checkpoint: Mapping[str, Any]) -> None:
+        """In `fit`, the module may still load its frozen weights in `on_fit_start` or `on_train_start`."""
+        module, saved = trainer.lightning_module, set(map(canonical, checkpoint["state_dict"]))
+        omitted = {
+            name: entry for name, entry in checkpoint.get(RECORD, {}).get("omitted", {}).items() if name not in saved
+        }
+        try:
+            if omitted:
+                frozen.check_omitted(module, omitted, rank_group)
+        except CheckpointError:
+            if trainer.state.fn != TrainerFn.FITTING:
+                raise
+            self._unchecked_base = omitted
+            self._until_teardown.enter_context(
+                after_fit_loop(trainer, lambda: self._check_late_base(module, rank_group))
+            )
+
+    def _check_late_base(self, module: nn.Module, rank_group: RankGroup) -> None:
+        omitted, self._unchecked_base = self._unchecked_base, {}
+        if omitted:
+            frozen.check_omitted(module, omitted, rank_group)
+            self._baseline = None
+
     def _note_baseline(self, module: nn.Module, rank_group: RankGroup) -> None:
-        if self._trainable_only and not self._baseline:
+        if self._trainable_only and self._baseline is None:
             self._baseline = frozen.baseline(module, rank_group)
 
     def _with_record(
-        self, trainer: Trainer, plan: Plan | None, rank_group: RankGroup, checkpoint: dict[str, Any]
+        self, module: LightningModule, plan: Plan | None, rank_group: RankGroup, checkpoint: dict[str, Any]
     ) -> dict[str, Any]:
-        module = trainer.lightning_module
-        optimizers = trainer.optimizers if "optimizer_states" in checkpoint else []
+        trainer = trainer_of(module)  # none, if the module was only connected to the strategy
+        optimizers = trainer.optimizers if trainer and "optimizer_states" in checkpoint else []
         record = make_record(module, plan, optimizers, rank_group.size)
         checkpoint = {**checkpoint, RECORD: record}
-        if optimizers:
-            record["ranks"] = rank_group.gather(self._position.capture(trainer, checkpoint))
+        if trainer and optimizers:
+            record["ranks"] = self._position.capture(trainer, checkpoint, rank_group)
             if trainer.accumulate_grad_batches > 1 or not module.automatic_optimization:
                 scale, sums = trainer.precision_plugin.pending_gradients()  # type: ignore[attr-defined]
                 if any(rank_group.all_gather(bool(sums))):
@@ -202,7 +268,7 @@ class CheckpointHooks:
                         record["window"]["shares"] = rank_group.all_gather(share)
         if self._trainable_only:
             self._note_baseline(module, rank_group)
-            record["omitted"] = frozen.omissions(module, self._baseline, plan, rank_group)
+            record["omitted"] = frozen.omissions(module, self._baseline or {}, plan, rank_group)
             checkpoint["state_dict"] = frozen.without(checkpoint["state_dict"], record["omitted"])
         return checkpoint
 

@@ -55,6 +55,7 @@ from lightning_mixedprec.core.parsing import (
 from lightning_mixedprec.distributed.mesh import Meshes, MeshRequest, share_random_state
 from lightning_mixedprec.distributed.mesh_on_demand import MeshOnDemand
 from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.distributed.stop_flag import StopFlag
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.fsdp.error_advice import advice_for
 from lightning_mixedprec.fsdp.runtime import Runtime
@@ -77,6 +78,7 @@ from lightning_mixedprec.strategy.arguments import (
     parse_start_method,
 )
 from lightning_mixedprec.strategy.batch_counts import BatchCounts
+from lightning_mixedprec.strategy.checkpoint_folders import take_over_search
 from lightning_mixedprec.strategy.checkpoint_hooks import CheckpointHooks
 from lightning_mixedprec.strategy.checks import (
     as_our_plugin,
@@ -86,7 +88,7 @@ from lightning_mixedprec.strategy.checks import (
 from lightning_mixedprec.strategy.connection import Connection, default_backend
 from lightning_mixedprec.strategy.logging import log_whole_values
 from lightning_mixedprec.strategy.optimizers import prepare_optimizer
-from lightning_mixedprec.strategy.signals import take_over_sigterm
+from lightning_mixedprec.strategy.signals import Preemption
 from lightning_mixedprec.strategy.unguarded import MasterCheck
 from lightning_mixedprec.strategy.weight_averaging import explain_failed_copy, lay_out_average
 
@@ -397,16 +399,22 @@ class FSDP2Strategy(ParallelStrategy):
             self._until_teardown.callback(runtime.end_evaluation, wait=False)
         if self._prepared.graphs is not None:
             self._until_teardown.enter_context(forgetting_step_marks())
+        self._defer_signals(trainer)
         if trainer.state.fn == "fit":
             self._setup_fit(trainer)
         self.setup_precision_plugin()
+
+    def _defer_signals(self, trainer: Trainer) -> None:
+        flag = self._runtime.stop if self._runtime else StopFlag()
+        poll = self._connection.collective_check.poll if self._connection and self.is_distributed else None
+        self._until_teardown.enter_context(Preemption(trainer, flag, poll, self._checkpoints.in_foreground).take_over())
 
     def _setup_fit(self, trainer: Trainer) -> None:
         if self.reduce_every == "step" and not self._module.automatic_optimization:
             raise SetupError('reduce_every="step" needs automatic optimization. Leave it out.')
         if self._runtime and self.is_distributed:
-            self._until_teardown.enter_context(take_over_sigterm(self._runtime.stop, trainer))
             self._batch_counts = BatchCounts(self._runtime.agreement)
+        self._checkpoints.on_fit_setup(trainer, checkpoint_ranks(self.cpu_group))
         self.setup_optimizers(trainer)
         self._master_check = MasterCheck(trainer)
 
@@ -474,6 +482,7 @@ class FSDP2Strategy(ParallelStrategy):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         assert self._master_check is not None
         self._master_check.before_batch(self._trainer)
+        self._checkpoints.on_train_batch_start()
         if self._batch_counts is not None:
             with self._explaining():
                 self._batch_counts.before_batch(self._trainer, batch_idx)
@@ -614,7 +623,9 @@ class FSDP2Strategy(ParallelStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
         rank_group = checkpoint_ranks(self.cpu_group)
         with self._collective(_SAVING, poll=True):
-            self._checkpoints.save(self._trainer, self.plan, rank_group, checkpoint, filepath, storage_options)
+            self._checkpoints.save(
+                self._module, self.checkpoint_io, self.plan, rank_group, checkpoint, filepath, storage_options
+            )
 
     def wait_for_checkpoint(self) -> None:
         """Block until every save that runs in the background is on disk. Call it on every rank."""
@@ -668,6 +679,9 @@ class FSDP2Strategy(ParallelStrategy):
             self._parallelized.release()
             self._parallelized, self._prepared_for_run = None, False
             self.optimizers, self.lr_scheduler_configs = [], []
+
+
+take_over_search(FSDP2Strategy)
 
 
 def _if_all_ranks(group: Any, activity: str) -> str | None:

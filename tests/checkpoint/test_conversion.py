@@ -4,8 +4,8 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from lightning_mixedprec import FreezeParameters, MasterAdamW
 from tests.checkpoint.runs import (
@@ -190,6 +190,23 @@ def test_a_stock_checkpoint_resumes_with_its_grad_scaler(ranks, tmp_path, size):
     assert (saved["/scale"], saved["/_growth_tracker"]) == (16, 2)
     state = ranks(2, lambda: restored(tmp_path / "a.ckpt", AllUsed(seed=1), precision="16-mixed"))[0]
     assert differences(state, saved) == []
+
+
+@pytest.mark.cpu_only
+def test_a_folder_of_fsdp_strategy_resumes(ranks, tmp_path):
+    class OnCpu(FSDPStrategy):
+        def _setup_model(self, model):
+            return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+    def stock():
+        strategy = OnCpu(state_dict_type="sharded")
+        trainer = L.Trainer(strategy=strategy, max_epochs=1, enable_checkpointing=False, **QUIET, **placement())
+        trainer.fit(AllUsed(noisy=False), loader())
+        trainer.save_checkpoint(tmp_path / "a.ckpt")
+        return restored(tmp_path / "a.ckpt", AllUsed(noisy=False, seed=1)), run(AllUsed(noisy=False))
+
+    resumed, expected = ranks(2, stock)[0]
+    torch.testing.assert_close(resumed, expected)
 
 
 @pytest.mark.parametrize("distributed", [True, False])

@@ -33,6 +33,7 @@ from tests.checkpoint.runs import (
     state_of,
     weights,
 )
+from tests.device import DEVICE
 from tests.ranks import placement, rank
 
 FORMATS = ["sharded", "full"]
@@ -61,10 +62,22 @@ def test_stock_lightning_resumes_a_full_checkpoint_that_needs_nothing_of_ours(ra
     assert stored["first.weight"].data_ptr() == stored["last.weight"].data_ptr()
 
 
-def test_one_line_opens_a_sharded_folder_with_load_from_checkpoint(ranks, tmp_path):
+def test_load_from_checkpoint_opens_a_sharded_folder(ranks, tmp_path):
     saved = ranks(2, run, save=tmp_path / "a")[0]
-    module = Net.load_from_checkpoint(consolidate(tmp_path / "a", tmp_path / "whole.ckpt"), seed=1)
-    assert differences(module.state_dict(), weights(saved)) == []
+    for path in (tmp_path / "a", consolidate(tmp_path / "a", tmp_path / "whole.ckpt")):
+        assert differences(Net.load_from_checkpoint(path, seed=1).state_dict(), weights(saved)) == []
+    assert Net.load_from_checkpoint(tmp_path / "a", map_location=DEVICE).device.type == DEVICE
+    with pytest.raises(OSError):
+        Net.load_from_checkpoint(tmp_path)
+
+
+def test_a_file_from_before_the_zip_format_resumes_and_deepspeeds_folder_is_told_its_converter(tmp_path):
+    saved = run(strategy={"checkpoint_format": "full"}, save=tmp_path / "a", limit_train_batches=1)
+    torch.save(torch.load(tmp_path / "a"), tmp_path / "old", _use_new_zipfile_serialization=False)
+    assert differences(restored(tmp_path / "old", limit_train_batches=1), saved) == []
+    (tmp_path / "zero/checkpoint").mkdir(parents=True)
+    (tmp_path / "zero/checkpoint/mp_rank_00_model_states.pt").touch()
+    assert "convert_zero_checkpoint_to_fp32_state_dict" in refusal(restored, tmp_path / "zero")
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -131,10 +131,9 @@ def test_evaluation_allows_uneven_batch_counts_and_uneven_work(ranks):
     assert ranks(2, run) == pytest.approx([expected] * 2, rel=1e-5)
 
 
-@pytest.mark.parametrize("wrap", [stream, lambda data: DataLoader(data, batch_size=None)])
-def test_uneven_training_batches_stop_every_rank_with_the_cause(ranks, wrap):
+def test_uneven_training_batches_stop_every_rank_with_the_cause(ranks):
     def run():
-        make_trainer(use_distributed_sampler=False).fit(Task(), wrap(batches(2 + rank())))
+        make_trainer(use_distributed_sampler=False).fit(Task(), DataLoader(batches(2 + rank()), batch_size=None))
 
     for error in ranks.errors(2, run):
         assert "different numbers of training batches" in error

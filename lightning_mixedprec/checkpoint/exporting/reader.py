@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format import full, sharded, tree
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Reader, Stored
 from lightning_mixedprec.checkpoint.format.record import summarize
@@ -57,15 +58,19 @@ class CheckpointReader:
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str], weights_only: bool | None, verify: bool = True) -> Iterator[CheckpointReader]:
     place = find(path)
-    if place.is_folder():
-        folder = sharded.Folder(place, weights_only)
-        with Reader(place) as reader:
+    if not place.is_file():
+        folder = sharded.Folder(place, weights_only, hold=True, check_behind=False)
+        with folder.reading() as reader:
             index = folder.index
             summary = summarize(folder.skeleton(reader)) if folder.is_stock else index.summary
             items = {index.paths[key]: item for key, item in index.items.items()}
             yield CheckpointReader(place, "sharded", summary, index.files, items, reader)
         return
     with full.on_disk(place) as file:
+        if full.is_legacy(file):
+            raise CheckpointError(
+                f"{place} is in torch's format from before 1.6. Convert it first: consolidate({str(place)!r}, file)."
+            )
         if verify:
             full.verify(file, str(place))
         # Mapping the file instead would count every page that was read against the process.

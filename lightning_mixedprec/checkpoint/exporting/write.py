@@ -106,7 +106,7 @@ def _published(target: StoragePath) -> Iterator[Path]:
     target.fs.makedirs(target.parent.path, exist_ok=True)
     if target.is_local:
         target = StoragePath.of(os.path.realpath(target.path))
-        atomic.clear_drafts(target)
+    atomic.clear_drafts(target)
     draft = atomic.draft(target, atomic.new_id())
     work = Path(draft.path if target.is_local else tempfile.mkdtemp())
     try:
@@ -120,7 +120,7 @@ def _published(target: StoragePath) -> Iterator[Path]:
                 target.fs.makedirs(uploaded.parent.path, exist_ok=True)
                 target.fs.put_file(str(file), uploaded.path)
         atomic.sync_folder(draft)
-        atomic.swap_in(draft, target)
+        atomic.replace_folder(draft, target)
     finally:
         shutil.rmtree(work, ignore_errors=True)
         atomic.delete(draft)

@@ -119,6 +119,11 @@ class Reader(contextlib.AbstractContextManager):
         for chunk, found in self._sums:
             self._compare(chunk, found.result(), chunk.values_crc)
 
+    def stream(self, file: str) -> Any:
+        if file not in self._streams:
+            self._streams[file] = (self.folder / file).open()
+        return self._streams[file]
+
     def whole(self, stored: Stored) -> Tensor:
         return self.box(stored, (0,) * len(stored.shape), stored.shape)
 
@@ -200,9 +205,7 @@ class Reader(contextlib.AbstractContextManager):
         return data
 
     def _read_into(self, file: str, start: int, target: memoryview) -> None:
-        if file not in self._streams:
-            self._streams[file] = (self.folder / file).open()
-        stream = self._streams[file]
+        stream = self.stream(file)
         stream.seek(start)
         while len(target):
             if not (count := stream.readinto(target)):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import pickle
 import re
 import tempfile
 import zipfile
@@ -26,6 +27,7 @@ from lightning_mixedprec.distributed.rank_group import RankGroup
 _SEAL = re.compile(rb"mixedprec-format (\d{4}) crc32 ([0-9a-f]{8})")
 _SEAL_BYTES = 36
 _ZIP_END, _ZIP_END_BYTES = b"PK\x05\x06", 22
+_LEGACY_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, 2)
 _READ_BYTES = 1 << 20
 
 
@@ -93,7 +95,7 @@ class Snapshot:
         )
 
     def _write(self, target: StoragePath) -> None:
-        work = atomic.draft(target, atomic.begin(target))
+        work = atomic.draft(target, atomic.begin(target, as_folder=False))
         try:
             with atomic.durable(work) as stream:
                 sink = _SealingSink(stream)
@@ -117,35 +119,52 @@ def on_disk(file: StoragePath) -> Iterator[str]:
         yield path
 
 
-def verify(path: str, name: str) -> None:
-    """Check every byte of one of our files. Of a stock one, check what the zip format's own checksums cover."""
+def is_legacy(path: str) -> bool:
+    """Whether this is a `torch.save` from before the zip format, which has no checksums and cannot be mapped."""
+    with open(path, "rb") as stream:
+        return stream.read(len(_LEGACY_MAGIC)) == _LEGACY_MAGIC
+
+
+def verify(path: str, name: str) -> int:
+    """Check every byte of one of our files, and what the zip format's checksums cover of a stock one.
+
+    Returns a checksum by which to tell one file from another.
+    """
     size = os.path.getsize(path)
     with open(path, "rb") as stream:
         stream.seek(max(0, size - _SEAL_BYTES))
         tail = stream.read()
         if seal := _SEAL.fullmatch(tail):
-            stream.seek(0)
-            crc = 0
-            for at in range(0, size - 8, _READ_BYTES):
-                crc = crc32(stream.read(min(_READ_BYTES, size - 8 - at)), crc)
-            if crc != int(seal[2], 16):
+            if _sum_of_first(stream, size - 8) != int(seal[2], 16):
                 raise damaged(name, "is corrupt: it does not match its checksum")
             check_version(int(seal[1]), name)
-        elif tail[-_ZIP_END_BYTES:].startswith(_ZIP_END):
-            _verify_records(stream, name)
-        else:
-            raise damaged(name, "is truncated, corrupt or not a checkpoint")
+            return int(seal[2], 16)
+        if tail[-_ZIP_END_BYTES:].startswith(_ZIP_END):
+            return _verify_records(stream, name) or _sum_of_first(stream, size)
+        if is_legacy(path):
+            return _sum_of_first(stream, size)
+    raise damaged(name, "is truncated, corrupt or not a checkpoint")
 
 
-def _verify_records(stream: IO[bytes], name: str) -> None:
+def _sum_of_first(stream: IO[bytes], count: int) -> int:
+    stream.seek(0)
+    crc = 0
+    for at in range(0, count, _READ_BYTES):
+        crc = crc32(stream.read(min(_READ_BYTES, count - at)), crc)
+    return crc
+
+
+def _verify_records(stream: IO[bytes], name: str) -> int | None:
     try:
         with zipfile.ZipFile(stream) as archive:
+            sums = [record.CRC for record in archive.infolist()]
             # torch can be told to write no checksums, and then they are all zero.
-            bad = archive.testzip() if any(record.CRC for record in archive.infolist()) else None
+            bad = archive.testzip() if any(sums) else None
     except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError) as error:
         raise damaged(name, f"is corrupt ({error})") from error
     if bad is not None:
         raise damaged(name, f"is corrupt: {bad} does not match its checksum")
+    return crc32(repr(sums).encode()) if any(sums) else None
 
 
 def read(path: str, name: str, weights_only: bool | None, **options: Any) -> dict[str, Any]:

@@ -49,6 +49,10 @@ def encode(index: Index) -> bytes:
     return body + b"\nmixedprec-index %016x %08x\n" % (len(text), zlib.crc32(body))
 
 
+def is_ours(data: bytes) -> bool:
+    return _OPENING in data
+
+
 def decode(data: bytes, file: str) -> Index | None:
     """Our index, or None if the file is only torch's pickle."""
     footer = _FOOTER.fullmatch(data[-_FOOTER_BYTES:])

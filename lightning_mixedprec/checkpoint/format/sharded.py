@@ -1,7 +1,8 @@
 """The sharded format: a Distributed Checkpoint folder with one data file for each rank."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec.checkpoint.errors import CheckpointError, damaged
+from lightning_mixedprec.checkpoint.errors import CheckpointError, CheckpointReplacedError, damaged
 from lightning_mixedprec.checkpoint.format import index, stock, tree
+from lightning_mixedprec.checkpoint.format.checksum import crc32
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Reader, Stored, write_bytes, write_tensor
 from lightning_mixedprec.checkpoint.format.record import summarize
 from lightning_mixedprec.checkpoint.format.shards import built_like, is_owner, layout_of, offsets_of
@@ -21,6 +23,8 @@ from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
 SKELETON = "checkpoint"
+_ATTEMPTS = 5
+_MOST_OPEN_FILES = 256
 
 # Gives the live tensor whose layout a stored one should take, or None to read it whole.
 Layouts = Callable[[tree.Path, Stored], Tensor | None]
@@ -71,10 +75,8 @@ class Snapshot:
         failed = f"Saving {target} failed, and what was at that path is unchanged"
 
         def begin() -> tuple[str, str]:
-            save_id = atomic.begin(target)
-            work = atomic.workspace(target, save_id)
-            work.fs.makedirs(work.path, exist_ok=True)
-            return save_id, work.path
+            save_id = atomic.begin(target, as_folder=True)
+            return save_id, atomic.open_workspace(target, save_id).path
 
         save_id, path = rank_group.on_first(failed, begin)
         work = StoragePath(target.fs, path)
@@ -82,7 +84,7 @@ class Snapshot:
             parts = rank_group.gather(
                 rank_group.on_each(failed, lambda: self._write_file(work / f"__{rank_group.rank}_{save_id}.distcp"))
             )
-            rank_group.on_first(failed, lambda: self._commit(parts, work, target))
+            rank_group.on_first(failed, lambda: self._commit(parts, work, target, save_id))
         except CheckpointError:
             if rank_group.rank == 0:
                 atomic.abandon(work, target, save_id)
@@ -104,14 +106,15 @@ class Snapshot:
                 paths[SKELETON] = (SKELETON,)
             return index.Index({}, {file.name: stream.tell()}, items, paths)
 
-    def _commit(self, parts: list[index.Index], work: StoragePath, target: StoragePath) -> None:
+    def _commit(self, parts: list[index.Index], work: StoragePath, target: StoragePath, save_id: str) -> None:
         files = {name: size for part in parts for name, size in part.files.items()}
         work.fs.invalidate_cache()
         if any((work / name).size() != size for name, size in files.items()):
             raise _not_shared(target)
         paths = {key: path for part in parts for key, path in part.paths.items()}
         items = {key: _merged(key, [part.items[key] for part in parts if key in part.items]) for key in paths}
-        atomic.commit_folder(work, target, list(files), index.encode(index.Index(self.summary, files, items, paths)))
+        encoded = index.encode(index.Index(self.summary, files, items, paths))
+        atomic.commit_folder(work, target, save_id, list(files), encoded)
 
 
 def _merged(key: str, parts: list[Stored]) -> Stored:
@@ -133,22 +136,64 @@ def _not_shared(folder: StoragePath) -> CheckpointError:
 
 
 class Folder:
-    """A sharded checkpoint, ours or stock Lightning's, whose files are all present at their full length."""
+    """A sharded checkpoint, ours or stock Lightning's, whose files are all present at their full length.
 
-    def __init__(self, place: StoragePath, weights_only: bool | None) -> None:
+    A running job may replace it at any time. With `hold`, local files are opened at once, and so stay readable.
+    """
+
+    def __init__(
+        self, place: StoragePath, weights_only: bool | None, hold: bool = False, check_behind: bool = True
+    ) -> None:
         self.place, self.weights_only = place, weights_only
-        file = place / atomic.INDEX
-        place.fs.invalidate_cache()
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            self.reader = Reader(place, check_behind)
+            try:
+                self._open(hold)
+                return
+            except CheckpointReplacedError:
+                if not attempts_left:
+                    raise
+
+    def _open(self, hold: bool) -> None:
+        file = self.place / atomic.INDEX
+        self.place.fs.invalidate_cache()
         if not file.is_file():
+            stock.refuse_deepspeed(self.place)
             raise damaged(str(file), "is missing, so this folder is an unfinished save or not a checkpoint")
         data = file.read()
+        self.checksum = crc32(data)
         ours = index.decode(data, str(file))
         self.is_stock = ours is None
-        self.index = ours or stock.read_index(data, place, weights_only)
-        for name, expected in self.index.files.items():
-            if (size := (place / name).size()) != expected:
-                how = "is missing" if size is None else f"has {size} bytes instead of {expected}"
-                raise damaged(str(place / name), how)
+        self.index = ours or stock.read_index(data, self.place, self.weights_only)
+        with self._noticing_replacement(FileNotFoundError, CheckpointError), contextlib.ExitStack() as on_error:
+            on_error.enter_context(self.reader)
+            for name, expected in self.index.files.items():
+                if (size := (self.place / name).size()) != expected:
+                    how = "is missing" if size is None else f"has {size} bytes instead of {expected}"
+                    raise damaged(str(self.place / name), how)
+                if hold and self.place.is_local and len(self.index.files) <= _MOST_OPEN_FILES:
+                    self.reader.stream(name)
+            on_error.pop_all()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Reader]:
+        """For one use."""
+        with self._noticing_replacement(FileNotFoundError), self.reader:
+            yield self.reader
+
+    @contextlib.contextmanager
+    def _noticing_replacement(self, *errors: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except errors as error:
+            self.place.fs.invalidate_cache()
+            file = self.place / atomic.INDEX
+            if not file.is_file() or crc32(file.read()) == self.checksum:
+                raise
+            raise CheckpointReplacedError(
+                f"A newer save replaced {self.place} while it was being read. Nothing is damaged."
+                " Try again, or read a checkpoint that the running job will not replace."
+            ) from error
 
     def skeleton(self, reader: Reader) -> dict[str, Any]:
         if self.is_stock:
@@ -172,7 +217,7 @@ class Folder:
                 )
             return done[same]
 
-        with Reader(self.place, check_behind=True) as reader, torch.no_grad():
+        with self.reading() as reader, torch.no_grad():
             skeleton = self.skeleton(reader)
             if not with_optimizers:
                 skeleton.pop("optimizer_states", None)

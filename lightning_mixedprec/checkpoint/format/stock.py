@@ -1,10 +1,10 @@
-"""Reading the sharded folders of Lightning's `ModelParallelStrategy`, which keep no checksums."""
+"""Reading the sharded folders of Lightning's `ModelParallelStrategy` and `FSDPStrategy`, which keep no checksums."""
 
 import io
 import pickle
 from typing import Any
 
-from lightning_mixedprec.checkpoint.errors import damaged
+from lightning_mixedprec.checkpoint.errors import CheckpointError, damaged
 from lightning_mixedprec.checkpoint.format import tree
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Reader, Stored
 from lightning_mixedprec.checkpoint.format.index import Index
@@ -38,6 +38,7 @@ def read_index(data: bytes, folder: StoragePath, weights_only: bool | None) -> I
         else:
             items[key] = Stored(None, (), (chunk(key, (), ()),))
         top, *rest = (metadata.planner_data or {}).get(key, (key,))
+        top = "state_dict" if top == "model" else top
         number = top.removeprefix("optimizer_")
         paths[key] = ("optimizer_states", int(number), *rest) if number.isdigit() else (top, *rest)
     return Index({}, files, items, paths)
@@ -54,7 +55,20 @@ def read_skeleton(index: Index, reader: Reader, weights_only: bool | None) -> di
         if item.dtype is None:
             value = tree.unpickled(reader.archive(item.chunks[0]), f"{reader.folder} ({key})", weights_only)
         _put(skeleton, index.paths[key], value)
+    if "state_dict" not in skeleton:
+        raise CheckpointError(f"{reader.folder} is not a Lightning checkpoint: it has no weights of a module.")
+    for optimizer in skeleton.get("optimizer_states", []):
+        optimizer.setdefault("state", {})  # an empty dictionary leaves no trace in such a folder
     return skeleton
+
+
+def refuse_deepspeed(folder: StoragePath) -> None:
+    if any(name.endswith("model_states.pt") for name in (folder / "checkpoint").names()):
+        raise CheckpointError(
+            f"{folder} was written by DeepSpeed. Convert it to one file with lightning.pytorch.utilities.deepspeed."
+            f"convert_zero_checkpoint_to_fp32_state_dict({str(folder)!r}, file), and start from its weights with"
+            " load_from_checkpoint(file)."
+        )
 
 
 def _put(node: Any, path: tree.Path, value: Any) -> None:

@@ -1,81 +1,101 @@
-"""Resuming at the same batch with the same random numbers.
+"""Resuming at the same sample with the same random numbers.
 
 Lightning restores neither. After a mid-epoch save it starts the loader from the top, and it makes the loader's
 iterator, which draws a seed, at another moment than an unbroken run does. So we note the generators' states when an
 epoch's iterator is made and when its first batch is asked for, and go through the same motions on a resume.
+
+With another layout there is no unbroken run to equal. The rest of the epoch is then dealt out anew (see `dealing`).
 """
 
+import os
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import data
+from torch.utils.data import DistributedSampler
 
-from lightning_mixedprec.checkpoint.resume import plateau, randomness
+from lightning_mixedprec.checkpoint.resume import dealing, loader_state, plateau, randomness
+from lightning_mixedprec.checkpoint.resume import order as orders
 from lightning_mixedprec.compat import fit_loop
 from lightning_mixedprec.compat.lightning import Trainer, rank_zero_info, rank_zero_warn
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
 # Workers have generators of their own, which only loading the same batches again can bring to the same state.
 _MOST_BATCHES_RELOADED = 1000
-_FIXED_ORDERS = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.DistributedSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
 
 
 class Position:
     """Follows one rank through `fit`."""
 
     def __init__(self) -> None:
+        self._patches, self._until_next_epoch = ExitStack(), ExitStack()
+        self._is_hooked = False
+        self._forget()
+
+    def _forget(self) -> None:
         self._new_loaders: list[Any] = []
         self._at_iter: dict[str, Any] | None = None
-        self._epoch: dict[str, Any] | None = None
-        self._resuming: dict[str, Any] | None = None
+        self._read_ahead: dict[str, Any] | None = None
+        self._seeds: dict[int, int] = {}  # of the samplers that Lightning adds: the saved run's, by this run's
+        # From a checkpoint, until its first epoch starts.
+        self._saved: list[dict[str, Any]] = []
+        self._own: dict[str, Any] | None = None  # only on the same number of ranks
+        self._done = 0
         self._plateau: dict[str, Any] | None = None
-        self._undo: Callable[[], None] | None = None
+        # The epoch under way.
+        self._epoch: dict[str, Any] | None = None
+        self._deal: dealing.Deal | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Position, ()
 
-    def saw_loader(self, loader: Any, device: torch.device) -> None:
-        """Lightning is about to make the first iterator of a training loader."""
-        self._new_loaders.append(loader)
-        self._at_iter = randomness.capture(device, self._new_loaders)
+    # Saving.
 
-    def capture(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """This rank's own state. Lightning would keep only rank 0's for the loaders and the data module."""
-        if self._resuming is not None:
-            return {**self._resuming, "plateau": self._plateau}
+    def capture(self, trainer: Trainer, checkpoint: dict[str, Any], rank_group: RankGroup) -> list[dict[str, Any]]:
+        """Each rank's state, on rank 0. Lightning would keep only rank 0's for the loaders and the data module."""
+        if self._saved:
+            return [{**state, "plateau": self._plateau} for state in self._saved]
         loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
         datamodule = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
-        stage = self._stage(trainer)
+        stage, batches = self._stage(trainer), fit_loop.batches_in_epoch(trainer)
         skipped = fit_loop.validation_due(trainer) if stage == "over" else []
+        layout = orders.layout_of(loaders, trainer.accumulate_grad_batches)
         state = {
             "rng": randomness.capture(device, loaders),
             "epoch": self._epoch and self._epoch["number"],
             "stage": stage,
+            "in_step": batches.started > batches.processed,
             "skipped_seeds": randomness.seeds_drawn_by(skipped),
             "skips_validation": bool(skipped),
             "loaders": _loop_state(checkpoint).get("combined_loader"),
+            "read_ahead": None,
             "datamodule": {datamodule: checkpoint[datamodule]} if datamodule in checkpoint else {},
             "replay": None,
             "plateau": self._plateau_state(trainer, stage),
+            "seed": self._seeds.get(_global_seed(), _global_seed()),
+            "batches": trainer.num_training_batches,
+            "accumulate": trainer.accumulate_grad_batches,
+            "layout": layout and asdict(layout),
         }
-        # A data module with state may do its own skipping.
-        if stage == "running" and not state["datamodule"] and all(map(_has_fixed_order, loaders)):
-            state["replay"] = self._epoch if self._epoch and self._epoch["at_iter"] else None
-        return state
+        if stage == "running" and self._epoch is not None:
+            state["start"] = self._epoch
+            if self._epoch["at_iter"] and all(map(orders.has_fixed_order, loaders)) and self._deal is None:
+                state["replay"] = self._epoch
+            if self._read_ahead is not None and fit_loop.has_read_ahead(trainer):
+                state.update(loaders=self._read_ahead["states"], read_ahead=self._read_ahead["rng"])
+            state.update(dealing.describe(trainer, self._epoch, self._deal))
+        return rank_group.gather(state)
 
     def _stage(self, trainer: Trainer) -> str | None:
         """The epoch has batches left, is validating after its last one, or has nothing left that a resume would do."""
         if self._epoch is None:
             return None
-        batches = trainer.fit_loop.epoch_loop.batch_progress
-        if batches.current.ready < trainer.num_training_batches and not batches.is_last_batch:
+        batches, current = trainer.fit_loop.epoch_loop.batch_progress, fit_loop.batches_in_epoch(trainer)
+        in_batch = current.processed < current.ready
+        if in_batch or (current.ready < trainer.num_training_batches and not batches.is_last_batch):
             return "running"
         in_batch_end = batches.total.completed < batches.total.processed  # type: ignore[attr-defined]
         return "over" if in_batch_end or _epochs_done(trainer) > self._epoch["number"] else "validating"
@@ -87,100 +107,231 @@ class Position:
         epoch = self._epoch["number"]
         return plateau.capture(trainer, epoch, stage == "validating" or _epochs_done(trainer) > epoch)
 
-    def expect(self, checkpoint: dict[str, Any], ranks: list[dict[str, Any]], rank_group: RankGroup) -> None:
+    # Resuming, in the order in which these are called.
+
+    def expect(
+        self, trainer: Trainer, checkpoint: dict[str, Any], ranks: list[dict[str, Any]], rank_group: RankGroup
+    ) -> None:
         """Put this rank's own state into `checkpoint`, and keep the rest for the start of training."""
         first, loop = ranks[0], checkpoint.get("loops", {}).get("fit_loop")
-        if loop and first["stage"] == "over" and first["loaders"] is None:
+        if loop and first["stage"] == "over":
             fit_loop.place_between_epochs(loop, first["epoch"] + 1)
-        self._plateau = ranks[rank_group.rank if len(ranks) == rank_group.size else 0].get("plateau")
-        if loop and first["replay"]:
+        elif loop and first["stage"] == "running":
             fit_loop.place_within_epoch(loop, first["epoch"])
-        if len(ranks) != rank_group.size:
+        self._saved, self._own = ranks, ranks[rank_group.rank] if len(ranks) == rank_group.size else None
+        self._plateau = (self._own or first).get("plateau")
+        self._seeds = {_global_seed(): first["seed"]} if "seed" in first else {}
+        if loop and first["loaders"] is not None:
+            _loop_state(checkpoint)["combined_loader"] = (self._own or first)["loaders"]
+            self._patches.enter_context(fit_loop.leave_loader_states(trainer))
+        if self._own is None:
             rank_zero_info(
                 f"The checkpoint was saved on {len(ranks)} rank(s) and resumes on {rank_group.size}, so random"
-                " numbers and the order of data start afresh."
+                " numbers start afresh."
             )
             return
-        own = self._resuming = ranks[rank_group.rank]
-        if own.get("skips_validation"):
+        checkpoint.update(self._own["datamodule"])
+        if self._own.get("skips_validation"):
             rank_zero_info(
                 "Lightning skips the validation that was to follow this checkpoint. If it draws random numbers, this"
                 " run's will differ from an unbroken run's."
             )
-        checkpoint.update(own["datamodule"])
-        if own["loaders"] is not None:
-            _loop_state(checkpoint)["combined_loader"] = own["loaders"]
+        if any(state.get("in_step") for state in ranks):
+            rank_zero_warn(
+                "The checkpoint was saved inside a training step. That batch is repeated, with other random numbers,"
+                " and whatever the step had already added to the gradients or the weights counts twice."
+            )
 
-    def start(self, trainer: Trainer) -> None:
-        device = trainer.strategy.root_device
-        if self._resuming is not None:
-            randomness.restore(self._resuming["rng"], device, fit_loop.train_loaders(trainer))
-            randomness.draw_seeds(self._resuming["skipped_seeds"])
+    def saw_loader(self, loader: Any, device: torch.device) -> None:
+        """Lightning is about to make the first iterator of a training loader."""
+        sampler = orders.outer_sampler(loader)
+        if isinstance(sampler, DistributedSampler):
+            sampler.seed = self._seeds.get(sampler.seed, sampler.seed)
+        self._new_loaders.append(loader)
+        self._at_iter = randomness.capture(device, self._new_loaders)
+
+    def start(self, trainer: Trainer, in_window: bool) -> bool:
+        """Returns whether the gradients of a saved accumulation window are still to be used."""
+        if self._own is not None:
+            randomness.restore(self._own["rng"], trainer.strategy.root_device, fit_loop.train_loaders(trainer))
+            randomness.draw_seeds(self._own["skipped_seeds"])
         if self._plateau is not None:
             plateau.restore(trainer, self._plateau)
             self._plateau = {**self._plateau, "ending_epoch": None}
-        self._new_loaders, self._epoch = [], None
-        if self._undo is not None:  # a tuner trains before the run does
-            self._undo()
-        self._undo = fit_loop.around_epoch_start(trainer, lambda *args: self._start_epoch(trainer, *args)).undo
+        self._new_loaders, self._epoch, self._deal = [], None, None
+        if not self._is_hooked:  # a tuner trains before the run does
+            hooks = (self._until_next_epoch.close, self._start_epoch, self._before_fetch)
+            self._patches.enter_context(fit_loop.hook_epochs(trainer, *hooks))
+            self._is_hooked = True
+        if not self._saved:
+            return True
+        self._done = fit_loop.batches_in_epoch(trainer).processed
+        self._deal = dealing.plan(trainer, self._saved, self._done, in_window)
+        if self._deal is not None:
+            return not self._deal.repeats_window
+        before = self._saved[0].get("accumulate", trainer.accumulate_grad_batches)
+        if in_window and before != trainer.accumulate_grad_batches:
+            rank_zero_warn(
+                f"The checkpoint was saved inside a window of {before} batches, and accumulate_grad_batches is now"
+                f" {trainer.accumulate_grad_batches}. The {self._done % before} batch(es) of that window are skipped."
+            )
+            return False
+        return True
 
     def stop(self) -> None:
-        if self._undo is not None:
-            self._undo()
-        self._undo, self._resuming, self._new_loaders, self._plateau = None, None, [], None
+        self._until_next_epoch.close()
+        self._patches.close()
+        epoch, deal, read_ahead, seeds = self._epoch, self._deal, self._read_ahead, self._seeds
+        self._forget()
+        # A save may still follow.
+        self._epoch, self._deal, self._read_ahead, self._seeds = epoch, deal, read_ahead, seeds
+        self._is_hooked = False
+
+    def _before_fetch(self, trainer: Trainer) -> None:
+        loaders = fit_loop.train_loaders(trainer)
+        if fit_loop.reads_ahead(trainer) and loader_state.stateful(loaders):
+            self._read_ahead = loader_state.before_reading_ahead(loaders)
 
     def _start_epoch(self, trainer: Trainer, start: Callable[[], None], fetcher: Any) -> None:
         loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
-        saved, self._resuming = self._resuming, None
-        reloaded, self._new_loaders = bool(self._new_loaders), []
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        has_batches = done < trainer.num_training_batches and not trainer.is_last_batch
-        if self._plateau is not None and has_batches:
-            fit_loop.stop_restarting(trainer)
-        self._plateau = None
-        replay = saved and saved["replay"]
-        if replay and replay["lengths"] == _lengths(loaders):
-            self._replay(replay, fetcher, loaders, done, device)
+        saved = self._own or next(iter(self._saved), None)
+        is_exact, reloaded = self._own is not None, bool(self._new_loaders)
+        # The counters are the judge, because on_load_checkpoint may have reset them.
+        has_begun = saved is not None and self._done > 0
+        self._saved, self._own, self._new_loaders, self._read_ahead = [], None, [], None
+        self._deal = self._deal if saved else None
+        replay, starts_workers = None, trainer.current_epoch == 0 and not saved
+        if saved is not None:
+            now = randomness.capture(device, loaders)
+            if saved["stage"] == "running":
+                replay = self._go_on(trainer, saved, is_exact, fetcher)
+            else:
+                self._leave_pass(trainer, saved, has_begun)
+            randomness.restore(now, device, loaders)
+            if is_exact and not (replay and _started_workers(replay)):
+                _warn_of_workers(loaders)
+            has_batches = fit_loop.batches_in_epoch(trainer).ready < trainer.num_training_batches
+            if self._plateau is not None and has_batches and not trainer.is_last_batch:
+                fit_loop.stop_restarting(trainer)
+            self._plateau = None
+        # Only a loader's own state has kept it in step with the count of batches.
+        lost_place = saved is not None and has_begun and not (is_exact and saved["loaders"])
+        if replay is not None:
             self._epoch = replay
             start()
             return
-        if saved and saved["stage"] == "running" and done and saved["loaders"] is None and not saved["datamodule"]:
-            rank_zero_warn(
-                f"The checkpoint was saved {done} batches into an epoch, and this training loader cannot be brought"
-                " back to that batch, so it starts from its first. Give it state_dict and load_state_dict methods."
-            )
-        if done:
-            self._at_iter = None
+        if fit_loop.batches_in_epoch(trainer).ready or self._deal is not None:
+            self._at_iter = saved["start"]["at_iter"] if saved and "start" in saved and not lost_place else None
         elif trainer.current_epoch > 0 and (saved or fit_loop.will_make_iterator(trainer)):
-            every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-            if saved and every and trainer.current_epoch % every == 0 and not reloaded:
+            if saved and _is_reload_due(trainer) and not reloaded:
                 randomness.draw_seeds(randomness.seeds_drawn_by(loaders))
             self._at_iter = randomness.capture(device, loaders)
-            if saved and any(hasattr(loader, "load_state_dict") for loader in loaders):
-                randomness.draw_seeds(randomness.seeds_drawn_by(loaders))
-            elif saved:
+            if saved:
                 iter(fetcher)
         start()
         self._epoch = {
             "number": _epochs_done(trainer),
             "lengths": _lengths(loaders),
+            "started_workers": starts_workers,
+            "in_order": not lost_place,
             "at_iter": self._at_iter,
             "at_first_batch": randomness.capture(device, loaders),
         }
 
-    @staticmethod
-    def _replay(epoch: dict[str, Any], fetcher: Any, loaders: list[Any], done: int, device: torch.device) -> None:
-        now = randomness.capture(device, loaders)
-        has_workers = any(loader.num_workers for loader in loaders)
-        # One batch is always loaded, because a shuffling sampler draws its seed only then.
-        loaded = done if (has_workers and done <= _MOST_BATCHES_RELOADED) or len(loaders) > 1 else min(done, 1)
+    def _leave_pass(self, trainer: Trainer, saved: dict[str, Any], is_validating: bool) -> None:
+        """The saved epoch has no batches left, however many an epoch has now."""
+        if is_validating and trainer.num_training_batches != float("inf"):
+            fit_loop.set_batches_done(trainer, int(trainer.num_training_batches))
+        pairs = fit_loop.take_loader_states(trainer, loader_state.stateful(fit_loop.train_loaders(trainer)))
+        if saved["stage"] is not None and (is_validating or not _is_reload_due(trainer)):
+            for loader, state in pairs:
+                loader_state.leave_pass(loader, state)
+
+    def _go_on(self, trainer: Trainer, saved: dict[str, Any], is_exact: bool, fetcher: Any) -> dict[str, Any] | None:
+        """Bring the loaders to the middle of the epoch. Returns that epoch's record, if it is the same epoch."""
+        loaders, replay, done = fit_loop.train_loaders(trainer), saved["replay"], self._done
+        states = fit_loop.take_loader_states(trainer, loader_state.stateful(loaders))
+        if self._deal is not None:
+            self._until_next_epoch.enter_context(dealing.carry_out(trainer, self._deal, fetcher))
+            return None
+        if is_exact and replay and replay["lengths"] == _lengths(loaders):
+            _replay(replay, fetcher, loaders, done, trainer.strategy.root_device)
+            return replay
+        dealing.keep_share_of_epoch(trainer, saved, done)
+        if states:
+            at_iter = saved.get("start", {}).get("at_iter") if is_exact else None
+            samplers = [orders.outer_sampler(loader) for loader in loaders]
+            with fit_loop.drawing_as_before(fetcher, samplers, at_iter and partial(_rewind, trainer, at_iter)):
+                for loader, state in states:
+                    loader.load_state_dict(state)
+                if is_exact and saved.get("read_ahead"):
+                    randomness.restore(saved["read_ahead"], torch.device("cpu"))
+                iter(fetcher)
         if done:
-            rank_zero_info(f"Moving the training loader past the {done} batches that this epoch has had.")
-        randomness.restore(epoch["at_iter"], device, loaders)
-        fit_loop.restart_after(fetcher, loaders, done - loaded)
-        randomness.restore(epoch["at_first_batch"], device, loaders)
-        fit_loop.discard(fetcher, loaded)
-        randomness.restore(now, device, loaders)
+            _warn_of_inexact_place(trainer, saved, done, is_exact, len(states))
+        return None
+
+
+def _replay(epoch: dict[str, Any], fetcher: Any, loaders: list[Any], done: int, device: torch.device) -> None:
+    has_workers = any(loader.num_workers for loader in loaders)
+    # One batch is always loaded, because a shuffling sampler draws its seed only then.
+    loaded = done if (has_workers and done <= _MOST_BATCHES_RELOADED) or len(loaders) > 1 else min(done, 1)
+    if done:
+        rank_zero_info(f"Moving the training loader past the {done} batches that this epoch has had.")
+    if len(loaders) > 1 and fit_loop.cycles(fetcher) and done > min(epoch["lengths"]):
+        rank_zero_warn(
+            "The shorter of the combined training loaders had started over in this epoch. If it shuffles with torch's"
+            " generator, its present pass gets another order, which repeats some of its samples and skips others."
+        )
+    if _started_workers(epoch):
+        fit_loop.stop_workers(fetcher)
+    randomness.restore(epoch["at_iter"], device, loaders)
+    fit_loop.restart_after(fetcher, loaders, done - loaded)
+    randomness.restore(epoch["at_first_batch"], device, loaders)
+    fit_loop.discard(fetcher, loaded)
+
+
+def _rewind(trainer: Trainer, state: dict[str, Any]) -> None:
+    randomness.restore(state, trainer.strategy.root_device, fit_loop.train_loaders(trainer))
+
+
+def _started_workers(epoch: dict[str, Any]) -> bool:
+    return epoch.get("started_workers", epoch["number"] == 0)
+
+
+def _warn_of_workers(loaders: list[Any]) -> None:
+    if any(getattr(loader, "persistent_workers", False) for loader in loaders):
+        rank_zero_warn(
+            "The training loader's persistent workers start anew. No sample is repeated or skipped, but the random"
+            " numbers that they draw, as for augmentation, differ from an unbroken run's."
+        )
+
+
+def _warn_of_inexact_place(trainer: Trainer, saved: dict[str, Any], done: int, is_exact: bool, restored: int) -> None:
+    where = f"The checkpoint was saved {done} batches into an epoch"
+    if restored < len(fit_loop.train_loaders(trainer)):
+        unless = " Ignore this if your data module moves it." if saved["datamodule"] else ""
+        rank_zero_warn(
+            f"{where}, and this training loader cannot be brought back to that batch, so it starts from its first."
+            " It repeats what the epoch has had, and if it has a length it skips as much at its end. Use one DataLoader"
+            f" with torch's samplers, or give it state_dict and load_state_dict methods.{unless}"
+        )
+    elif not is_exact:
+        rank_zero_warn(
+            f"{where} on another number of ranks, and every rank's loader gets the state of rank 0's. Unless the"
+            " loader allows for that, the rest of this epoch repeats some samples and skips others."
+        )
+    elif "read_ahead" not in saved and fit_loop.reads_ahead(trainer):
+        rank_zero_warn(f"{where}, when Lightning had read one batch ahead in the stream. That batch is skipped.")
+
+
+def _is_reload_due(trainer: Trainer) -> bool:
+    every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+    return bool(every) and trainer.current_epoch % every == 0
+
+
+def _global_seed() -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def _epochs_done(trainer: Trainer) -> int:
@@ -193,12 +344,4 @@ def _loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lengths(loaders: list[Any]) -> list[int | None]:
-    return [len(loader) if _has_fixed_order(loader) else None for loader in loaders]
-
-
-def _has_fixed_order(loader: Any) -> bool:
-    """Whether seeds alone decide the batches, so that nobody else can have arranged to skip some."""
-    if not isinstance(loader, data.DataLoader) or hasattr(loader, "load_state_dict"):
-        return False
-    is_plain = type(loader.batch_sampler) in (data.BatchSampler, type(None))
-    return is_plain and type(randomness.sampler_of(loader)) in _FIXED_ORDERS
+    return [len(loader) if orders.has_fixed_order(loader) else None for loader in loaders]

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format.record import saved_rows
 from lightning_mixedprec.checkpoint.format.shards import fitted
-from lightning_mixedprec.checkpoint.state.frozen import check_omitted
 from lightning_mixedprec.compat.bitsandbytes import load_scales
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly
@@ -66,8 +65,6 @@ def load_weights(
             " Build the same model, or fit the tensors to it in on_load_checkpoint."
         )
     omitted = {name: entry for name, entry in record.get("omitted", {}).items() if name not in values}
-    if omitted:
-        check_omitted(live, omitted, rank_group)
     values.update({name: fitted(live[name], values[name]) for name in shared if values[name].shape == live[name].shape})
 
     changed = [name for name in shared if values[name].dtype != live[name].dtype]

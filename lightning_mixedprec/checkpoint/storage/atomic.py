@@ -9,10 +9,16 @@ object store), after everything it lists is on disk. Only then are the old data 
 On a local disk a save is first built under a hidden name beside the target, so that `ckpt_path="last"` cannot find
 it unfinished, and a new checkpoint appears by one rename. No rename swaps a file with a folder: when the format
 changes, the old checkpoint waits at `<stem>.displaced<suffix>`, where loading and "last" both look.
+
+An object store cannot rename, so a folder's data files are uploaded in place, and it counts only once it has its
+`.metadata`. Meanwhile a hidden note beside it says what to delete if the save never ends.
+
+Nothing here deletes a file that a save did not write, or gives a path to a call that takes patterns.
 """
 
 import contextlib
 import errno
+import hashlib
 import os
 import re
 import shutil
@@ -20,50 +26,95 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
 
 INDEX = ".metadata"
-_DATA_FILE = re.compile(r"__\d+_\w+\.distcp|meta\.pt")
-_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{12}\.partial")
+_DATA_FILE = re.compile(r"__\d+_\w+\.distcp")
+_STOCK_REST = "meta.pt"
+_DRAFT = re.compile(r"\.(?P<target>.+)\.(?P<id>[0-9a-f]{12})\.(?P<kind>partial|pending)")
 # A draft of another name may belong to a running job that shares the folder.
 _ABANDONED_SECONDS = 24 * 3600
 _FLUSH_SECONDS = 0.02
+_LONGEST_NAME = 255
+_REQUESTS_AT_ONCE = 16
 
 
 def displaced(target: StoragePath) -> StoragePath:
     stem, suffix = os.path.splitext(target.name)
+    if len(os.fsencode(f"{stem}.displaced{suffix}")) > _LONGEST_NAME:
+        stem, suffix = _digest(target), ""
     return target.parent / f"{stem}.displaced{suffix}"
 
 
 def draft(target: StoragePath, save_id: str) -> StoragePath:
-    return target.parent / f".{target.name}.{save_id}.partial"
+    """Without the target's name, which may be of the greatest length, or one that Lightning searches for."""
+    return target.parent / f".{_digest(target)}.{save_id}.partial"
+
+
+def _note(target: StoragePath, save_id: str) -> StoragePath:
+    return target.parent / f".{_digest(target)}.{save_id}.pending"
+
+
+def _digest(target: StoragePath) -> str:
+    return hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
 
 
 def new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def begin(target: StoragePath) -> str:
+def is_whole(place: StoragePath) -> bool:
+    """Whether a save to `place` has ended."""
+    return place.is_file() or (place / INDEX).is_file()
+
+
+def _own_names(folder: StoragePath) -> list[str]:
+    """What saves have put in a folder, the index first."""
+    names = folder.names()
+    own = [name for name in names if _DATA_FILE.fullmatch(name)]
+    if not own or INDEX not in names or not (folder / INDEX).is_file():
+        return own
+    # Lightning's own strategies number their data files, and keep the rest of the checkpoint beside them.
+    is_stock = _STOCK_REST in names and "__0_0.distcp" in own
+    return [INDEX, *own, _STOCK_REST] if is_stock else [INDEX, *own]
+
+
+def begin(target: StoragePath, as_folder: bool) -> str:
     """Check that `target` may be replaced, clear what killed saves left behind, and return an id for this save."""
-    names = target.names()
-    if INDEX not in names and not all(_DATA_FILE.fullmatch(name) for name in names):
-        raise CheckpointError(f"{target} is a folder that holds other files than a checkpoint. Save to another path.")
+    own = _own_names(target)
+    others = sorted(set(target.names()) - set(own))
+    # A new folder's files join an old checkpoint's, so that whatever else is there stays.
+    if others and not (INDEX in own and (as_folder or target.is_link())):
+        raise CheckpointError(
+            f"{target} is a folder that holds other files than a checkpoint, such as {others[0]!r}."
+            " Save to another path."
+        )
     target.fs.makedirs(target.parent.path, exist_ok=True)
-    if target.is_local:
-        clear_drafts(target)
+    clear_drafts(target)
     return new_id()
 
 
 def clear_drafts(target: StoragePath) -> None:
     for name in target.parent.names():
-        if match := _DRAFT.fullmatch(name):
-            found = target.parent / name
-            with contextlib.suppress(OSError):
-                if match[1] == target.name or time.time() - os.lstat(found.path).st_mtime > _ABANDONED_SECONDS:
-                    delete(found)
+        match, found = _DRAFT.fullmatch(name), target.parent / name
+        if match is None:
+            continue
+        with contextlib.suppress(OSError, NotImplementedError):  # not every store knows a file's age
+            if match["target"] not in (_digest(target), target.name) and _age(found) < _ABANDONED_SECONDS:
+                continue
+            if match["kind"] == "pending":
+                _take_back(target.parent / os.path.basename(found.read().decode()), match["id"])
+            delete(found)
+
+
+def _age(place: StoragePath) -> float:
+    """A folder on an object store has no time of its own."""
+    files = [place] if place.is_local or place.is_file() else [place / name for name in place.files()]
+    return time.time() - max((file.modified() for file in files), default=time.time())
 
 
 @contextlib.contextmanager
@@ -104,13 +155,19 @@ def _flushing(descriptor: int) -> Iterator[None]:
         raise errors[0]
 
 
-def workspace(target: StoragePath, save_id: str) -> StoragePath:
-    """The folder that a sharded save writes its data files to. Object stores cannot rename, so they get no draft."""
-    return target if not target.is_local and not target.is_file() else draft(target, save_id)
+def open_workspace(target: StoragePath, save_id: str) -> StoragePath:
+    """Make the folder that a sharded save writes its data files to."""
+    work = draft(target, save_id)
+    if not target.is_local and not target.is_file():
+        target.fs.pipe_file(_note(target, save_id).path, target.name.encode())
+        work = target
+    work.fs.makedirs(work.path, exist_ok=True)
+    return work
 
 
-def commit_folder(work: StoragePath, target: StoragePath, files: list[str], index: bytes) -> None:
+def commit_folder(work: StoragePath, target: StoragePath, save_id: str, files: list[str], index: bytes) -> None:
     """Make `target` the checkpoint that `index` describes. See Note [Atomic save]."""
+    old = [name for name in _own_names(target) if name != INDEX and name not in files]
     if not target.is_local:
         work.fs.pipe_file((work / INDEX).path, index)
     else:
@@ -118,7 +175,7 @@ def commit_folder(work: StoragePath, target: StoragePath, files: list[str], inde
             stream.write(index)
         sync_folder(work)
     if work != target:
-        if not target.is_local or os.path.islink(target.path) or not (target / INDEX).is_file():
+        if target.is_link() or not target.is_local or not (target / INDEX).is_file():
             swap_in(work, target)
             return
         for name in files:
@@ -128,62 +185,112 @@ def commit_folder(work: StoragePath, target: StoragePath, files: list[str], inde
         _confirm(target, target)
     # The save stands from here on. What cannot be deleted now goes with the next save.
     with contextlib.suppress(OSError):
-        for name in target.names():
-            if _DATA_FILE.fullmatch(name) and name not in files:
-                delete(target / name)
-        if work != target:
-            delete(work)
+        _delete_files(target, old)
+        delete(_note(target, save_id) if work == target else work)
 
 
 def swap_in(new: StoragePath, target: StoragePath) -> None:
-    """Move the finished file or folder `new` to `target`, whatever is there."""
+    """Move the finished file or folder `new` to `target`, where a checkpoint may be."""
     target.fs.invalidate_cache()
-    is_link = target.is_local and os.path.islink(target.path)
-    in_the_way = (target.is_folder() and not is_link) or (new.is_folder() and (is_link or target.is_file()))
+    is_folder = target.is_folder() and not target.is_link()
+    in_the_way = is_folder or (new.is_folder() and (target.is_link() or target.is_file()))
     if in_the_way:
         remove(displaced(target))
-        _rename(target, displaced(target))
-    try:
-        _rename(new, target)
-    except OSError:
-        if in_the_way:
-            _rename(displaced(target), target)
-        raise
-    _confirm(target.parent, target)
+    _replace(new, target, displaced(target) if in_the_way else None)
     if in_the_way:
         with contextlib.suppress(OSError):
             remove(displaced(target))
 
 
+def replace_folder(new: StoragePath, target: StoragePath) -> None:
+    """Move the finished folder `new` to `target`, and delete all that was there."""
+    target.fs.invalidate_cache()
+    aside = draft(target, new_id())
+    _replace(new, target, aside if target.is_folder() else None)
+    with contextlib.suppress(OSError):
+        delete(aside)
+
+
+def _replace(new: StoragePath, target: StoragePath, aside: StoragePath | None) -> None:
+    if aside is not None:
+        _rename(target, aside)
+    try:
+        _rename(new, target)
+    except OSError:
+        if aside is not None:
+            _rename(aside, target)
+        raise
+    _confirm(target.parent, target)
+
+
 def abandon(work: StoragePath, target: StoragePath, save_id: str) -> None:
     """Give back the space of a save that failed."""
     with contextlib.suppress(OSError):
-        # A failure may come after the commit, and then the files are the checkpoint.
-        if not (target / INDEX).is_file() or save_id.encode() not in (target / INDEX).read():
-            for name in target.names():
-                if save_id in name:
-                    delete(target / name)
-        if work != target:
-            delete(work)
+        _take_back(target, save_id)
+        delete(_note(target, save_id) if work == target else work)
+
+
+def _take_back(target: StoragePath, save_id: str) -> None:
+    names = [name for name in target.names() if _DATA_FILE.fullmatch(name) and save_id in name]
+    # A failure may come after the commit, and then the files are the checkpoint.
+    if not (target / INDEX).is_file() or save_id.encode() not in (target / INDEX).read():
+        _delete_files(target, names)
 
 
 def remove(target: StoragePath) -> None:
-    """Delete a checkpoint. A local folder is hidden first, so that no half of it is ever visible."""
-    if target.is_local and target.is_folder() and not os.path.islink(target.path):
+    """Delete a checkpoint so that no half of it is ever visible. Other files in its folder stay."""
+    target.fs.invalidate_cache()
+    if target.is_link() or not target.is_folder():
+        delete(target)
+        return
+    own = _own_names(target)
+    if target.is_local and len(own) == len(target.names()):
         hidden = draft(target, new_id())
         os.replace(target.path, hidden.path)
-        target = hidden
-    delete(target)
+        delete(hidden)
+        return
+    _delete_files(target, own[:1])
+    _delete_files(target, own[1:])
+    _drop_empty_folders(target)
 
 
 def delete(target: StoragePath) -> None:
+    """Delete a file, or a folder with all that it holds."""
     with contextlib.suppress(FileNotFoundError):
-        if not target.is_local:
-            target.fs.rm(target.path, recursive=True)
-        elif target.is_folder() and not os.path.islink(target.path):
+        if target.is_link() or not target.is_folder():
+            _delete_files(target.parent, [target.name])
+        elif target.is_local:
             shutil.rmtree(target.path)
         else:
-            os.remove(target.path)
+            _delete_files(target, target.files())
+            _drop_empty_folders(target)
+
+
+def _delete_files(folder: StoragePath, names: list[str]) -> None:
+    def delete_file(name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if folder.is_local:
+                os.remove((folder / name).path)
+            else:
+                folder.fs.rm_file((folder / name).path)
+
+    if not folder.is_local and folder.fs.async_impl and len(names) > 1:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(delete_file, names))
+    else:
+        for name in names:
+            delete_file(name)
+
+
+def _drop_empty_folders(folder: StoragePath) -> None:
+    """For a remote file system that has real folders."""
+    if folder.is_local or folder.files():
+        return
+    for name in folder.names():
+        _drop_empty_folders(folder / name)
+    with contextlib.suppress(OSError):
+        if folder.is_folder():
+            folder.fs.rmdir(folder.path)
 
 
 def sync_folder(folder: StoragePath) -> None:
@@ -211,8 +318,21 @@ def _confirm(folder: StoragePath, target: StoragePath) -> None:
 def _rename(source: StoragePath, target: StoragePath) -> None:
     if source.is_local:
         os.replace(source.path, target.path)
+    elif source.is_file():
+        try:
+            source.fs.cp_file(source.path, target.path)
+        except NotImplementedError:  # such a file system renames
+            source.fs.mv(source.path, target.path)
+        delete(source)
     else:
-        source.fs.mv(source.path, target.path, recursive=source.is_folder())
+        # What makes a folder a checkpoint or a model is the last to arrive, and the first to leave.
+        names = sorted(source.files(), key=lambda name: name == INDEX or name.endswith("config.json"))
+        for name in names:
+            target.fs.makedirs((target / name).parent.path, exist_ok=True)
+            source.fs.cp_file((source / name).path, (target / name).path)
+        _delete_files(source, names[-1:])
+        delete(source)
+    source.fs.invalidate_cache()
 
 
 class Sink:

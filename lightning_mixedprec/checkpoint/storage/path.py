@@ -9,6 +9,8 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+_COLONS = "\ue000"  # a private-use character
+
 
 @dataclass(frozen=True)
 class StoragePath:
@@ -17,7 +19,11 @@ class StoragePath:
 
     @classmethod
     def of(cls, url: str | os.PathLike[str]) -> "StoragePath":
-        fs, path = url_to_fs(os.fspath(url))
+        text = os.fspath(url)
+        # fsspec takes every "::" for a chain of file systems, as in "simplecache::s3://bucket".
+        is_chain = "://" in text.rpartition("::")[2]
+        fs, path = url_to_fs(text if is_chain else text.replace("::", _COLONS))
+        path = path.replace(_COLONS, "::")
         return cls(fs, path.rstrip("/") or path)
 
     def __str__(self) -> str:
@@ -44,6 +50,18 @@ class StoragePath:
     def is_folder(self) -> bool:
         return os.path.isdir(self.path) if self.is_local else self.fs.isdir(self.path)
 
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self.path)
+
+    def modified(self) -> float:
+        return os.lstat(self.path).st_mtime if self.is_local else self.fs.modified(self.path).timestamp()
+
+    def files(self) -> list[str]:
+        """Every file below a folder, relative to it. Unlike fsspec's `rm` and `mv`, `find` takes no pattern."""
+        self.fs.invalidate_cache()
+        found = (path.removeprefix(f"{self.path}/") for path in self.fs.find(self.path) if path != self.path)
+        return [name for name in found if name and not name.endswith("/")]
+
     def names(self) -> list[str]:
         """What a folder holds; nothing, if it is not one."""
         self.fs.invalidate_cache(self.path)
@@ -51,7 +69,8 @@ class StoragePath:
             return []
         if self.is_local:
             return os.listdir(self.path)
-        return [posixpath.basename(entry.rstrip("/")) for entry in self.fs.ls(self.path, detail=False)]
+        entries = [entry.rstrip("/") for entry in self.fs.ls(self.path, detail=False)]
+        return [posixpath.basename(entry) for entry in entries if entry != self.path]
 
     def size(self) -> int | None:
         """The length of a file, or None if there is none."""

@@ -1,7 +1,9 @@
 """Ways of taking a sharded model elsewhere: each works, or says which call does."""
 
 import inspect
-from contextlib import ExitStack
+import io
+import pickle
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -35,6 +37,22 @@ def patch_module_methods(root: nn.Module, runtime: Runtime) -> ExitStack:
 
 def holds_shards(value: object) -> bool:
     return isinstance(value, nn.Module) and any(isinstance(parameter, DTensor) for parameter in value.parameters())
+
+
+def reaches_shards(value: object) -> bool:
+    """Whether pickling `value` would meet a sharded module, as a callback does through its `log` method."""
+    search = _ShardSearch(io.BytesIO())
+    with suppress(Exception):  # whoever pickles it in earnest reports that
+        search.dump(value)
+    return search.found
+
+
+class _ShardSearch(pickle.Pickler):
+    found = False
+
+    def persistent_id(self, value: object) -> str | None:
+        self.found = self.found or holds_shards(value)
+        return "skipped" if self.found or isinstance(value, Tensor) else None
 
 
 def refuse_copy(*unused: Any) -> NoReturn:

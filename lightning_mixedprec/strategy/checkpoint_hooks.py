@@ -38,7 +38,7 @@ from lightning_mixedprec.compat.trainer import trainer_of
 from lightning_mixedprec.core.names import canonical
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError
-from lightning_mixedprec.fsdp.module_methods import holds_shards
+from lightning_mixedprec.fsdp.module_methods import reaches_shards
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.applied_plan import AppliedPlan
 from lightning_mixedprec.strategy.checkpoint_folders import check_folders, model_checkpoints
@@ -285,9 +285,9 @@ def _has_load_hooks(trainer: Trainer) -> bool:
 
 
 def with_whole_hyperparameters(checkpoint: dict[str, Any], module: LightningModule) -> dict[str, Any]:
-    """`save_hyperparameters` keeps modules that were arguments. Save its copies from before they were sharded."""
+    """`save_hyperparameters` keeps arguments, which may lead to shards. Save its copies from before sharding."""
     saved = checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY)
-    if not isinstance(saved, dict) or not (names := [name for name, value in saved.items() if holds_shards(value)]):
+    if not isinstance(saved, dict) or not (names := [name for name, value in saved.items() if reaches_shards(value)]):
         return checkpoint
     initial = module.hparams_initial
     return {**checkpoint, module.CHECKPOINT_HYPER_PARAMS_KEY: {**saved, **{name: initial[name] for name in names}}}

@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -267,6 +268,25 @@ def test_a_loss_among_the_hyperparameters_is_saved_with_nothing_of_ours_on_it(ra
     assert torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "saved.ckpt") == [
         "torch.nn.modules.loss.MSELoss"
     ]
+
+
+class WithCallbacks(Task):
+    def __init__(self, callbacks):
+        super().__init__()
+        self.save_hyperparameters("callbacks")
+
+
+def test_callbacks_among_the_hyperparameters_are_saved_without_the_module_that_they_log_to(ranks, tmp_path):
+    def run():
+        callbacks = [Timer()]
+        trainer = make_trainer(strategy={"checkpoint_format": "full"}, callbacks=callbacks)
+        trainer.fit(WithCallbacks(callbacks), loader(batches(1)))
+        trainer.save_checkpoint(tmp_path / "saved.ckpt")
+
+    ranks(2, run)
+    restored = WithCallbacks.load_from_checkpoint(tmp_path / "saved.ckpt", weights_only=False)
+    assert [type(callback).__name__ for callback in restored.hparams.callbacks] == ["Timer"]
+    assert_close([weights(restored)], plain_loop(Task, batches(1)))
 
 
 def test_safetensors_saves_a_model_that_was_unevenly_sharded(ranks, tmp_path):

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.patch import Patch, do_nothing
@@ -19,6 +20,7 @@ from lightning_mixedprec.fsdp.runtime import Runtime
 def patch_module_methods(root: nn.Module, runtime: Runtime) -> ExitStack:
     """Returns what undoes it."""
     patches = ExitStack()
+    _keep_class_name(root)
     for module in root.modules():
         # Not on the others, such as a loss among the hyperparameters, whose hooks are pickled into checkpoints.
         if list(module.parameters(recurse=False)):
@@ -33,6 +35,12 @@ def patch_module_methods(root: nn.Module, runtime: Runtime) -> ExitStack:
             patches.enter_context(Patch(module, "save_pretrained", partial(_save_pretrained, module, runtime)))
     vars(runtime)["__deepcopy__"] = vars(runtime)["__reduce_ex__"] = refuse_copy
     return patches
+
+
+def _keep_class_name(root: nn.Module) -> None:
+    """FSDP2 makes `Model` an `FSDPModel`, and libraries name their outputs and files after the module's class."""
+    if FSDPModule in type(root).__bases__:
+        Patch(type(root), "__name__", type(root).__bases__[-1].__name__)  # for good: the class outlives the run
 
 
 def holds_shards(value: object) -> bool:

@@ -289,6 +289,17 @@ def test_callbacks_among_the_hyperparameters_are_saved_without_the_module_that_t
     assert_close([weights(restored)], plain_loop(Task, batches(1)))
 
 
+def test_a_sharded_module_keeps_the_name_of_its_class(ranks):
+    def run():
+        module, trainer = Task(), make_trainer()
+        trainer.fit(module, loader(batches(1)))
+        name = type(module).__name__
+        trainer.strategy.unshard_model()
+        return name, type(module) is Task
+
+    assert ranks(2, run) == [("Task", True)] * 2
+
+
 def test_safetensors_saves_a_model_that_was_unevenly_sharded(ranks, tmp_path):
     def run():
         from safetensors.torch import save_model

@@ -6,6 +6,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from lightning_mixedprec.optim.kernels import cuda, triton_adamw
+from tests.loss import triton_checks as loss_checks
 from tests.optim import cases
 
 
@@ -15,6 +16,7 @@ def interpret():
         cases.assert_agrees_with_reference(kernel, weights, options)
     cases.assert_moments_are_unbiased(kernel, size=1 << 15)
     cases.assert_skips(kernel)
+    loss_checks.interpret()
 
 
 def _ptx(function, types, constants, warps):
@@ -24,6 +26,7 @@ def _ptx(function, types, constants, warps):
 
 
 def compile_for_hopper():
+    loss_checks.compile_with(_ptx)
     types = {"table": "*i64", "reals": "*fp64", "count": "i32", "depth": "i32"}
     types |= dict.fromkeys(("scalars", "grad_scale", "found_inf"), "*fp32")
     for absent in ({}, {"grad_scale": None, "found_inf": None}):

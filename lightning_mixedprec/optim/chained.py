@@ -34,7 +34,7 @@ class ChainedOptimizer(Optimizer):
         return {"defaults": self.defaults, "optimizers": self.optimizers}
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         return [group for member in self.optimizers for group in member.param_groups]
 
     @param_groups.setter

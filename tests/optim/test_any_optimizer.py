@@ -43,6 +43,9 @@ from tests.training import (
 
 MASTERS = {"precision": "bf16-true", "strategy": {"master_weights": True}}
 TWO = DATA[:2]
+LEFT_OUT = (
+    () if os.environ.get("EXHAUSTIVE") else ("timm MARS", "timm AdamP", "torchao AdamW4bit", "bitsandbytes Lion8bit")
+)
 
 
 def unscheduled(make, seed=0):
@@ -54,7 +57,7 @@ def unbroken_and_resumed(make, path, data=TWO, **options):
     return unbroken, trained(make, data, max_epochs=2, resume=path, **options)
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", [name for name in ZOO if name not in LEFT_OUT])
 def test_an_optimizer_gives_ddps_result_and_resumes_exactly(ranks, name, tmp_path):
     make = installed(ZOO[name])
     expected = ranks(2, trained, make, TWO, max_epochs=2, strategy="ddp")[0]

@@ -15,8 +15,9 @@ from types import MethodType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.modules import times_written
@@ -294,7 +295,9 @@ class StandIns:
             sums = torch.zeros(2, dtype=torch.float64, device=mesh.device_type)
             if counts:
                 sums[0], sums[1] = loss, 1
-            total, count = DTensor.from_local(sums, mesh, [Partial()] * mesh.ndim).full_tensor()
+            for dimension in range(mesh.ndim):
+                dist.all_reduce(sums, group=mesh.get_group(dimension))
+        total, count = sums
         if not counts:
             return loss
         return (total / count).to(loss).view_as(loss) if isinstance(loss, Tensor) else float(total / count)

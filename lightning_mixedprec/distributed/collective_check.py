@@ -11,7 +11,7 @@ Note [Polls]
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,10 +19,19 @@ import torch.distributed as dist
 
 from lightning_mixedprec.compat.process_groups import outside_dispatch_modes
 from lightning_mixedprec.distributed.abort import is_lost_contact
-from lightning_mixedprec.distributed.collective_log import DIVERGED_ADVICE, CollectiveLog, OutOfStepError, divergence
+from lightning_mixedprec.distributed.collective_log import (
+    DIVERGED_ADVICE,
+    RESIDENT_ADVICE,
+    CollectiveLog,
+    OutOfStepError,
+    divergence,
+)
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.distributed.watchdog import Watchdog
 
+T = TypeVar("T")
+
+TIMEOUT_BETWEEN_RUNS = timedelta(seconds=30)
 # Gloo's latency grows with the number of ranks, and NCCL's with its logarithm.
 _LARGEST_HOST_POLL = 32
 _POLLED_UPDATES = 2
@@ -48,10 +57,6 @@ class CollectiveCheck:
         if dist.group.WORLD not in _CHECKS:
             _CHECKS[dist.group.WORLD] = cls(host_group, device)
         return _CHECKS[dist.group.WORLD]
-
-    @property
-    def is_watched(self) -> bool:
-        return bool(self._runs)
 
     @property
     def log(self) -> CollectiveLog:
@@ -94,7 +99,10 @@ class CollectiveCheck:
             self.log.note(activity)
 
     def poll(self, activity: str, value: int = 0, timeout: timedelta | None = None) -> list[int]:
-        """Raise on every rank unless all have come for `activity` by the same path. Returns each rank's `value`."""
+        """Raise on every rank unless all have come for `activity` by the same path. Returns each rank's `value`.
+
+        `timeout` counts between runs, where no watchdog can tell a slow rank from one that will never come.
+        """
         self.check()
         earlier = self.log.last.digest
         self.log.note(activity)
@@ -107,12 +115,33 @@ class CollectiveCheck:
             mine = torch.tensor([self.log.last.digest, value], device=device)
             everyone = mine.new_zeros(self._size, 2)
             work = dist.all_gather(list(everyone), mine, group, async_op=True)
-            work.wait() if timeout is None else work.wait(timeout)
+            self._wait(work, activity, timeout)
             digests, values = everyone.cpu().numpy().T.tolist()
             self.check()
             if len(set(digests)) > 1:
                 raise OutOfStepError(self._find_difference(earlier))
         return values
+
+    def _wait(self, work: Any, activity: str, timeout: timedelta | None) -> None:
+        if timeout is None or self._runs:
+            work.wait()
+            return
+        try:
+            work.wait(timeout)
+        except RuntimeError as error:
+            if is_lost_contact(error):
+                raise
+            raise OutOfStepError(
+                f"Rank {self._rank} was {activity}, which takes all ranks. They did not come within "
+                f"{timeout.total_seconds():g} s. Make the call on every rank, never under `if trainer.is_global_zero`. "
+                "If they are only slow, set FSDP2Strategy(timeout=...)."
+            ) from error
+
+    def broadcast(self, activity: str, value: T) -> T:
+        """Rank 0's `value`."""
+        self.poll(activity)
+        with self.naming_lost_contact(), outside_dispatch_modes():
+            return value if self._alone else self._hosts.broadcast(value)
 
     def mismatch(self) -> OutOfStepError:
         """The error for a rank that has seen signatures differ."""
@@ -148,7 +177,7 @@ class CollectiveCheck:
                 raise
             cause = (self._runs and self._runs[-1].cause()) or (
                 "Another rank has died or ended, or did not come within FSDP2Strategy(timeout=...). Every rank must "
-                "run the same blocks, and make the same calls of save_checkpoint and of collectives."
+                "run the same blocks, and make the same calls of save_checkpoint and of collectives. " + RESIDENT_ADVICE
             )
             raise OutOfStepError(
                 f"Rank {self._rank} lost contact with the others at or after {self.log.last.activity}. {cause}"

@@ -12,11 +12,15 @@ from typing import NamedTuple
 
 from lightning_mixedprec.core.names import some
 
+RESIDENT_ADVICE = (
+    "In resident mode, FSDP2Strategy(reshard_after_forward=False), ranks may run different blocks and generate "
+    "different lengths, at the cost of one whole working copy."
+)
 DIVERGED_ADVICE = (
     "Every rank must run the same blocks in the same order, because a block's weights are gathered from all of them. "
-    "No update was made from this step.\nMake the choice the same on all ranks, or leave the modules that only some "
-    "ranks run out of FSDP2Strategy(blocks=...); blocks=[] puts everything in the root group, where ranks may differ. "
-    "Call save_checkpoint, barriers and other collectives on all ranks, never under `if trainer.is_global_zero`."
+    f"No update was made from this step.\n{RESIDENT_ADVICE} Or make the choice the same on all ranks, or leave the "
+    "modules that only some run out of FSDP2Strategy(blocks=...). In either mode, edit weights and call "
+    "save_checkpoint, barriers and other collectives on all ranks, never under `if trainer.is_global_zero`."
 )
 _UNLISTED = "in a collective that the strategy did not start, such as a call of torch.distributed"
 _KEPT = 2**14  # far more than a host can run ahead of its device

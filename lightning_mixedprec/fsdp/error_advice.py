@@ -3,11 +3,9 @@
 import re
 
 _READ_SHARD = (
-    "A block's weights are gathered only while that block runs, and anywhere else they are shards (DTensors).\n"
-    "To read them in a step, as for an L2 penalty, leave their module out of FSDP2Strategy(blocks=...); blocks=[] "
-    "keeps all weights gathered for the step. Read them from the module there: a list of parameters made earlier holds "
-    "the shards. Otherwise use the optimizer's weight_decay, self.clip_gradients, or "
-    "weight.full_tensor() on every rank."
+    "A block's weight is gathered when a step passes it to a torch operation. In hooks, in a custom autograd.Function "
+    "and in compiled code outside its block, it is a shard (a DTensor).\nUse it in the step, pass weight.clone() to "
+    "the function, leave its module out of FSDP2Strategy(blocks=...), or call weight.full_tensor() on every rank."
 )
 SHARD_IN_LOSS = f"The loss was computed from a sharded weight. {_READ_SHARD}"
 
@@ -20,8 +18,9 @@ _SHARDED = (
     ),
     (
         r"storage of size 0|data is not allocated yet",
-        "The backward pass reached a block's weights by a path that does not go through that block's output, after "
-        "they were freed.\nUse FSDP2Strategy(reshard_after_forward=False), or leave the module out of blocks=.",
+        "A block's weights were read after they were freed: through a view that was kept, or by a backward pass of "
+        "your own that does not go through the block's output.\nKeep a clone, use "
+        "FSDP2Strategy(reshard_after_forward=False), or leave the module out of blocks=.",
     ),
 )
 _DTYPES = (

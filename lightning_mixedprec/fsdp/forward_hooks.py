@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_mixedprec.compat.modules import is_view, map_tensors, never_compiled
+from lightning_mixedprec.compat.autograd import next_node_number
+from lightning_mixedprec.compat.modules import never_compiled
+from lightning_mixedprec.core.containers import replace_tensors
 from lightning_mixedprec.core.overrides import Forward, override_forward
+from lightning_mixedprec.fsdp.block import Block, BlockCall
 from lightning_mixedprec.fsdp.runtime import Runtime
-from lightning_mixedprec.fsdp.sharded_model import Block
 from lightning_mixedprec.planning.callable_modules import callable_modules
 from lightning_mixedprec.planning.plan import Plan
 
@@ -62,7 +64,7 @@ class _BlockHooks:
         ordinary = path not in dict(plan.regions)
         self._input_dtype = plan.compute if plan.policy.cast_forward_inputs and ordinary else None
         self._output_dtype = plan.policy.output_dtype if ordinary else None
-        self._entered = 0
+        self._calls: list[BlockCall] = []  # that have not returned
 
     @never_compiled
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -77,28 +79,22 @@ class _BlockHooks:
     @never_compiled
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         if (dtype := self._output_dtype) is not None:
-            output = map_tensors(lambda tensor: tensor.to(dtype) if _is_activation(tensor) else tensor, output)
+            output = replace_tensors(lambda tensor: tensor.to(dtype) if _is_activation(tensor) else tensor, output, [])
         return self.leave(output)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self._runtime.enter()
-        self._entered += 1
-        return self.block.before_forward(args, kwargs)
+        self._calls.append(call := BlockCall(self.block, next_node_number()))
+        return self.block.before_forward(call, args, kwargs)
 
     def leave(self, output: Any) -> Any:
-        if not self._entered:  # entering failed
+        if not self._calls:  # entering failed
             return output
-        self._entered -= 1
         try:
-            # An in-place operation on a view would drop the hook that gathers the block for its backward pass.
-            return self.block.after_forward(map_tensors(_own_memory, output))
+            return self.block.after_forward(self._calls.pop(), output)
         finally:
             self._runtime.leave()
 
 
 def _is_activation(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.ndim >= 2 and value.size(-1) > 1
-
-
-def _own_memory(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor

@@ -1,6 +1,8 @@
 """The gathered copy of a parameter, made to behave as far as it can like the parameter itself."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,11 +12,13 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
+from lightning_mixedprec.compat.autograd import in_dispatch
+from lightning_mixedprec.compat.dtensor import own_slices
 from lightning_mixedprec.compat.fsdp2 import FSDP2, TENSOR_GRAD
 from lightning_mixedprec.compat.modules import TENSOR_DATA
 from lightning_mixedprec.core.dtensors import laid_out_as, local
-from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.core.packing import PACKING
+from lightning_mixedprec.fsdp.copy_edits import IN_PLACE_METHODS, expect_edits
 from lightning_mixedprec.fsdp.parameter_class import inherit_noted_class
 
 
@@ -26,9 +30,16 @@ class WorkingCopy(nn.Parameter):
 
     @property
     def data(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self.detach()
+        if in_dispatch():
+            return TENSOR_DATA.__get__(self)  # torch's own modes accept no subclass
         # `.data` has a version counter of its own, so always hand out the same one.
         if self._alias is None:
             self._alias = TENSOR_DATA.__get__(self)
+        if self._slot is not None and self._slot.is_narrow:
+            vars(self._alias)["_slot"] = self._slot
+            expect_edits(self._alias)
         return self._alias
 
     @data.setter
@@ -63,6 +74,19 @@ class WorkingCopy(nn.Parameter):
         return {name: value for name, value in vars(self).items() if name not in ("_slot", "_alias")}
 
 
+def _first_edit(name: str) -> Any:
+    def method(copy: WorkingCopy, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and copy._slot is not None and copy._slot.is_narrow:
+            expect_edits(copy)
+        return getattr(Tensor, name)(copy, *args, **kwargs)
+
+    return method
+
+
+for _name in IN_PLACE_METHODS.split():
+    setattr(WorkingCopy, _name, _first_edit(_name))
+
+
 class PlannedParam(FSDPParam):
     """FSDP2's record of one parameter, with a compute dtype of its own."""
 
@@ -77,6 +101,24 @@ class PlannedParam(FSDPParam):
     @property
     def has_copy(self) -> bool:
         return hasattr(self, "_unsharded_param")
+
+    @property
+    def working_copy(self) -> Tensor:
+        return self._unsharded_param
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.compute_dtype.itemsize < self.orig_dtype.itemsize
+
+    @override
+    def _setattr_on_modules(self, param: nn.Parameter) -> None:
+        # A weight that `functional_call` has put there stays.
+        info = self._module_info
+        present = dict.get(info.module._parameters, info.param_name)
+        if present is self.sharded_param or present is vars(self).get("_unsharded_param"):
+            # An edit of the shard that is kept over fewer ranks would be lost.
+            is_temporary = param is vars(self).get("_sharded_post_forward_param")
+            super()._setattr_on_modules(self.sharded_param if is_temporary else param)
 
     @property
     @override
@@ -134,25 +176,57 @@ class PlannedParam(FSDPParam):
         self._trainable = shard.requires_grad
 
     def keep_edits(self) -> None:
-        """The copy is about to go. What was written to it goes to the shard, unless that would round."""
+        """What was written to the copy alone goes to the shard. See Note [Edits of working copies]."""
         self.sync_trainable()
-        if (versions := self._versions()) == self._seen:
+        if self._versions() == self._seen:
             return
-        self._seen, copy = versions, self._unsharded_param
-        if copy.dtype != self.orig_dtype:
-            raise RuntimeError(
-                f"{self.name} was changed in place during a step, while it was a {dtype_name(copy.dtype)} working "
-                f"copy of the {dtype_name(self.orig_dtype)} weight, so the change would be rounded or lost.\nMake the "
-                "change in on_train_batch_start or on_train_batch_end, or pass the modules that it reads and writes "
-                "to FSDP2Strategy(keep_fp32=[...])."
-            )
-        with torch.no_grad():
-            local(self.sharded_param).copy_(local(laid_out_as(self.sharded_param, copy.detach())))
+        copy = self._unsharded_param
+        with self._editing_shard():
+            shard, edited = local(self.sharded_param), local(laid_out_as(self.sharded_param, copy.detach()))
+            shard.copy_(_merged(shard, edited))
+        if self.is_narrow and isinstance(copy, WorkingCopy):
+            expect_edits(copy)
+
+    def widened(self) -> Tensor:
+        """The working copy in the storage dtype, exact in this rank's part."""
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            copy, shard = self._unsharded_param.detach(), local(self.sharded_param)
+            wide, own = copy.to(self.orig_dtype), own_slices(self.sharded_param)
+            if shard.numel():
+                wide[own] = _merged(shard.to(copy.device), copy[own])
+        return wide
+
+    def write(self, wide: Tensor) -> None:
+        with self._editing_shard():
+            if (shard := local(self.sharded_param)).numel():
+                shard.copy_(wide[own_slices(self.sharded_param)])
+            # Unseen by autograd, which under DDP's autocast would have saved a cast and not the weight.
+            TENSOR_DATA.__get__(self._unsharded_param).copy_(wide)
+
+    @contextmanager
+    def _editing_shard(self) -> Iterator[None]:
+        """For an edit that the copy has too, and so needs no gather for."""
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            before = self.version
+            yield
+            torch.autograd.graph.increment_version(self.sharded_param)  # also where this rank's part is empty
+            self.group.gathered_version += self.version - before
+            self._seen = self._versions()
+
+    @property
+    def version(self) -> int:
+        """A DTensor and its local part count their edits separately."""
+        return self.sharded_param._version + self.sharded_param._local_tensor._version
 
     @property
     def gradient(self) -> Tensor | None:
         """This rank's whole gradient, not yet reduced."""
         return FSDP2.gradient(self) if self.has_copy else None
+
+
+def _merged(shard: Tensor, copy: Tensor) -> Tensor:
+    """The shard's elements, but for those in which the copy differs by more than its rounding."""
+    return torch.where(shard.to(copy.dtype) == copy, shard, copy.to(shard.dtype))
 
 
 def _relay(reference: "weakref.ref[Tensor]", gradient: Tensor) -> Tensor:

@@ -21,7 +21,21 @@ class PlannedGroup(FSDPParamGroup):
     runtime: "Runtime"
     path: str
     index: int
+    gathered_version = 0  # of the shards that the working copies are from
     _shards_registered = False  # on the modules, though the group is gathered
+    _copied_out: Any = None  # the event after which a gather in the background is complete
+
+    @property
+    def version(self) -> int:
+        return sum(p.version for p in self.fsdp_params)
+
+    @property
+    def is_stale(self) -> bool:
+        return self.version != self.gathered_version
+
+    @property
+    def _stays_gathered(self) -> bool:
+        return self.runtime.resident is not None or self in self.runtime.held
 
     def describe(self, reducing: bool) -> str:
         return f"{'reducing' if reducing else 'gathering'} {self.path or 'the root group'}"
@@ -34,6 +48,9 @@ class PlannedGroup(FSDPParamGroup):
     def unshard(self, async_op: bool = False) -> None:
         if self._all_gather_result is None and not self.is_unsharded:
             self.runtime.announce(self, reducing=False)
+            if self.is_sharded_post_forward and self.is_stale:
+                self.free()
+            self.gathered_version = self.version
             if self.runtime.in_backward:
                 self.runtime.model.edits.before_backward_gather(self)
             with torch.inference_mode(False), torch.no_grad():
@@ -48,6 +65,35 @@ class PlannedGroup(FSDPParamGroup):
             self.wait_for_uploads()
         elif self.is_unsharded:
             self.register_copies()
+
+    def gather(self) -> None:
+        """Outside its block's forward pass."""
+        with self.use_training_state(TrainingState.FORWARD):
+            self.pre_forward(self.modules[0], (), {})
+
+    def allocate(self) -> None:
+        """On the compute stream, so that activations can have the memory once it is freed."""
+        for p in self.fsdp_params:
+            p.alloc_all_gather_outputs()
+
+    def copy_out_in_background(self) -> None:
+        """Finish a gather that has been started, on a stream that the forward pass does not wait for until it must."""
+        stream = self.comm_ctx.all_gather_copy_in_stream
+        with self.device_handle.stream(stream), self.use_training_state(TrainingState.IDLE):
+            self.wait_for_unshard()
+        self.register_shards()
+        self._copied_out = stream.record_event()
+
+    def wait_for_copy_out(self) -> None:
+        if self._copied_out is not None:
+            self.device_handle.current_stream().wait_event(self._copied_out)
+            self._copied_out = None
+
+    def before_shard_edit(self) -> None:
+        """The copies will be stale, so their next use must pass through the shards and gather again."""
+        if self.is_unsharded:
+            self.wait_for_copy_out()
+            self.register_shards()
 
     @property
     def holds_gradients(self) -> bool:
@@ -79,15 +125,24 @@ class PlannedGroup(FSDPParamGroup):
 
     @override
     def reshard(self) -> None:
-        if self in self.runtime.held:
-            return
-        if self._use_post_forward_mesh and self.runtime.caller is not Caller.TRAINING_STEP:
+        if self._stays_gathered:
+            if self._training_state is TrainingState.FORWARD:
+                self.register_shards()
+        elif self._use_post_forward_mesh and self.runtime.caller is not Caller.TRAINING_STEP:
             self._to_sharded()  # so that every rank's next gather is over the same ranks
         else:
             super().reshard()
 
     @override
     def _to_sharded(self) -> None:
+        """`state_dict` calls this too, perhaps on one rank alone."""
+        if self._stays_gathered:
+            self.before_shard_edit()
+        else:
+            self.free()
+
+    def free(self) -> None:
+        self.wait_for_copy_out()
         try:
             self._keep_edits()
         finally:
@@ -112,6 +167,7 @@ class PlannedGroup(FSDPParamGroup):
                 p._setattr_on_modules(p.sharded_param)
 
     def register_copies(self) -> None:
+        self.wait_for_copy_out()
         for p in self.fsdp_params:
             p.sync_trainable()
             if self._shards_registered:
@@ -129,19 +185,27 @@ class PlannedGroup(FSDPParamGroup):
         if not by_plugin:  # see Note [A user's backward pass]
             self.runtime.hold(self)
             self.runtime.note_backward()
-        super().pre_backward(default_prefetch and by_plugin, *unused)
+        super().pre_backward(default_prefetch and by_plugin and not self.runtime.resident, *unused)
 
     @override
     def post_backward(self, *unused: Any) -> None:
-        phase = self.runtime.phase
+        phase, resident = self.runtime.phase, self.runtime.resident
+        if resident is not None:
+            if phase is Phase.BACKWARD:
+                self._training_state = TrainingState.POST_BACKWARD
+                resident.note_block_finished()
+            return
         if phase is not Phase.FINALIZING and (phase is not Phase.BACKWARD or self in self.runtime.held):
             return
+        self.reduce()
+
+    def reduce(self, even_if_unused: bool = False) -> None:
         if not self.fsdp_params[0].has_copy:
             self._training_state = TrainingState.POST_BACKWARD
             return
         if not self.reduce_grads:
             super().post_backward()
-        elif self._settle_gradients():
+        elif self._settle_gradients(even_if_unused or not self.path):
             self.runtime.announce(self, reducing=True)
             FSDP2.reduce(self, super().post_backward)
             self.runtime.early_norm.after_reduction(self)
@@ -149,7 +213,7 @@ class PlannedGroup(FSDPParamGroup):
             self._training_state = TrainingState.POST_BACKWARD
             self.reshard()
 
-    def _settle_gradients(self) -> bool:
+    def _settle_gradients(self, even_if_unused: bool) -> bool:
         """Leave dense gradients on trainable parameters only. Returns whether the group is to be reduced."""
         used = {}
         for p in self.fsdp_params:
@@ -162,7 +226,7 @@ class PlannedGroup(FSDPParamGroup):
             elif gradient is not None:
                 FSDP2.set_gradient(p, None)
         # Whether a block ran is in the signature. The root runs on every rank, whatever each one used of it.
-        if not used or (self.path and not any(used.values())):
+        if not used or not (even_if_unused or any(used.values())):
             return False
         for shard, was_used in used.items():
             self.runtime.unused.note(shard, was_used)

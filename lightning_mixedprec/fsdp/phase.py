@@ -20,3 +20,11 @@ class Phase(Enum):
     USER_BACKWARD = auto()  # see Note [A user's backward pass]
     FINALIZING = auto()  # a backward pass has ended, and the groups that it left are being reduced
     FAILED = auto()  # cleaning up after an error
+
+
+class Window(Enum):
+    """What a micro-batch does within its accumulation window."""
+
+    REDUCING = auto()
+    HOLDING_BACK = auto()  # its gradients, which the last batch reduces
+    LAST_BATCH = auto()

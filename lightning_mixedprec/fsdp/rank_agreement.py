@@ -1,7 +1,7 @@
 """Keeping ranks in step where their work can differ. See Note [Polls].
 
 During evaluation each rank names its next gather in a poll, and joins those that others need, so batch counts and
-generation lengths may differ. In training a difference is an error.
+generation lengths may differ. In training a difference is an error. Resident mode needs none of this.
 """
 
 import math
@@ -28,18 +28,13 @@ class RankAgreement:
         self._model, self.collective_check = model, CollectiveCheck.of(host_group, device)
 
     def require_all_ranks(self, timeout: timedelta, activity: str, doing: str = "gathering a weight") -> None:
-        """`timeout` counts between runs, where no watchdog can tell a slow rank from one that will never come."""
         try:
-            self.collective_check.poll(
-                f"{doing} outside a step", timeout=None if self.collective_check.is_watched else timeout
-            )
-        except RuntimeError as error:
-            late = f"They did not come within {timeout.total_seconds():g} s. If they are only slow, set "
-            cause = str(error) if isinstance(error, OutOfStepError) else f"{late}FSDP2Strategy(timeout=...)."
+            self.collective_check.poll(f"{doing} outside a step", timeout=timeout)
+        except OutOfStepError as error:
             raise OutOfStepError(
                 f"Rank {dist.get_rank()} {activity}, but the others did not join. That gathers weights from every "
                 "rank.\nCall it on all ranks and use the result on one, or run the model in validation_step, where "
-                f"ranks may differ.\n{cause}"
+                f"ranks may differ.\n{error}"
             ) from error.__cause__
 
     def counts_may_differ(self, batches: float) -> bool:

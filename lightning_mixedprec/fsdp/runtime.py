@@ -22,40 +22,51 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.distributed.tensor import DTensor
 
+from lightning_mixedprec.compat.autograd import unobserved
 from lightning_mixedprec.compat.modules import never_compiled, watch_parameter_reads
 from lightning_mixedprec.core.autocast import computing_in
+from lightning_mixedprec.distributed.collective_check import TIMEOUT_BETWEEN_RUNS
 from lightning_mixedprec.distributed.mesh import spans
 from lightning_mixedprec.distributed.stop_flag import StopFlag
+from lightning_mixedprec.fsdp.block import BlockCall
 from lightning_mixedprec.fsdp.dtensor_patches import give_whole_semantics
 from lightning_mixedprec.fsdp.early_norm import EarlyNorm
 from lightning_mixedprec.fsdp.error_advice import SHARD_IN_LOSS
 from lightning_mixedprec.fsdp.param_group import PlannedGroup
-from lightning_mixedprec.fsdp.phase import Caller, Phase
+from lightning_mixedprec.fsdp.phase import Caller, Phase, Window
 from lightning_mixedprec.fsdp.rank_agreement import RankAgreement
-from lightning_mixedprec.fsdp.sharded_model import ShardedModel, set_synced_generation
+from lightning_mixedprec.fsdp.resident import Resident
+from lightning_mixedprec.fsdp.shard_uses import ShardUses
+from lightning_mixedprec.fsdp.sharded_model import ShardedModel
+from lightning_mixedprec.fsdp.side_exits import hook_side_exits
+from lightning_mixedprec.fsdp.torch_fused_loss import fused_loss_in_fp32
 from lightning_mixedprec.fsdp.unused import UnusedParameters
 from lightning_mixedprec.planning.plan import Plan
 
 _BACKWARD_PHASES = (Phase.BACKWARD, Phase.USER_BACKWARD, Phase.FINALIZING)
+_GATHERING_PHASES = (Phase.BEFORE_FORWARD, Phase.FORWARD, Phase.USER_BACKWARD)
 
 
 class Runtime:
     """The strategy, the plugin, the forward hooks and the groups all call it. Only it sets its fields."""
 
-    def __init__(self, root: nn.Module, plan: Plan, device: torch.device, host_group: Any) -> None:
-        self.device, self._root, self._dtype = device, root, plan.forward_dtype
+    def __init__(self, root: nn.Module, plan: Plan, device: torch.device, host_group: Any, resident: bool) -> None:
+        self.device, self._dtype = device, plan.forward_dtype
         self.phase, self.caller = Phase.IDLE, Caller.NONE
         self.depth = 0  # of module calls; only the outermost has work to do
         self.held: set[PlannedGroup] = set()  # gathered until the plugin's backward pass has ended
-        self.timeout = timedelta(seconds=30)  # for a collective between runs
+        self.timeout = TIMEOUT_BETWEEN_RUNS
         self.stop, self.early_norm, self.unused = StopFlag(), EarlyNorm(), UnusedParameters()
         self._evaluating = False  # in a loop of evaluation steps
-        self._reduce = True  # in the next backward pass
+        self._window = Window.LAST_BATCH
+        self._keeps_copies = False  # in resident mode, from one step to the next
+        self._block_calls: list[BlockCall] = []
         self._direct_call: ExitStack | None = None
         self._watched_modules: set[nn.Module] = set()
 
         self.model = ShardedModel(root, plan, self)
-        self._root_owners = self.model.root_owners
+        self.resident = Resident(self) if resident else None
+        self._shard_uses, self._root_owners = ShardUses(self), self.model.root_owners
         self.agreement = RankAgreement(self.model, host_group, device)
         give_whole_semantics(
             {p.device_mesh for p in root.parameters() if isinstance(p, DTensor)}, self.require_all_ranks
@@ -63,6 +74,15 @@ class Runtime:
 
     def begin_run(self, timeout: timedelta | None) -> None:
         self.timeout = timeout or self.timeout
+
+    def end_run(self) -> None:
+        self.end_evaluation(wait=False)
+        self._drop_resident_copies()
+
+    @property
+    def can_gather(self) -> bool:
+        """Whether a use of a shard gathers it. See Note [Gather on use]."""
+        return self.caller is not Caller.NONE and self.phase in _GATHERING_PHASES
 
     @property
     def in_backward(self) -> bool:
@@ -86,6 +106,9 @@ class Runtime:
     @contextmanager
     def step(self, *, training: bool, gather_first: bool) -> Iterator[None]:
         with self._used_by(Caller.TRAINING_STEP if training else Caller.EVALUATION_STEP, keep_graph=training):
+            if self.resident is not None:
+                self.resident.begin_step()
+                self._gather_resident()
             if gather_first:
                 self._begin_forward()
             else:
@@ -97,9 +120,16 @@ class Runtime:
         if not self.model.is_sharded:
             self._reshard()
         outer, self.caller, self.phase = self.caller, caller, Phase.BEFORE_FORWARD
+        self._block_calls.clear()
+        unsynced = self.resident is not None and caller is Caller.TRAINING_STEP
+        if unsynced:
+            self.model.set_synced_generation(False)
         try:
-            yield
+            self._shard_uses.watch(True)
+            with self._shard_uses.watch_transforms(), fused_loss_in_fp32():
+                yield
             self._watch_root_reads(False)
+            self._shard_uses.watch(False)
             if keep_graph:
                 self.model.register_shards()
             else:
@@ -109,10 +139,38 @@ class Runtime:
             raise
         finally:
             self.caller, self.phase, self.depth = outer, Phase.IDLE, 0
+            self._resume_watching()
+            if unsynced:
+                self.model.set_synced_generation(True)
+
+    def _resume_watching(self) -> None:
+        """Between steps, an edit must show that the resident copies are stale."""
+        self._shard_uses.watch(self.caller is not Caller.NONE or self._keeps_copies)
 
     def _reshard(self) -> None:
         self.held.clear()
-        self.model.reshard()
+        with unobserved():
+            self.model.reset()
+            self._put_copies_away()
+
+    def _put_copies_away(self) -> None:
+        if self._keeps_copies:
+            self.model.register_shards()
+        else:
+            self.model.free_copies()
+
+    def _gather_resident(self) -> None:
+        assert self.resident is not None
+        with unobserved():
+            self.resident.gather()
+            for group in self.model.groups:
+                self.model.watch_gradients(group)
+
+    def _drop_resident_copies(self) -> None:
+        if self._keeps_copies:
+            self._keeps_copies = False
+            self._resume_watching()
+            self._reshard()
 
     def _recover(self) -> None:
         """Back to the shards after an error."""
@@ -127,7 +185,9 @@ class Runtime:
         if self.in_step_code:
             if self.phase is Phase.IDLE:
                 self._begin_direct_call()
-            if self.phase is Phase.BEFORE_FORWARD or not self.model.register_root_copies():
+            with unobserved():
+                gathered = self.phase is Phase.FORWARD and self.model.register_root_copies()
+            if not gathered:
                 try:
                     self._begin_forward()
                 except BaseException as error:
@@ -154,8 +214,51 @@ class Runtime:
     @never_compiled
     def _begin_forward(self) -> None:
         self._watch_root_reads(False)
+        if self.resident is not None:
+            self._gather_resident()
         self.model.gather_root()
         self.phase = Phase.FORWARD
+
+    def before_block(self, groups: list[PlannedGroup], in_list: str | None) -> None:
+        if self.resident is None:
+            if not self.in_backward:
+                self.model.edits.before_forward(groups, in_list)
+        elif self.phase is Phase.BACKWARD:
+            self.resident.note_recomputation(groups)
+        else:
+            self._use_resident(groups)
+        for group in groups:
+            if group.is_unsharded and group in self.held:
+                group.register_copies()
+
+    def after_block(self, call: BlockCall) -> None:
+        if self.resident is None and call.end > call.start and not self.in_backward:
+            self._block_calls.append(call)
+
+    def gather_for_use(self, group: PlannedGroup) -> None:
+        """See Note [Gather on use]."""
+        if self.phase is Phase.BEFORE_FORWARD:
+            self._begin_forward()
+        with unobserved():
+            if self.resident is not None:
+                self._use_resident([group])
+                group.wait_for_copy_out()
+                return
+            if not group.is_unsharded or group.is_stale:
+                group.discard_prefetch()
+                group.free()
+                self.model.edits.wait()
+                group.gather()
+                group.register_shards()
+            self.hold(group)
+            self.model.watch_gradients(group)
+
+    def _use_resident(self, groups: list[PlannedGroup]) -> None:
+        assert self.resident is not None
+        if any(not group.is_unsharded or group.is_stale for group in groups):
+            self._gather_resident()
+        for group in groups:
+            self.resident.note_use(group)
 
     def _watch_root_reads(self, on: bool) -> None:
         if on != bool(self._watched_modules):
@@ -170,9 +273,9 @@ class Runtime:
         activity = group.describe(reducing)
         if self.caller is Caller.NONE or self.phase in (Phase.BACKWARD, Phase.FINALIZING):
             self.agreement.collective_check.announce(activity)
-        elif self._evaluating:
+        elif self._evaluating and self.resident is None:
             self.agreement.wait_for_turn(group)
-        elif self.caller is Caller.DIRECT_CALL:
+        elif self.caller is Caller.DIRECT_CALL and not self._evaluating:
             self.agreement.require_all_ranks(self.timeout, "called the sharded model outside a step", activity)
         else:
             self.agreement.collective_check.announce(activity)
@@ -186,18 +289,27 @@ class Runtime:
 
     def begin_evaluation(self) -> None:
         self._evaluating = True
-        set_synced_generation(self._root, False)
+        self.model.set_synced_generation(False)
+        self.gather_for_evaluation()
+
+    def gather_for_evaluation(self) -> None:
+        """Every rank calls this, even one with no batches: at the start, and again once the start hooks have run."""
+        if self.resident is not None and self._evaluating:
+            self._keeps_copies = True
+            self._gather_resident()
+            self._resume_watching()
 
     def gather_for_others(self) -> None:
         """Call this before any other collective during evaluation: other ranks may still need this one's shards."""
-        if self._evaluating:
+        if self._evaluating and self.resident is None:
             self.agreement.gather_for_others(finished=False)
 
     def end_evaluation(self, *, wait: bool = True) -> None:
         if self._evaluating:
             self._evaluating = False
-            set_synced_generation(self._root, True)
-            if wait:
+            self.model.set_synced_generation(True)
+            self._drop_resident_copies()
+            if wait and self.resident is None:
                 self.agreement.gather_for_others(finished=True)
 
     # Backward passes.
@@ -207,11 +319,11 @@ class Runtime:
         """Surrounds each micro-batch of a window but the last."""
         if first and not reduce:
             self.model.drop_unreduced_gradients()
-        self._reduce = reduce
+        self._window = Window.REDUCING if reduce else Window.HOLDING_BACK
         try:
             yield
         finally:
-            self._reduce = True
+            self._window = Window.LAST_BATCH
 
     def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
         """Surrounds the plugin's backward pass, after which the shards hold their gradients."""
@@ -220,15 +332,19 @@ class Runtime:
         if (inputs := kwargs.get("inputs")) is not None:
             inputs = [inputs] if isinstance(inputs, Tensor) else inputs
             kwargs["inputs"] = [self.model.working_copy(p) for p in inputs]
-        return self._backward()
+        return self._backward(loss)
 
     @contextmanager
-    def _backward(self) -> Iterator[None]:
+    def _backward(self, loss: Tensor) -> Iterator[None]:
         self.phase = Phase.BACKWARD
         try:
             self._watch_root_reads(False)
+            self._shard_uses.watch(False)
+            self._keeps_copies = self.resident is not None and self._window is not Window.LAST_BATCH
+            if self.resident is not None:
+                self._gather_resident()
             self.model.gather_root()
-            self.model.begin_backward(self._reduce)
+            self._begin_backward(loss)
             yield
             self._end_backward()
         except BaseException:
@@ -236,16 +352,32 @@ class Runtime:
             raise
         finally:
             self.phase = Phase.IDLE if self.caller is Caller.NONE else Phase.BEFORE_FORWARD
+            self._resume_watching()
+
+    def _begin_backward(self, loss: Tensor | None) -> None:
+        """With no `loss`, there are only gradients to reduce."""
+        self.model.begin_backward(reduce=loss is None or self._window is not Window.HOLDING_BACK)
+        if self.resident is not None:
+            self.resident.begin_backward(loss, frees=not self._keeps_copies)
+        elif loss is not None:
+            hook_side_exits(loss, self._block_calls)
 
     def _end_backward(self) -> None:
         self.held.clear()
-        self._finalize()
-        self.model.free_copies()
+        self._finalize(frees=not self._keeps_copies)
+        self._put_copies_away()
 
-    def _finalize(self) -> None:
-        with self._in_phase(Phase.FINALIZING):
+    def _finalize(self, frees: bool) -> None:
+        with self._in_phase(Phase.FINALIZING), unobserved():
+            if self.resident is not None:
+                self.resident.finish_reductions(frees)
             self.model.finalize_backward()
-        self.unused.after_backward()
+            self.unused.after_backward()
+
+    def note_gradient(self, group: PlannedGroup, copy: Tensor) -> None:
+        if self.resident is not None and self.phase is Phase.BACKWARD:
+            self.resident.note_gradient(group, copy)
+        self.note_backward()
 
     def hold(self, group: PlannedGroup) -> None:
         self.held.add(group)
@@ -264,7 +396,9 @@ class Runtime:
                 model.drop_unreduced_gradients()
             elif model.holds_gradients:
                 self.held.update(group for group in model.groups if group.is_unsharded)
-                self._finalize()
+                if self.resident is not None:
+                    self.resident.begin_reductions()
+                self._finalize(frees=False)
             if self.caller is Caller.NONE:
                 model.reset_training_state()
                 model.register_shards()
@@ -277,17 +411,23 @@ class Runtime:
         """Reduce any gradients that were being held back until the end of the accumulation window."""
         if self.model.holds_back_gradients:
             with self._in_phase(Phase.BACKWARD):
-                self.model.begin_backward(reduce=True)
+                self._begin_backward(None)
                 self._end_backward()
 
     def before_update(self) -> None:
         """Drop the working copies, which an update would leave stale."""
         self.agreement.collective_check.note_update()
         self._watch_root_reads(False)
+        self._shard_uses.watch(False)
+        self._keeps_copies = False
         if not self.model.is_sharded:
             self._reshard()
         if self.phase is Phase.FORWARD:
             self.phase = Phase.BEFORE_FORWARD
+
+    def after_update(self) -> None:
+        """Under manual optimization the step goes on."""
+        self._resume_watching()
 
     def take_signature(self) -> int:
         """A hash of the collectives that this rank has started."""
@@ -309,5 +449,6 @@ class Runtime:
 
     def release(self, whole: Any) -> None:
         """Undo `fully_shard`, putting `whole(shard)` in the place of each shard."""
+        self._drop_resident_copies()
         self._reshard()
         self.model.release(whole)

@@ -4,7 +4,7 @@ Note [Edits of shards]
     A gather runs on streams of its own, ahead of the compute stream, which is what hides it. So it could read a
     shard before an edit that the step has queued, such as a teacher's moving average. Waiting before every gather
     would end the overlap. Instead the gather streams wait wherever a pass through a list of blocks starts, since
-    multi-tensor operations leave no trace, and within a pass only if a version counter shows an edit.
+    not every write leaves a trace, and within a pass only if a version counter shows an edit.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,11 +35,14 @@ class ShardEdits:
     def wait(self) -> None:
         """Later gathers see everything that is queued so far."""
         self._follow_compute()
-        self._versions = {group: _version(group) for group in self._groups}
+        self._versions = {group: group.version for group in self._groups}
         self._list, self._ran = None, set()
 
     def before_forward(self, groups: Sequence[Any], in_list: str | None) -> None:
         """`in_list` is None for a block inside another."""
+        for group in groups:
+            if group.is_unsharded and group.is_stale:
+                group.free()
         starts_pass = in_list is not None and (in_list != self._list or not self._ran.isdisjoint(groups))
         if starts_pass or any(map(self._is_edited, groups)):
             for group in filter(self._is_edited, self._groups):
@@ -53,17 +56,11 @@ class ShardEdits:
         """A block that edits its own weight does so again when it is recomputed."""
         if self._is_edited(group):
             self._follow_compute()
-            self._versions[group] = _version(group)
+            self._versions[group] = group.version
 
     def _follow_compute(self) -> None:
         context, compute = self._root._comm_ctx, self._root._device_handle.current_stream()
         context.all_gather_copy_in_stream.wait_stream(compute)  # the gather's own stream follows this one
 
     def _is_edited(self, group: Any) -> bool:
-        return _version(group) != self._versions.get(group)
-
-
-def _version(group: Any) -> int:
-    """A DTensor and its local part count their edits separately."""
-    shards = (param.sharded_param for param in group.fsdp_params)
-    return sum(shard._version + shard._local_tensor._version for shard in shards)
+        return group.version != self._versions.get(group)

@@ -11,12 +11,15 @@ from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
+from lightning_mixedprec.compat.autograd import unobserved
 from lightning_mixedprec.compat.fsdp2 import FSDP2, groups_of
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.compat.versions import require
 from lightning_mixedprec.core.dtypes import widest
 from lightning_mixedprec.core.names import first_paths, lineage, modules_by_path, parameter_names
+from lightning_mixedprec.fsdp.block import Block
 from lightning_mixedprec.fsdp.checks import CheckedReduction, check_gathered, check_internals
 from lightning_mixedprec.fsdp.param import PlannedParam
 from lightning_mixedprec.fsdp.param_group import PlannedGroup
@@ -26,35 +29,7 @@ from lightning_mixedprec.planning.plan import Plan
 if TYPE_CHECKING:
     from lightning_mixedprec.fsdp.runtime import Runtime
 
-
-class Block:
-    """One module that has its own FSDP2 state, with FSDP2's forward hooks taken off."""
-
-    def __init__(self, module: nn.Module, model: "ShardedModel", in_list: str | None) -> None:
-        self.module, self._state = module, module._get_fsdp_state()  # type: ignore[operator]
-        self._model, self._in_list, self._groups = model, in_list, groups_of(self._state)
-        self._checked = False
-        self._state._pre_forward_hook_handle.remove()
-        self._state._post_forward_hook_handle.remove()
-
-    @property
-    def is_idle(self) -> bool:
-        return self._state._training_state is TrainingState.IDLE
-
-    # A function mode, such as `full_precision`, must not see FSDP2's own tensor operations.
-    def before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        with torch._C.DisableTorchFunction():
-            if not self._model.runtime.in_backward:
-                self._model.edits.before_forward(self._groups, self._in_list)
-            args, kwargs = self._state._pre_forward(self.module, args, kwargs)
-        if not self._checked:
-            check_gathered(self._groups)
-            self._checked = True
-        return args, kwargs
-
-    def after_forward(self, output: Any) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self._state._post_forward(self.module, None, output)
+_MANAGED = "_is_fsdp_managed_module"
 
 
 class ShardedModel:
@@ -65,16 +40,17 @@ class ShardedModel:
         self._root_module, self._root = root, root._get_fsdp_state()  # type: ignore[operator]
         self._hooked: set[PlannedParam] = set()
         self._root_checked = False
+        self._generating = [module for module in root.modules() if hasattr(type(module), "generate")]
 
         modules = modules_by_path(root)
         sharded = {path: m for m, path in first_paths(root).items() if path and isinstance(m, FSDPModule)}
         self.blocks: dict[str, Block] = {}
         for path, module in sharded.items():
             nested = not sharded.keys().isdisjoint(lineage(path)[:-1])
-            self.blocks[path] = Block(module, self, None if nested else list_of(path, modules))
+            self.blocks[path] = Block(module, runtime, None if nested else list_of(path, modules))
         names = parameter_names(root)
         self.groups: list[PlannedGroup] = []
-        for path, state in [("", self._root), *((path, block._state) for path, block in self.blocks.items())]:
+        for path, state in [("", self._root), *((path, block.state) for path, block in self.blocks.items())]:
             for group in groups_of(state):
                 group.__class__ = PlannedGroup
                 group.runtime, group.path, group.index = runtime, path, len(self.groups)
@@ -107,12 +83,13 @@ class ShardedModel:
         return {module for info in infos for module in (info.module, *info.shared_modules)}
 
     def gather_root(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with unobserved():
             self.edits.wait()
             for group in self._root_groups:
-                with group.use_training_state(TrainingState.FORWARD):
-                    group.pre_forward(self._root_module, (), {})
-                self._watch_for_user_backward(group)
+                if group.is_unsharded and group.is_stale:
+                    group.free()
+                group.gather()
+                self.watch_gradients(group)
         if not self._root_checked:
             check_gathered(self._root_groups)
             self._root_checked = True
@@ -120,7 +97,7 @@ class ShardedModel:
     def register_root_copies(self) -> bool:
         """This also passes on changes to `requires_grad`. False if the root needs gathering."""
         for group in self._root_groups:
-            if not group.is_unsharded:
+            if not group.is_unsharded or group.is_stale:
                 return False
             group.register_copies()
         return True
@@ -132,14 +109,13 @@ class ShardedModel:
             group.wait_for_uploads()
             group.register_shards()
 
-    def reshard(self) -> None:
-        """From any state. Gradients that wait for a later reduction stay."""
+    def reset(self) -> None:
+        """End whatever pass was under way. Gradients that wait for a later reduction stay."""
         self._free_last_gather()
         self.reset_training_state()
         for group in self.groups:
             group._training_state = TrainingState.IDLE
         self._wait_for_reductions()
-        self.free_copies()
 
     def _wait_for_reductions(self) -> None:
         for group in self.groups:
@@ -152,7 +128,7 @@ class ShardedModel:
     def free_copies(self) -> None:
         for group in self.groups:
             group.wait_for_uploads()
-            group._to_sharded()
+            group.free()
 
     def reset_training_state(self) -> None:
         for state in self._root._state_ctx.all_states:
@@ -181,13 +157,17 @@ class ShardedModel:
             context.all_gather_state = None
 
     def without_working_copies(self, output: Any) -> Any:
-        """`output` with copies of any views of the root's weights, whose memory is about to be freed."""
+        """`output` with copies of any views of gathered weights, whose memory is about to be freed."""
         gathered = [
-            t.untyped_storage() for group in self._root_groups for p in group.fsdp_params for t in p.all_gather_outputs
+            t.untyped_storage()
+            for group in (*self._root_groups, *self.runtime.held)
+            for p in group.fsdp_params
+            for t in p.all_gather_outputs
         ]
 
         def detached(tensor: Tensor) -> Tensor:
-            plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+            is_copy = type(tensor) in (Tensor, nn.Parameter) or "_slot" in vars(tensor)
+            plain = is_copy and tensor.layout == torch.strided
             return tensor.clone() if plain and tensor.untyped_storage() in gathered else tensor
 
         return map_tensors(detached, output)
@@ -219,18 +199,24 @@ class ShardedModel:
         self._wait_for_reductions()
         self.reset_training_state()
 
-    def _watch_for_user_backward(self, group: PlannedGroup) -> None:
+    def watch_gradients(self, group: PlannedGroup) -> None:
         for p in group.fsdp_params:
             if p not in self._hooked and p._unsharded_param.requires_grad:
                 self._hooked.add(p)
                 # Weakly, because the collector cannot see through a tensor's hooks.
-                p._unsharded_param.register_post_accumulate_grad_hook(partial(_note_backward, weakref.ref(self)))
+                p._unsharded_param.register_post_accumulate_grad_hook(partial(_note_gradient, weakref.ref(group)))
+
+    def set_synced_generation(self, synced: bool) -> None:
+        """transformers keeps ranks in step during `generate` by all-reduces of its own wherever it finds this flag."""
+        for module in self._generating:
+            if _MANAGED in vars(module):
+                vars(module)[_MANAGED] = synced
 
     def release(self, whole: Callable[[Tensor], nn.Parameter]) -> None:
         """Undo `fully_shard`, putting `whole(shard)` in the place of each shard."""
         for group in self.groups:
             for p in group.fsdp_params:
-                p._setattr_on_modules(whole(p.sharded_param))
+                FSDPParam._setattr_on_modules(p, whole(p.sharded_param))
                 p._post_load_hook_handle.remove()
             for handle in (
                 *group._module_to_pre_save_state_dict_hook_handle.values(),
@@ -241,9 +227,9 @@ class ShardedModel:
             forget_sharding(module)
 
 
-def _note_backward(reference: "weakref.ref[ShardedModel]", parameter: Tensor) -> None:
-    if (model := reference()) is not None:
-        model.runtime.note_backward()
+def _note_gradient(reference: "weakref.ref[PlannedGroup]", copy: Tensor) -> None:
+    if (group := reference()) is not None:
+        group.runtime.note_gradient(group, copy)
 
 
 def forget_sharding(module: nn.Module) -> None:
@@ -251,12 +237,9 @@ def forget_sharding(module: nn.Module) -> None:
         original: Any = next(base for base in type(module).__bases__ if not issubclass(base, FSDPModule))
         module.__class__ = original
         _module_state_mapping.pop(module, None)
-    for key in (STATE_KEY, REGISTRY_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+    for key in (STATE_KEY, REGISTRY_KEY, _MANAGED, "_fsdp_use_orig_params"):
         vars(module).pop(key, None)
 
 
-def set_synced_generation(root: nn.Module, synced: bool) -> None:
-    """transformers keeps ranks in step during `generate` by all-reduces of its own wherever it finds this flag."""
-    for module in root.modules():
-        if hasattr(type(module), "generate") and "_is_fsdp_managed_module" in vars(module):
-            vars(module)["_is_fsdp_managed_module"] = synced
+def hide_from_transformers(module: nn.Module) -> None:
+    vars(module).pop(_MANAGED, None)

@@ -1,6 +1,8 @@
-"""Activation checkpointing that leaves names, buffers and key-value caches as they would be without it."""
+"""Activation checkpointing that leaves names, buffers, key-value caches and containers as they would be without it."""
 
 import copy
+import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -69,7 +71,7 @@ def _recomputed(
         return checkpoint(lambda _, *args: forward(*args, **kwargs), on_device, *args, use_reentrant=False)
     # The second run must see the state that the first saw, and leave no trace.
     buffers = [(owner, name, getattr(owner, name).clone()) for owner, name in slots if owner.training]
-    caches = {id(value): _fork(value) for value in (*args, *kwargs.values()) if is_cache(value)}
+    snapshots = {id(value): _fork(value) for value in (*args, *kwargs.values()) if _is_mutable(value)}
     runs = 0
 
     def run(*inputs: Any) -> Any:
@@ -78,7 +80,7 @@ def _recomputed(
         runs += 1
         if runs == 1:
             return forward(*args, **kwargs)
-        forks = {key: _fork(cache) for key, cache in caches.items()}
+        forks = {key: _fork(snapshot) for key, snapshot in snapshots.items()}
         with _lent(buffers):
             return forward(*(forks.get(id(v), v) for v in args), **{k: forks.get(id(v), v) for k, v in kwargs.items()})
 
@@ -101,14 +103,19 @@ def is_cache(value: object) -> bool:
     return hasattr(type(value), "get_seq_length")
 
 
+def _is_mutable(value: object) -> bool:
+    is_record = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
+    return is_cache(value) or is_record or isinstance(value, (list, deque, dict))
+
+
 def _fork(value: Any) -> Any:
-    """A transformers cache with the same tensors in containers of its own."""
-    if type(value) is list:
-        return [_fork(item) for item in value]
-    if type(value) is dict:
-        return {key: _fork(item) for key, item in value.items()}
-    if not is_cache(value):
+    """The same tensors in containers of their own."""
+    if not _is_mutable(value):
         return value
     twin = copy.copy(value)
-    vars(twin).update(_fork(vars(value)))
+    if isinstance(value, (list, deque, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            twin[key] = _fork(item)
+    else:
+        vars(twin).update(_fork(vars(value)))
     return twin

@@ -27,6 +27,7 @@ from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.prefetch import apply_prefetch
 from lightning_mixedprec.parallelize.quantized import prepare_quantized_layers
 from lightning_mixedprec.parallelize.rebind import redirect_references
+from lightning_mixedprec.parallelize.resident import is_resident, keep_layer_drop, resolve_resharding
 from lightning_mixedprec.parallelize.shard import Placed, blank_names, check_same_model, place_whole, shard
 from lightning_mixedprec.parallelize.user_layout import read_layout
 from lightning_mixedprec.planning.fp8 import with_fp8
@@ -95,7 +96,10 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     if meshes is None:
         place_whole(root, plan, device, placed)
     else:
-        shard(root, plan, options, placed)
+        resolved = resolve_resharding(plan, options, rank_group)
+        resident = is_resident(plan, resolved)
+        shard(root, plan, resolved, placed)
+        keep_layer_drop(root, plan, ranks_may_differ=resident or rank_group.size == 1)
         apply_prefetch(root, plan, options.prefetch)
     redirect_references()
     fill_blanks(root, plan, device, placed.blank, placed.seeds, rank_group, placed.writes)
@@ -110,7 +114,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     else:
         model.buffers = BufferSync(root)
         model.buffers.at_start()
-        model.runtime = Runtime(root, plan, device, rank_group.group)
+        model.runtime = Runtime(root, plan, device, rank_group.group, resident)
         options.own.finish(root)
         for handle in install_forward_hooks(root, plan, model.runtime):
             model.patches.enter_context(handle)

@@ -24,7 +24,7 @@ class ParallelOptions:
     settings: Settings
     activation_checkpointing: bool | Matcher
     compile_blocks: dict[str, Any] | None
-    reshard_after_forward: bool | int
+    reshard_after_forward: bool | int | str  # or "auto"
     cpu_offload: bool
     prefetch: int
     fp8: Fp8Settings | None
@@ -62,7 +62,7 @@ class ParallelOptions:
         if self.cpu_offload and not self.mesh_shape.sharded and self.device.type != "cpu":
             raise ValueError("cpu_offload acts on shards. On one device add shard_single_device=True.")
         ranks, shards = self.reshard_after_forward, self.mesh_shape.shard
-        if isinstance(ranks, bool):
+        if isinstance(ranks, (bool, str)):
             return
         if ranks != shards and self.own.splits:
             raise ValueError(f"FSDP2 cannot reshard tensor-parallel weights to {ranks} ranks. Use true or false.")

@@ -163,7 +163,7 @@ class _Sharder:
                 fully_shard(self._modules[owner], mesh=meshes.expert_data, **arguments)
         if path not in self._experts:
             fully_shard(self._modules[path], mesh=meshes.data, **arguments)
-            if not isinstance(reshard, bool) and 1 < reshard < meshes.data.shape[-1]:
+            if not isinstance(reshard, (bool, str)) and 1 < reshard < meshes.data.shape[-1]:
                 reshard_over(self._modules[path], meshes.after_forward(reshard))
 
 

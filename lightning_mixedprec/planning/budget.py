@@ -17,6 +17,10 @@ from lightning_mixedprec.planning.rule_names import BY_PRECISION
 if TYPE_CHECKING:
     from lightning_mixedprec.planning.plan import Plan, Row
 
+# The share of a device's memory that `reshard_after_forward="auto"` gives to a whole working copy.
+_RESIDENT_SHARE = 0.1
+_ASSUMED_MEMORY = 80 * 2**30  # in a budget, which has no device
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -41,7 +45,7 @@ class Budget:
     gradients: int
     accumulator: int  # the fp32 sum of micro-batches, where the gradients cannot be it
     moments: int
-    working_copy: int  # at its largest; it is not resident
+    working_copy: int  # at its largest; an update frees it
     traffic: Traffic
     pattern: str  # "A", "B" or "risky"
     exposed: tuple[str, ...]  # the weights whose small updates would round away
@@ -129,15 +133,25 @@ def budget_for(
         accumulator=accumulator,
         moments=round(moments),
         working_copy=_working_copy(plan, kept_over, max(parse_count(prefetch, "prefetch", 0), 1)),
-        traffic=_traffic(plan, kept_over, batches, 1 if once else batches),
+        traffic=_traffic(plan, kept_over, 1 if kept_over == 1 else batches, 1 if once else batches),
         pattern="risky" if exposed else "A" if in_16_bits else "B",
         exposed=tuple(row.name for row in exposed),
         problem=_problem(states[exposed[0].name].name, exposed) if exposed else None,
     )
 
 
+def whole_working_copy(plan: "Plan") -> int:
+    return sum(_gathered(plan, rows) for rows in plan.groups.values())
+
+
+def fits_resident(plan: "Plan", memory: int) -> bool:
+    return whole_working_copy(plan) <= _RESIDENT_SHARE * memory
+
+
 def _kept_over(plan: "Plan", reshard_after_forward: object) -> int:
     """Over how many ranks a block is spread between forward and backward."""
+    if str(reshard_after_forward).strip().lower() == "auto":
+        reshard_after_forward = not fits_resident(plan, _ASSUMED_MEMORY)
     switch = parse_switch(reshard_after_forward, default=True)
     if switch is not None:
         return plan.mesh.shard if switch else 1
@@ -163,7 +177,7 @@ def _working_copy(plan: "Plan", kept_over: int, ahead: int) -> int:
     return root + running + waiting
 
 
-def _traffic(plan: "Plan", kept_over: int, batches: int, reductions: int) -> Traffic:
+def _traffic(plan: "Plan", kept_over: int, gathers: int, reductions: int) -> Traffic:
     shard, replicas = plan.mesh.shard, plan.mesh.replicate
     gather = reduced = 0.0
     for path, rows in plan.groups.items():
@@ -172,7 +186,7 @@ def _traffic(plan: "Plan", kept_over: int, batches: int, reductions: int) -> Tra
         reduced += sum(plan.elements_per_rank(row) * row.reduce.itemsize for row in rows if row.trainable)
     whole = sum(math.prod(row.shape) * row.reduce.itemsize for row in plan.rows if row.trainable and row.group is None)
     all_reduce = 2 * (1 - 1 / replicas) * reduced * reductions + 2 * (1 - 1 / (shard * replicas)) * whole
-    return Traffic(round(gather * batches), round(reduced * (shard - 1) * reductions), round(all_reduce))
+    return Traffic(round(gather * gathers), round(reduced * (shard - 1) * reductions), round(all_reduce))
 
 
 def _problem(optimizer: str, exposed: list["Row"]) -> str:

@@ -109,7 +109,7 @@ class Plan:
         optimizer: Any = "AdamW",
         *,
         accumulate_grad_batches: int = 1,
-        reshard_after_forward: bool | int = True,
+        reshard_after_forward: bool | int | str = True,
         reduce_every: str = "microbatch",
         prefetch: int = 0,
         **optimizer_options: Any,

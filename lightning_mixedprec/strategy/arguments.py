@@ -37,7 +37,9 @@ def parse_activation_checkpointing(value: object) -> bool | Matcher:
     return matcher if matcher.entries else False
 
 
-def parse_reshard_after_forward(value: object) -> bool | int:
+def parse_reshard_after_forward(value: object) -> bool | int | str:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
     switch = parse_switch(value, default=True)
     return parse_count(value, "reshard_after_forward", 2) if switch is None else switch
 

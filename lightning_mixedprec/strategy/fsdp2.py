@@ -112,6 +112,7 @@ class FSDP2Strategy(ParallelStrategy):
         blocks: The modules that are gathered one at a time. Found without help by default; `[]` for none.
         activation_checkpointing: True for every block, or the modules to recompute.
         reshard_after_forward: Whether a block is freed between forward and backward, or over how many ranks.
+            False gathers once for each update and lets ranks run different blocks; "auto" does so for small models.
         cpu_offload: Keep shards, gradients and the update on the CPU.
         replicate_size: How many copies of the sharded model there are, such as one for each node.
         tensor_parallel_size: The size of `self.device_mesh["tensor_parallel"]`, for use in `configure_model`.
@@ -148,7 +149,7 @@ class FSDP2Strategy(ParallelStrategy):
         lora_dtype: Dtype = None,
         blocks: Modules = None,
         activation_checkpointing: bool | Modules = None,
-        reshard_after_forward: bool | int | None = None,
+        reshard_after_forward: bool | int | str | None = None,
         cpu_offload: bool | None = False,
         replicate_size: int | None = 1,
         tensor_parallel_size: int | None = 1,
@@ -393,10 +394,10 @@ class FSDP2Strategy(ParallelStrategy):
         if runtime := self._runtime:
             runtime.begin_run(self.timeout)
             hooks = hook_evaluation_loops(
-                trainer, self._sync_buffers, runtime.gather_for_others, runtime.end_evaluation
+                trainer, self._after_evaluation_hooks, runtime.gather_for_others, runtime.end_evaluation
             )
             self._until_teardown.enter_context(hooks)
-            self._until_teardown.callback(runtime.end_evaluation, wait=False)
+            self._until_teardown.callback(runtime.end_run)
         if self._prepared.graphs is not None:
             self._until_teardown.enter_context(forgetting_step_marks())
         self._defer_signals(trainer)
@@ -491,7 +492,10 @@ class FSDP2Strategy(ParallelStrategy):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         """`closure` calls `training_step` and `backward`."""
         with self._explaining():
-            return super().optimizer_step(optimizer, closure, model, **kwargs)
+            output = super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self._runtime is not None:
+            self._runtime.after_update()
+        return output
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
@@ -527,6 +531,11 @@ class FSDP2Strategy(ParallelStrategy):
         self._sync_buffers()
         if self._runtime is not None:
             self._runtime.begin_evaluation()
+
+    def _after_evaluation_hooks(self) -> None:
+        self._sync_buffers()
+        if self._runtime is not None:
+            self._runtime.gather_for_evaluation()
 
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation
 

@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from lightning_mixedprec.distributed import collective_check as collective_check
 from lightning_mixedprec.distributed import watchdog
 from lightning_mixedprec.distributed.abort import is_lost_contact
 from lightning_mixedprec.distributed.collective_log import CollectiveLog, LogTail
+from lightning_mixedprec.strategy import connection
 from tests.device import CUDA
 from tests.ranks import rank
 from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop
@@ -113,6 +115,22 @@ def test_a_save_on_one_rank_after_the_run_is_an_error_that_both_survive(ranks, t
 
     ranks(2, run)
     assert [path.name for path in tmp_path.iterdir()] == ["both.ckpt"]
+
+
+def test_a_save_between_runs_that_no_other_rank_comes_to_does_not_wait_for_the_timeout(ranks, tmp_path):
+    def run():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(connection, "TIMEOUT_BETWEEN_RUNS", timedelta(seconds=0.5))
+            (trainer := make_trainer(strategy={"timeout": None})).fit(Task(), loader(batches(1)))
+        try:
+            if rank() == 0:
+                trainer.save_checkpoint(tmp_path / "alone.ckpt")
+        finally:
+            dist.barrier()
+        raise RuntimeError("idle")
+
+    assert "saving a checkpoint, which takes all ranks" in ranks.errors(2, run)[0]
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_slow_rank_is_waited_for_and_only_a_stall_polls_or_publishes(ranks):

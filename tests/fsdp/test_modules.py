@@ -420,24 +420,21 @@ class MaxNorm(Task):
         return super().loss(x, y, index)
 
 
-def test_an_edit_inside_a_step_is_kept_where_nothing_is_rounded_and_refused_elsewhere(ranks):
+def test_an_edit_inside_a_step_is_kept(ranks):
     data = batches(3)
     assert_close(ranks(2, fit, MaxNorm, data), plain_loop(MaxNorm, data))
-    for error in ranks.errors(2, fit, MaxNorm, data, precision="bf16-mixed"):
-        assert "model.stem.weight was changed in place" in error
-        assert "keep_fp32" in error
-    results = ranks(2, fit, MaxNorm, data, precision="bf16-mixed", strategy={"keep_fp32": "model.stem"})
-    assert_same_training(results, plain_loop(MaxNorm, data), weights(MaxNorm()))
+    for strategy in ({}, {"keep_fp32": "model.stem"}):
+        results = ranks(2, fit, MaxNorm, data, precision="bf16-mixed", strategy=strategy)
+        assert_same_training(results, plain_loop(MaxNorm, data), weights(MaxNorm()))
 
 
+@pytest.mark.parametrize("strategy", [{}, {"blocks": []}], ids=str)
 @pytest.mark.parametrize(
     "read", [lambda module: module.parameters(), lambda module: [module.model.layers[0].up.weight]]
 )
-def test_a_loss_that_reads_block_weights_names_the_setting_that_makes_it_work(ranks, read):
+def test_a_loss_may_read_block_weights(ranks, read, strategy):
     class Penalised(Task):
         def loss(self, x, y, index):
             return 0.01 * sum(weight.square().sum() for weight in read(self)) + super().loss(x, y, index)
 
-    for error in ranks.errors(2, fit, Penalised, batches(2)):
-        assert "blocks=[]" in error
-    assert_close(ranks(2, fit, Penalised, batches(2), strategy={"blocks": []}), plain_loop(Penalised, batches(2)))
+    assert_close(ranks(2, fit, Penalised, batches(2), strategy=strategy), plain_loop(Penalised, batches(2)))

@@ -67,7 +67,8 @@ def test_the_count_sees_a_read_and_a_collective_that_a_module_adds(ranks):
     [
         ({}, 15, 9),
         ({"reduce_every": "step"}, 15, 3),
-        ({"reshard_after_forward": False}, 9, 9),
+        ({"reshard_after_forward": False}, 3, 9),
+        ({"reshard_after_forward": False, "reduce_every": "step"}, 3, 3),
         ({"prefetch": 2}, 15, 9),
     ],
     ids=str,

@@ -98,7 +98,7 @@ class Received(TorchDispatchMode):
 
 
 def planned_and_sent(strategy, accumulate):
-    module, received, gathered = Task(wide_net), Received(), []
+    module, received, gathered, copies = Task(wide_net), Received(), [], set()
     budget = make_plan(module, "bf16-mixed", ranks=2).budget(accumulate_grad_batches=accumulate, **strategy)
 
     class Counting(L.Callback):
@@ -109,16 +109,18 @@ def planned_and_sent(strategy, accumulate):
             received.__exit__(None, None, None)
 
     def look(*args):
-        gathered.append(held(p for p in module.parameters() if not isinstance(p, DTensor)))
+        copies.update(p for p in module.parameters() if not isinstance(p, DTensor))
+        gathered.append(held(copies))
 
-    module.model.layers[-1].down.register_forward_hook(look)
+    for layer in module.model.layers:
+        layer.down.register_forward_hook(look)
     trainer = make_trainer("bf16-mixed", strategy, callbacks=[Counting()], accumulate_grad_batches=accumulate)
     trainer.fit(module, loader(batches(accumulate)))
     return budget, dict(received.bytes), max(gathered)
 
 
 @pytest.mark.parametrize(
-    ("strategy", "accumulate"), [({}, 1), ({}, 2), ({"reshard_after_forward": False}, 1), ({"reduce_every": "step"}, 2)]
+    ("strategy", "accumulate"), [({}, 1), ({}, 2), ({"reshard_after_forward": False}, 2), ({"reduce_every": "step"}, 2)]
 )
 def test_traffic_and_working_copy_are_those_of_a_real_step(ranks, strategy, accumulate):
     budget, received, gathered = ranks(2, planned_and_sent, strategy, accumulate)[0]

@@ -42,7 +42,7 @@ def test_fp32_matches_a_plain_loop_after_20_steps_with_accumulation_and_clipping
     "strategy",
     [
         {"reduce_every": "step"},
-        {"reshard_after_forward": False},
+        {},
         {"activation_checkpointing": True},
         {"activation_checkpointing": "*.up"},
         {"cpu_offload": True},
@@ -52,8 +52,9 @@ def test_fp32_matches_a_plain_loop_after_20_steps_with_accumulation_and_clipping
     ],
     ids=str,
 )
-def test_layout_options_do_not_change_the_result(ranks, strategy):
-    data = batches(8)
+@pytest.mark.parametrize("reshard", [True, False], ids=["resharding", "resident"])
+def test_layout_options_do_not_change_the_result(ranks, strategy, reshard):
+    data, strategy = batches(8), {**strategy, "reshard_after_forward": reshard}
     results = ranks(2, fit, Task, data, strategy=strategy, accumulate_grad_batches=3, gradient_clip_val=0.5)
     assert_close(results, plain_loop(Task, data, accumulate=3, clip=0.5))
 
@@ -99,7 +100,7 @@ def monitored(data, precision, **options):
 
 @pytest.mark.parametrize("precision", DTYPES)
 def test_16_bits_match_a_hand_written_fully_shard_loop_to_well_within_its_rounding(ranks, precision):
-    data = batches(20)
+    data, resident = batches(20), {"reshard_after_forward": False}
     exact = plain_loop(Task, data, clip=0.5)
     theirs, their_norms = ranks(2, hand_written, data, DTYPES[precision])[0]
     ours, our_norms = ranks(2, monitored, data, precision, gradient_clip_val=0.5)[0]
@@ -109,6 +110,7 @@ def test_16_bits_match_a_hand_written_fully_shard_loop_to_well_within_its_roundi
 
     assert distance(ours, theirs) < distance(theirs, exact) / 2
     assert our_norms == pytest.approx(their_norms, rel=5e-3)
+    assert_close([ranks(2, monitored, data, precision, gradient_clip_val=0.5, strategy=resident)[0][0]], ours)
 
 
 @pytest.mark.parametrize("precision", DTYPES)

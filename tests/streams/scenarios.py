@@ -12,11 +12,13 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_mixedprec import MasterAdamW
+from tests.fsdp import habits
 from tests.loss.models import LanguageTask, texts
 from tests.ranks import rank
 from tests.training import WIDTH, Block, Net, Task, batches, loader, make_trainer
 
 OFFLOAD = {"cpu_offload": True}
+RESIDENT = {"reshard_after_forward": False}
 # The fused kernel takes raw pointers, which the checker cannot follow.
 master_adamw = partial(MasterAdamW, fused=False)
 
@@ -204,9 +206,18 @@ SCENARIOS = {
         partial(Task, optimizer=partial(torch.optim.AdamW, fused=True)), steps=3, gradient_clip_val=0.1
     ),
     "clipping": train(steps=3, precision="bf16-mixed", gradient_clip_val=0.1),
-    "no resharding": train(strategy={"reshard_after_forward": False}),
     "the speed preset": partial(with_preset, preset="speed", compile_blocks=False),
     "the memory preset": partial(with_preset, preset="memory"),
+    "resident": train(habits.Uneven, steps=4, strategy=RESIDENT, accumulate_grad_batches=2),
+    "resident, offloaded": train(strategy=RESIDENT | OFFLOAD),
+    "resident, with a teacher": train(Teacher, strategy=RESIDENT),
+    "resident, with edits in hooks": partial(edits_in_hooks, **RESIDENT),
+    "resident, with blocks that edit themselves": train(
+        habits.EditsInForward, strategy=RESIDENT, precision="bf16-mixed"
+    ),
+    "resident recovery": train(Recovering, strategy=RESIDENT),
+    "penalties": train(habits.Penalties),
+    "side exits": train(habits.SideExits),
     "prefetch": train(deep, strategy={"prefetch": 2}),
     "replicas": train(strategy={"replicate_size": 2}, gradient_clip_val=0.1),
     "accumulation": train(steps=4, accumulate_grad_batches=2),

@@ -34,14 +34,14 @@ class Unlike(Net):
             block.up, block.down = nn.Linear(WIDTH, 16 + 2 * index), nn.Linear(16 + 2 * index, WIDTH)
 
 
-def by_hand(reshard_after_forward=True, prefetch=0, cpu_offload=False, allow_edits=False):
+def by_hand(prefetch=0, cpu_offload=False, allow_edits=False):
     """With `allow_edits`, gathers wait where the strategy lets a step edit shards: before the blocks, and after."""
     module = Task(Unlike)
     blocks = list(module.model.layers)
     offload = CPUOffloadPolicy() if cpu_offload else OffloadPolicy()
     shard = partial(fully_shard, mesh=init_device_mesh("cpu", (2,)), offload_policy=offload)
     for block in blocks:
-        shard(block, reshard_after_forward=reshard_after_forward)
+        shard(block, reshard_after_forward=True)
     shard(module.model, reshard_after_forward=False)
     for index, block in enumerate(blocks if prefetch else ()):
         block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + prefetch])
@@ -99,9 +99,7 @@ def further_waits(names, waits, allowed):
     ]
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"reshard_after_forward": False}, {"prefetch": 1}, {"prefetch": 2}, {"cpu_offload": True}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"prefetch": 1}, {"prefetch": 2}, {"cpu_offload": True}], ids=str)
 def test_a_step_overlaps_as_a_hand_written_loop_does(ranks, options):
     expected, allowed = ranks(2, last_step, by_hand, allow_edits=True, **options)[0]
     names, waits = ranks(2, last_step, by_strategy, **options)[0]

@@ -1,0 +1,77 @@
+"""What autograd and `torch.func` know of the pass that is running, and have no public name for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch._functorch import eager_transforms
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+
+from lightning_mixedprec.compat.patch import Patch
+from lightning_mixedprec.compat.versions import require
+
+# Nodes are numbered as a thread makes them. Of those that are ready, a backward pass runs the highest first.
+next_node_number = torch.autograd._get_sequence_nr
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> tuple[int, int] | None:
+    """The number of the backward pass that this thread is in, and that of its node."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+
+
+def reachable_nodes(loss: Tensor) -> set[Node]:
+    stack = [] if loss.grad_fn is None else [loss.grad_fn]
+    found = set(stack)
+    while stack:
+        for node, _ in stack.pop().next_functions:
+            if node is not None and node not in found:
+                found.add(node)
+                stack.append(node)
+    return found
+
+
+def leaves_of(nodes: set[Node]) -> list[Tensor]:
+    return [node.variable for node in nodes if type(node) is torch._C._functions.AccumulateGrad]  # type: ignore[attr-defined]
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, as that of reentrant checkpointing is."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_dispatch() -> bool:
+    """Whether a `__torch_dispatch__` is running, below autograd."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
+
+
+def in_transform() -> bool:
+    """Under `torch.func` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For FSDP2's own tensor operations, which no transform, function mode or tensor subclass must see."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
+def before_func_grad(prepare: Callable[[Tensor], Tensor]) -> Callable[[], Patch]:
+    """`torch.func.grad` and its kin wrap their arguments with no word to `__torch_function__`. Returns a patcher."""
+
+    def wrap(tensor: Tensor, level: int) -> Tensor:
+        if not torch.compiler.is_compiling():
+            with torch._C._DisableFuncTorch():
+                tensor = prepare(tensor)
+        return torch._C._functorch._wrap_for_grad(tensor, level)
+
+    require(eager_transforms, "_wrap_for_grad")
+    return partial(Patch, eager_transforms, "_wrap_for_grad", wrap)

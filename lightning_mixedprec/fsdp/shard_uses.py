@@ -1,0 +1,165 @@
+"""Seeing what a step's code does with the shards, so that a block's weights work outside that block.
+
+Note [Gather on use]
+    While a step runs, each shard is of a subclass with a `__torch_function__`. A use that autograd records, or that
+    combines the weight with ordinary tensors, gets the working copy, and its group stays gathered until the backward
+    pass has ended. Other reads, and all edits, stay on the shards and at their precision. In backward passes and
+    updates the shards are exact DTensors again, as torch's fused paths demand.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_mixedprec.compat.autograd import before_func_grad, in_custom_function, unobserved
+from lightning_mixedprec.core.containers import tensors_in
+from lightning_mixedprec.core.dtensors import whole
+from lightning_mixedprec.fsdp.operations import call_as_base_class, map_operands, name_of, written_by
+from lightning_mixedprec.fsdp.param import PlannedParam
+from lightning_mixedprec.fsdp.phase import Caller, Phase
+
+if TYPE_CHECKING:
+    from lightning_mixedprec.fsdp.runtime import Runtime
+
+# These need no values, or give their own answer on a shard.
+_QUERIES = (
+    "size dim ndimension numel nelement stride element_size data_ptr untyped_storage storage_offset get_device "
+    "is_contiguous is_floating_point is_complex is_inference is_pinned is_shared requires_grad_ retain_grad "
+    "register_hook register_post_accumulate_grad_hook backward item tolist numpy new new_empty new_zeros new_ones "
+    "new_full new_tensor empty_like zeros_like ones_like full_like rand_like randn_like __hash__ __len__ __repr__ "
+    "__format__ __dir__ __set__ __delete__ __reduce_ex__ __deepcopy__ __bool__ __float__ __int__"
+)
+_ON_SHARDS = frozenset(_QUERIES.split())
+# What these give is known as a view of its weight, so that a later use of it can take the working copy's.
+_VIEWS = {"detach", "t", "T", "mT", "transpose", "permute"}
+
+
+class ShardUses:
+    """See Note [Gather on use]."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._params = [p for group in runtime.model.groups for p in group.fsdp_params]
+        self._by_shard: dict[int, PlannedParam] = {}
+        self._views: Any = WeakIdKeyDictionary()
+        # Weakly, because torch's caches keep classes alive.
+        self._class = _watched_class(weakref.ref(self))
+        self.watch_transforms = before_func_grad(lambda t: self._gathered(t) if type(t) is self._class else t)
+
+    def watch(self, on: bool) -> None:
+        if on == bool(self._by_shard):
+            return
+        self._by_shard = {id(p.sharded_param): p for p in self._params} if on else {}
+        before, after = (DTensor, self._class) if on else (self._class, DTensor)
+        for p in self._params:
+            if type(p.sharded_param) is before:
+                p.sharded_param.__class__ = after
+
+    def call(self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operands = tensors_in((args, kwargs))
+        shards = [tensor for tensor in operands if type(tensor) is self._class]
+        with torch._C.DisableTorchFunction():
+            written = [tensor for tensor in written_by(name, args, kwargs) if type(tensor) is self._class]
+            gathers = not written and self._needs_gather(name, operands, shards)
+            for shard in written:
+                self.note_edit(shard)
+        if function is torch.autograd.grad and self._runtime.can_gather:
+            args, kwargs = map_operands(self._as_graph_input, (args, kwargs))
+        elif gathers:
+            alone = len(shards) == len(operands)
+            args, kwargs = map_operands(lambda tensor: self._operand(tensor, alone), (args, kwargs))
+        result = call_as_base_class(shards, function, args, kwargs)
+        if gathers or written or name in _ON_SHARDS:
+            return result
+        return self._watch_result(result, name, lambda weight: function(weight, *args[1:], **kwargs), shards[0])
+
+    def note_edit(self, shard: Tensor) -> None:
+        if (param := self._source(shard)[0]) is not None:
+            torch.autograd.graph.increment_version(param.sharded_param)  # multi-tensor operations do not
+            param.group.before_shard_edit()
+
+    def _needs_gather(self, name: str, operands: list[Tensor], shards: list[Tensor]) -> bool:
+        if name in _ON_SHARDS or name == "detach" or not self._runtime.can_gather:
+            return False
+        trainable = any(shard.requires_grad for shard in shards)
+        if trainable and torch.is_grad_enabled():
+            return any(self._source(shard)[0] for shard in shards)
+        if trainable and in_custom_function():
+            return False  # its gradient would be a whole one, and go to the shard
+        plain = [tensor for tensor in operands if not isinstance(tensor, DTensor)]
+        return any(tensor.ndim or tensor.requires_grad or not shards[0].ndim for tensor in plain)
+
+    def _source(self, shard: Tensor) -> tuple[PlannedParam | None, Callable[[Tensor], Tensor] | None]:
+        """Its parameter, if any, and how it is a view of that."""
+        return self._views.get(shard) or (self._by_shard.get(id(shard)), None)
+
+    def _watch_result(self, result: Any, name: str, view: Callable[[Tensor], Tensor], operand: Tensor) -> Any:
+        param, earlier = self._source(operand)
+        is_view = name in _VIEWS and param is not None
+        if not (is_view or self._runtime.can_gather):
+            return result
+        for tensor in tensors_in(result):
+            if type(tensor) is DTensor:
+                tensor.__class__ = self._class
+                if is_view:
+                    self._views[tensor] = param, (lambda weight: view(earlier(weight))) if earlier else view
+        return result
+
+    def _operand(self, tensor: Tensor, alone: bool) -> Tensor:
+        if type(tensor) is not self._class:
+            return tensor
+        runtime = self._runtime
+        if runtime.in_step_code and runtime.caller is Caller.TRAINING_STEP and not torch.is_grad_enabled():
+            return self._whole(tensor)  # such as a moving average, which must not be rounded
+        gathered = self._gathered(tensor)
+        # A penalty is summed in the dtype that it has under DDP.
+        return gathered.to(tensor.dtype) if alone and runtime.in_step_code else gathered
+
+    def _gathered(self, shard: Tensor) -> Tensor:
+        param, view = self._source(shard)
+        if param is None:
+            return self._whole(shard)
+        self._runtime.gather_for_use(param.group)
+        return view(param.working_copy) if view else param.working_copy
+
+    def _whole(self, shard: Any) -> Tensor:
+        with unobserved():
+            if all(placement.is_replicate() for placement in shard.placements):
+                return shard.to_local()
+            self._runtime.require_all_ranks("combined a value computed from shards with an ordinary tensor")
+        return call_as_base_class([shard], whole, (shard,), {})
+
+    def _as_graph_input(self, tensor: Tensor) -> Tensor:
+        param = self._by_shard.get(id(tensor))
+        if param is None or not param.has_copy:
+            return tensor
+        if param.group.is_unsharded and self._runtime.phase is Phase.FORWARD:
+            self._runtime.hold(param.group)
+        return param.working_copy
+
+
+def _watched_class(reference: "weakref.ref[ShardUses]") -> Any:
+    def torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_attribute = getattr(function, "__name__", "") == "__get__"
+        if torch.compiler.is_compiling() or (is_attribute and name_of(function) not in _VIEWS):
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        if (uses := reference()) is not None:
+            return uses.call(function, name_of(function), args, kwargs)
+        shards = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is cls]
+        return call_as_base_class(shards, function, args, kwargs)
+
+    def assign(shard: Tensor, value: Tensor) -> None:
+        if (uses := reference()) is not None:
+            with torch._C.DisableTorchFunction():
+                uses.note_edit(shard)
+        DTensor.data.__set__(shard, value)  # type: ignore[attr-defined]
+
+    members = {"__torch_function__": classmethod(torch_function), "data": property(Tensor.detach, assign)}
+    return type("DTensor", (DTensor,), {**members, "__slots__": (), "__module__": DTensor.__module__})

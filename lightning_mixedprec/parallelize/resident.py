@@ -1,0 +1,56 @@
+"""Choosing between resharding and resident mode, and letting a model skip layers wherever it then can."""
+
+import os
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
+from lightning_mixedprec.core.names import first_paths, lineage
+from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.fsdp.sharded_model import hide_from_transformers
+from lightning_mixedprec.parallelize.options import ParallelOptions
+from lightning_mixedprec.planning.budget import fits_resident, whole_working_copy
+from lightning_mixedprec.planning.plan import Plan
+
+
+def resolve_resharding(plan: Plan, options: ParallelOptions, rank_group: RankGroup) -> ParallelOptions:
+    """`options` with "auto" decided, alike on every rank."""
+    if options.reshard_after_forward != "auto":
+        return options
+    memory = min(rank_group.all_gather(_memory_of(options.device, rank_group.size)))
+    resident = fits_resident(plan, memory)
+    rank_zero_info(
+        f'reshard_after_forward="auto" is {not resident}: the whole working copy takes '
+        f"{whole_working_copy(plan) / memory:.1%} of a device's memory."
+    )
+    return replace(options, reshard_after_forward=not resident)
+
+
+def is_resident(plan: Plan, options: ParallelOptions) -> bool:
+    """A module that calls `fully_shard` itself may have given some blocks another setting."""
+    own, default = options.own.reshard_after_forward, options.reshard_after_forward
+    return all(setting is False for setting in [own.get(path, default) for path in plan.blocks] or [default])
+
+
+def keep_layer_drop(root: nn.Module, plan: Plan, ranks_may_differ: bool) -> None:
+    """transformers' speech encoders run every layer wherever they find themselves sharded."""
+    above_blocks = {path for block in plan.blocks for path in lineage(block)[:-1]}
+    for module, path in first_paths(root).items():
+        has_layers = any(isinstance(child, nn.ModuleList) for child in module.children())
+        if not (has_layers and type(module).__module__.startswith("transformers")) or hasattr(module, "generate"):
+            continue
+        if ranks_may_differ or path not in above_blocks:
+            hide_from_transformers(module)
+        elif getattr(getattr(module, "config", None), "layerdrop", 0) and module.training:
+            rank_zero_warn(
+                f"LayerDrop cannot work in {path}, because every rank must run the same blocks. "
+                "Use FSDP2Strategy(reshard_after_forward=False) to keep it, or set layerdrop=0."
+            )
+
+
+def _memory_of(device: torch.device, ranks: int) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks

@@ -126,7 +126,7 @@ class PlannedGroup(FSDPParamGroup):
     @override
     def reshard(self) -> None:
         if self._stays_gathered:
-            if self._training_state is TrainingState.FORWARD:
+            if self._training_state is TrainingState.FORWARD or not self.runtime.in_backward:
                 self.register_shards()
         elif self._use_post_forward_mesh and self.runtime.caller is not Caller.TRAINING_STEP:
             self._to_sharded()  # so that every rank's next gather is over the same ranks

@@ -86,6 +86,8 @@ class ShardUses:
     def _needs_gather(self, name: str, operands: list[Tensor], shards: list[Tensor]) -> bool:
         if name in _ON_SHARDS or name == "detach" or not self._runtime.can_gather:
             return False
+        if name in ("to", "type_as") and operands[0] is not shards[0]:
+            return False
         trainable = any(shard.requires_grad for shard in shards)
         if trainable and torch.is_grad_enabled():
             return any(self._source(shard)[0] for shard in shards)

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.func import functional_call
 
 from tests.ranks import rank
@@ -145,7 +146,38 @@ class EditsInForward(Task):
         super().__init__(partial(net_of, Clamping, 2))
 
 
-USES = [Penalties, GradientNorm, FastWeights, Jvp, PerSampleGradients, SideExits, Containers, StateObject]
+class GatheredByHand(Task):
+    def loss(self, x, y, index):
+        weight = self.model.layers[0].up.weight
+        weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
+        return super().loss(x, y, index) + 0.1 * weight.square().sum()
+
+
+class Borrowing(Task):
+    """A block reads the weights of the one before it, and the loss looks rows up in a block's matrix."""
+
+    def __init__(self):
+        super().__init__()
+        first, second = self.model.layers
+        second.register_forward_hook(lambda block, inputs, output: output + first.down.bias * first.norm.weight)
+
+    def loss(self, x, y, index):
+        rows = F.embedding(x.argmax(1), self.model.layers[1].up.weight) + self.model.layers[0].up.weight[:1]
+        return super().loss(x + rows, y, index)
+
+
+USES = [
+    GatheredByHand,
+    Borrowing,
+    Penalties,
+    GradientNorm,
+    FastWeights,
+    Jvp,
+    PerSampleGradients,
+    SideExits,
+    Containers,
+    StateObject,
+]
 
 
 def by_assignment(teacher, student):

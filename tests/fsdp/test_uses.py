@@ -46,10 +46,10 @@ def test_a_protected_block_gets_the_callers_containers(ranks):
     assert_same_training(results, plain_loop(make, data, size=2), weights(make()), 0.2)
 
 
-def test_reads_under_no_grad_gather_nothing(ranks):
+def test_reads_under_no_grad_and_of_dtypes_gather_nothing(ranks):
     class Logging(Task):
         def loss(self, x, y, index):
-            loss = super().loss(x, y, index)
+            loss = super().loss(x.to(self.model.layers[0].up.weight), y, index)
             with torch.no_grad():
                 self.norm = sum(weight.norm() for weight in self.model.layers.parameters()).item()
             self.held = len(self.trainer.strategy._runtime.held)

@@ -94,11 +94,12 @@ def test_its_other_options_are_kept(ranks):
             prepare=lambda model: register_fsdp_forward_method(model, "body"),
         )
         module.loss = lambda x, y, index: torch.nn.functional.mse_loss(module.model.head(module.model.body(x)), y)
-        kept = []
-        module.model.head.register_forward_hook(lambda *_: kept.append(module.model.layers[0].up.weight))
+        copies, kept = [], []
+        module.model.layers[0].up.register_forward_hook(lambda up, *_: copies.append(up.weight))
+        module.model.head.register_forward_hook(lambda *_: kept.append(copies[-1].untyped_storage().nbytes()))
         make_trainer().fit(module, loader(data))
         assert module.model.stem.weight.placements == (Shard(1),)
-        assert not any(hasattr(weight, "placements") for weight in kept)
+        assert kept and all(kept)
         return weights(module)
 
     assert_close(ranks(2, run), plain_loop(Task, data))

@@ -13,6 +13,8 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("out", help="the folder to create")
     parser.add_argument("--dtype", help="such as bf16; default: as the model was published, or else as stored")
     parser.add_argument("--prefix", help="the submodule to export; default: the only transformers model, or else all")
+    parser.add_argument("--merge", action="store_true", help="merge LoRA into its base, and write the whole model")
+    parser.add_argument("--tokenizer", help="a folder or Hub name; default: the module's, or else the published one")
     parser.add_argument("--max-shard-size", default="5GB", help="the most that one file holds (default: %(default)s)")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     parser.add_argument("--trust", action="store_true", help="unpickle anything, as weights_only=False does")
@@ -30,6 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
         overwrite=arguments.overwrite,
         weights_only=not arguments.trust,
         progress=not arguments.quiet,
+        merge=arguments.merge,
+        tokenizer=arguments.tokenizer,
     )
     if not arguments.quiet:
         print(f"Exported to {out}")

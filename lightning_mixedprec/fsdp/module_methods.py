@@ -3,7 +3,8 @@
 import inspect
 import io
 import pickle
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -79,6 +80,16 @@ def _accept_whole_tensors(module: nn.Module, state_dict: dict[str, Any], prefix:
             state_dict[prefix + name] = laid_out_as(parameter, value)
 
 
+@contextmanager
+def _as_unsharded_class(module: nn.Module) -> Iterator[None]:
+    sharded = type(module)
+    module.__class__ = next(kind for kind in sharded.__mro__ if not kind.__name__.startswith("FSDP"))
+    try:
+        yield
+    finally:
+        module.__class__ = sharded
+
+
 def _save_pretrained(module: Any, runtime: Runtime, /, *args: Any, **kwargs: Any) -> None:
     """Every rank calls it; rank 0 writes."""
     runtime.require_all_ranks("called save_pretrained on the sharded model")
@@ -91,5 +102,8 @@ def _save_pretrained(module: Any, runtime: Runtime, /, *args: Any, **kwargs: Any
         if dist.get_rank() == 0:
             gathered[id(tensor)] = value.cpu()
     if dist.get_rank() == 0:
-        save(module, *args, **{**kwargs, "state_dict": {name: gathered[id(value)] for name, value in state.items()}})
+        weights = {name: gathered[id(value)] for name, value in state.items()}
+        # diffusers takes no state dict, and writes down the class's name.
+        with Patch(module, "state_dict", lambda *_, **__: dict(weights)), _as_unsharded_class(module):
+            save(module, *args, **{**kwargs, "state_dict": weights})
     dist.barrier()

@@ -10,9 +10,10 @@ from torch import nn
 
 from lightning_mixedprec.checkpoint import loading
 from lightning_mixedprec.checkpoint.errors import CheckpointError, checkpoint_ranks
-from lightning_mixedprec.checkpoint.format import full
+from lightning_mixedprec.checkpoint.format import companions, full
+from lightning_mixedprec.checkpoint.format.models import adapter_tensors
 from lightning_mixedprec.checkpoint.format.record import make_record
-from lightning_mixedprec.checkpoint.format.tree import RECORD
+from lightning_mixedprec.checkpoint.format.tree import PREPROCESSORS, RECORD
 from lightning_mixedprec.checkpoint.resume.position import Position
 from lightning_mixedprec.checkpoint.saving import Saver
 from lightning_mixedprec.checkpoint.state import frozen, gradients
@@ -258,6 +259,10 @@ class CheckpointHooks:
         optimizers = trainer.optimizers if trainer and "optimizer_states" in checkpoint else []
         record = make_record(module, plan, optimizers, rank_group.size)
         checkpoint = {**checkpoint, RECORD: record}
+        if rank_group.rank == 0:
+            record[PREPROCESSORS] = companions.pack_held(
+                (module, getattr(trainer, "datamodule", None)), record["models"]
+            )
         if trainer and optimizers:
             record["ranks"] = self._position.capture(trainer, checkpoint, rank_group)
             if trainer.accumulate_grad_batches > 1 or not module.automatic_optimization:
@@ -268,7 +273,9 @@ class CheckpointHooks:
                         record["window"]["shares"] = rank_group.all_gather(share)
         if self._trainable_only:
             self._note_baseline(module, rank_group)
-            record["omitted"] = frozen.omissions(module, self._baseline or {}, plan, rank_group)
+            exported = adapter_tensors(record["models"])
+            built = {name: found for name, found in (self._baseline or {}).items() if name not in exported}
+            record["omitted"] = frozen.omissions(module, built, plan, rank_group)
             checkpoint["state_dict"] = frozen.without(checkpoint["state_dict"], record["omitted"])
         return checkpoint
 

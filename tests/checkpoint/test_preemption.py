@@ -91,9 +91,10 @@ def trials(folder, setup, seeds):
 
 
 @pytest.mark.parametrize("setup", range(len(SETUPS)))
+@pytest.mark.parametrize("first", range(0, TRIALS, 20))
 @pytest.mark.core
-def test_a_signal_at_a_random_moment_leads_to_one_save_that_resumes_exactly(ranks, tmp_path, setup):
-    seeds = range(setup, TRIALS, len(SETUPS))
+def test_a_signal_at_a_random_moment_leads_to_one_save_that_resumes_exactly(ranks, tmp_path, first, setup):
+    seeds = range(first + setup, min(first + 20, TRIALS), len(SETUPS))
     assert ranks(2, trials, tmp_path, SETUPS[setup], seeds) == [[[]] * len(seeds)] * 2
 
 

@@ -1,7 +1,7 @@
 """Deciding what an export holds: which tensors, under which names and in which dtypes, and the files beside them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,10 +13,15 @@ from lightning_mixedprec.checkpoint.format.record import saved_rows
 from lightning_mixedprec.compat.lightning import rank_zero_warn
 from lightning_mixedprec.core.names import canonical, join, lineage, nearest, some
 
+# A tensor's name in the checkpoint, and the steps that merge adapters into it.
+Source = tuple[str, tuple[dict[str, Any], ...]]
+
 
 class Output(NamedTuple):
     name: str  # in the checkpoint
     dtype: torch.dtype
+    steps: tuple[dict[str, Any], ...] = ()  # that merge adapters into it
+    in_base: str | None = None  # its name in the published model, if the checkpoint leaves it out
 
 
 @dataclass
@@ -26,22 +31,27 @@ class Folder:
     stem: str = "model"
     # Set when transformers' files name or split the tensors otherwise than its modules do.
     convert_with: dict[str, Any] | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
 
 
-def select(
-    weights: Mapping[str, Stored], summary: dict[str, Any], prefix: str | None, dtype: torch.dtype | None
-) -> dict[str, Folder]:
-    """The folders to write, by their path below the output. Only further PEFT adapters make more than one."""
-    models, rows = summary.get("models", {}), saved_rows(summary)
+def choose_model(summary: dict[str, Any], prefix: str | None) -> str:
+    """The path of the submodule to export."""
+    models = summary.get("models", {})
     if prefix is not None:
-        path = canonical(prefix.strip().strip("."))
-    elif len(models) > 1:
+        return canonical(prefix.strip().strip("."))
+    if len(models) > 1:
         raise CheckpointError(
             f"The checkpoint holds several models: {', '.join(models)}. Choose one with prefix, or pass an empty prefix"
             " for all tensors under their own names."
         )
-    else:
-        path = next(iter(models), "")
+    return next(iter(models), "")
+
+
+def select(
+    weights: Mapping[str, Stored], summary: dict[str, Any], prefix: str | None, dtype: torch.dtype | None, merge: bool
+) -> dict[str, Folder]:
+    """The folders to write, by their path below the output. Only further PEFT adapters make more than one."""
+    models, rows, path = summary.get("models", {}), saved_rows(summary), choose_model(summary, prefix)
     inside = {name.removeprefix(f"{path}."): name for name in weights if not path or name.startswith(f"{path}.")}
     if not inside:
         known = dict.fromkeys(parent for name in weights for parent in lineage(name)[:-1])
@@ -52,7 +62,8 @@ def select(
         rank_zero_warn(f"Trained tensors outside {path!r} are not exported: {some(outside)}. An empty prefix has all.")
 
     def output(name: str, wanted: torch.dtype | None) -> Output:
-        stored, row = weights[name].dtype, rows.get(name, {})
+        row = rows.get(name, {})
+        stored = weights[name].dtype if name in weights else getattr(torch, row["storage"])
         assert stored is not None
         keep = (
             not stored.is_floating_point or stored.itemsize == 1 or row.get("protected") or row.get("kind") == "buffer"
@@ -60,6 +71,10 @@ def select(
         return Output(name, stored if keep or wanted is None else wanted)
 
     model = models.get(path, {})
+    if merge:
+        omitted_names = {name for entry in summary.get("omitted", {}).values() for name in entry["names"]}
+        sources = _merged_sources(model, path, {*weights, *omitted_names}, rows)
+        return {"": _model_folder(model["base"], sources, weights, rows, dtype, output)}
     if "adapters" in model:
         folders = _adapter_folders(model, path, inside, set(trained))
         return {
@@ -77,27 +92,83 @@ def select(
             f"The checkpoint leaves out {len(absent)} of the model's weights ({some(absent)}), so the exported model"
             " would start them at random. Save one with every weight, or pass an empty prefix for the tensors alone."
         )
+    sources = {key: (name, ()) for key, name in inside.items()}
+    return {"": _model_folder(model, sources, weights, rows, dtype, output)}
+
+
+def _model_folder(
+    model: dict[str, Any],
+    sources: Mapping[str, Source],
+    weights: Mapping[str, Stored],
+    rows: Mapping[str, Mapping[str, Any]],
+    dtype: torch.dtype | None,
+    output: Callable[[str, torch.dtype | None], Output],
+) -> Folder:
+    """For `from_pretrained`."""
     if dtype is None:
-        stored = [weights[name].dtype for name in inside.values() if rows.get(name, {}).get("kind") != "buffer"]
+        names = [name for name, _ in sources.values() if rows.get(name, {}).get("kind") != "buffer"]
+        stored = [output(name, None).dtype for name in names]
         dtype = (
             getattr(torch, model["published_dtype"]) if model["published_dtype"] else max(set(stored), key=stored.count)
         )
     protected = [*model["fp32_always"], *(model["fp32_in_fp16"] if dtype == torch.float16 else ())]
-    tied = {
-        alias
-        for alias, source in model["tied"].items()
-        if weights.get(join(path, alias)) == weights.get(join(path, source))
-    }
+
+    def value_of(key: str) -> object:
+        name, steps = sources.get(key, ("", ()))
+        return weights.get(name, name), steps
+
+    tied = {alias for alias, source in model["tied"].items() if value_of(alias) == value_of(source)}
     tensors = {
-        key: output(name, torch.float32 if _is_named(key, protected) else dtype)
-        for key, name in inside.items()
+        key: output(name, torch.float32 if _is_named(key, protected) else dtype)._replace(
+            steps=steps, in_base=None if name in weights else key
+        )
+        for key, (name, steps) in sources.items()
         if key not in tied
     }
     config = _with_dtype(model["config"], str(dtype).removeprefix("torch."))
+    if config.get("tie_word_embeddings", True) and model["tied"] and not tied:  # an adapter has changed one of them
+        config = _untied(config)
     documents = {"config.json": config}
     if model["generation_config"]:
         documents["generation_config.json"] = model["generation_config"]
-    return {"": Folder(tensors, documents, convert_with=config if model["renames_on_save"] else None)}
+    code = {name: text.encode() for name, text in model.get("code", {}).items()}
+    return Folder(tensors, documents, convert_with=config if model["renames_on_save"] else None, files=code)
+
+
+def _merged_sources(
+    model: dict[str, Any], path: str, available: set[str], rows: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Source]:
+    if "adapters" not in model:
+        raise CheckpointError(f"The checkpoint has no adapter to merge at {path!r}. Export it without merge.")
+    by_hand = "Export the adapter, and call merge_and_unload() on the model that PeftModel.from_pretrained gives."
+    if "merged" not in model:
+        reason = model.get("unmergeable", "the checkpoint does not describe its base")
+        raise CheckpointError(f"The adapter cannot be merged here, because {reason}. {by_hand}")
+
+    def first_name(name: str) -> str:
+        """Tied tensors then compare equal."""
+        return rows.get(join(path, name), {}).get("name", join(path, name))
+
+    sources: dict[str, Source] = {}
+    for key, recipe in model["merged"].items():
+        name = first_name(recipe["source"])
+        if rows.get(name, {}).get("quantized"):
+            raise CheckpointError(f"The adapter cannot be merged here, because {name} is quantized. {by_hand}")
+        steps = tuple(
+            {**step, "tensors": {role: first_name(part) for role, part in step["tensors"].items()}}
+            for step in recipe["steps"]
+        )
+        needed = [name, *(part for step in steps for part in step["tensors"].values())]
+        if not (absent := [part for part in needed if part not in available]):
+            sources[key] = name, steps
+        elif rows.get(absent[0], {}).get("kind") == "parameter":  # a buffer may be one that is never saved
+            raise CheckpointError(f"The checkpoint leaves out {absent[0]}, so nothing can be merged. {by_hand}")
+    return sources
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    parts = {key: _untied(part) for key, part in config.items() if isinstance(part, dict) and "model_type" in part}
+    return {**config, **parts, "tie_word_embeddings": False}
 
 
 def _adapter_folders(

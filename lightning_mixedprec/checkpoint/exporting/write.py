@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,16 @@ import torch
 from torch import Tensor
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
+from lightning_mixedprec.checkpoint.exporting import merging
 from lightning_mixedprec.checkpoint.exporting.reader import CheckpointReader, opened
-from lightning_mixedprec.checkpoint.exporting.selection import Folder, Output, select
+from lightning_mixedprec.checkpoint.exporting.selection import Folder, Output, choose_model, select
+from lightning_mixedprec.checkpoint.format import companions, tree
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.checkpoint.format.record import saved_rows
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import host_empty
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
+from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly, parse_dtype
 from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_bool
 from lightning_mixedprec.optim.formats import MASTER
@@ -44,6 +47,8 @@ def export(
     overwrite: bool = False,
     weights_only: bool | None = None,
     progress: bool = True,
+    merge: bool = False,
+    tokenizer: Any = None,
 ) -> str:
     """Write the weights of a checkpoint to the folder `out` as safetensors, and return its path.
 
@@ -57,15 +62,24 @@ def export(
         max_shard_size: The most bytes in one file, which is also about the memory that is needed.
         overwrite: Whether to replace an earlier export at `out`.
         weights_only: As for `torch.load`. Our sharded checkpoints are exported without unpickling anything.
+        merge: Whether to merge the active LoRA adapters into their base, and write that as a transformers model.
+        tokenizer: A tokenizer or processor, or the folder or Hub name of one. By default the one that the module or
+            its data module had as an attribute, or else the one published with the model.
     """
     wanted = None if is_unset(dtype) or is_auto(dtype) else parse_dtype(dtype, "dtype")
     limit, target = _parse_size(max_shard_size), StoragePath.of(out)
     if importlib.util.find_spec("safetensors") is None:
         raise ModuleNotFoundError("Export needs safetensors. Run: pip install safetensors")
-    _check_free(target, parse_bool(overwrite, "overwrite"))
     with opened(checkpoint, weights_only) as source:
-        folders = select(source.weights, source.summary, prefix, wanted)
+        folders = select(source.weights, source.summary, prefix, wanted, parse_bool(merge, "merge"))
+        path = choose_model(source.summary, prefix)
+        model = source.summary.get("models", {}).get(path, {})
+        folders.setdefault("", Folder({})).files.update(_tokenizer_files(tokenizer, source, path, model))
+        companions.check_names(folders[""].files)
+        _check_free(target, parse_bool(overwrite, "overwrite"), folders[""].files)
         reader = _Values(source)
+        if any(output.in_base for output in folders[""].tensors.values()):
+            reader.base = merging.PublishedBase(model["base"], source.summary["omitted"], weights_only is False)
         total = sum(reader.nbytes(output) for folder in folders.values() for output in folder.tensors.values())
         from tqdm.auto import tqdm
 
@@ -78,6 +92,24 @@ def export(
     return str(target)
 
 
+def _tokenizer_files(given: Any, source: CheckpointReader, path: str, model: dict[str, Any]) -> dict[str, bytes]:
+    if isinstance(given, (str, os.PathLike)):
+        if not (files := companions.published_with(os.path.expanduser(given), download=True)):
+            raise FileNotFoundError(f"{given} holds no tokenizer or processor.")
+        return files
+    if given is not None:
+        if not hasattr(given, "save_pretrained"):
+            raise TypeError(f"tokenizer={given!r} is no tokenizer or processor, and no folder or Hub name of one.")
+        return companions.saved_by(given)
+    if (archive := source.items.get((tree.RECORD, tree.PREPROCESSORS, path))) is not None:
+        return companions.unzipped(source.reader.whole(archive))
+    base = model.get("base", model)
+    files = companions.published_with(base.get("source"), base.get("revision"))
+    if model and not files:
+        rank_zero_info("No tokenizer or processor was found for this model. To export one, pass it as tokenizer.")
+    return files
+
+
 def _parse_size(value: int | str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*)\s*([kmg]i?|)b?", str(value).strip().lower())
     if match is None or not (size := int(float(match[1]) * _UNITS[match[2]])):
@@ -85,7 +117,7 @@ def _parse_size(value: int | str) -> int:
     return size
 
 
-def _check_free(target: StoragePath, overwrite: bool) -> None:
+def _check_free(target: StoragePath, overwrite: bool, own_files: Collection[str]) -> None:
     if target.is_file():
         raise FileExistsError(f"{target} is a file. An export is a folder, so choose another path.")
     if target.is_local and (os.path.ismount(real := os.path.realpath(target.path)) or real == os.getcwd()):
@@ -94,7 +126,8 @@ def _check_free(target: StoragePath, overwrite: bool) -> None:
         )
     if not target.names():
         return
-    if others := [path for path in target.fs.find(target.path) if not _OUR_FILES.fullmatch(os.path.basename(path))]:
+    unknown = [name for name in target.files() if not _OUR_FILES.fullmatch(os.path.basename(name))]
+    if others := [name for name in unknown if name not in own_files]:
         raise FileExistsError(f"{target} holds other files than an export, such as {others[0]}. Choose a new folder.")
     if not overwrite:
         raise FileExistsError(f"{target} already holds an export. Choose a new folder, or ask to overwrite it.")
@@ -134,11 +167,27 @@ class _Values:
         # A callback such as WeightAveraging may have put other weights than the optimizer's in the state dict.
         replaced = any(path[0] == "current_model_state" for path in source.items)
         self.masters = {path[3]: item for path, item in source.items.items() if path[4:] == (MASTER,) and not replaced}
+        self.base: merging.PublishedBase | None = None
 
     def nbytes(self, output: Output) -> int:
-        return math.prod(self.weights[output.name].shape) * output.dtype.itemsize
+        shape = self.rows[output.name]["shape"] if output.in_base else self.weights[output.name].shape
+        return math.prod(shape) * output.dtype.itemsize
 
     def read(self, output: Output, advance: Callable[[int], object]) -> Tensor:
+        if not (output.steps or output.in_base):
+            return self._read_stored(output, advance)
+        value = self.base.read(output.in_base, output.name) if self.base and output.in_base else self._fp32(output.name)
+        for step in output.steps:
+            value = merging.apply(step, value, self._fp32)
+        rounded = value.to(output.dtype)
+        _check_range(output, value, rounded)
+        advance(rounded.nbytes)
+        return rounded
+
+    def _fp32(self, name: str) -> Tensor:
+        return self._read_stored(Output(name, torch.float32), lambda _: None)
+
+    def _read_stored(self, output: Output, advance: Callable[[int], object]) -> Tensor:
         stored = self.weights[output.name]
         result = host_empty(stored.shape, output.dtype)
         step = max(1, _BLOCK_ELEMENTS // max(1, math.prod(stored.shape[1:])))
@@ -172,6 +221,9 @@ def _write_folder(path: Path, folder: Folder, values: _Values, limit: int, advan
     path.mkdir(parents=True, exist_ok=True)
     for name, document in folder.documents.items():
         _write_json(path / name, document)
+    for name, content in folder.files.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_bytes(content)
     convert = None if folder.convert_with is None else _converter(folder.convert_with)
     groups = [list(keys) for _, keys in itertools.groupby(folder.tensors, _layer_of if convert else None)]
     shards: list[list[list[str]]] = []

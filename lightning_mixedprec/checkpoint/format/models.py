@@ -1,17 +1,23 @@
 """Describing the transformers and PEFT models inside a module, so that export needs neither the module nor its code."""
 
 import json
+import os
 import sys
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_mixedprec.checkpoint.format import companions
+from lightning_mixedprec.checkpoint.format.merge_recipe import describe_merge
 from lightning_mixedprec.compat.lightning import rank_zero_warn
-from lightning_mixedprec.core.names import canonical, lineage, modules_by_path
+from lightning_mixedprec.core.names import canonical, join, lineage, modules_by_path
 
 _RENAMES_ON_SAVE: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
+_OWN_CODE: "weakref.WeakKeyDictionary[nn.Module, dict[str, str]]" = weakref.WeakKeyDictionary()
+_PUBLISHED_VOCABULARY: "weakref.WeakKeyDictionary[nn.Module, int | None]" = weakref.WeakKeyDictionary()
 
 
 def describe_models(root: nn.Module) -> dict[str, dict[str, Any]]:
@@ -21,14 +27,14 @@ def describe_models(root: nn.Module) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     if transformers is None:
         return found
-    seen: set[nn.Module] = set()
+    seen: dict[nn.Module, str] = {}
     for path, module in modules_by_path(root).items():
         adapted = peft is not None and (isinstance(module, peft.PeftModel) or "peft_config" in vars(module))
         if not (adapted or isinstance(module, transformers.PreTrainedModel)):
             continue
-        if module in seen or any(parent in found for parent in lineage(path)):
+        if module in seen or not set(seen.values()).isdisjoint(lineage(path)):
             continue
-        seen.add(module)
+        seen[module] = path
         try:
             # Through JSON, so that no object of either library reaches the pickle.
             found[path] = json.loads(json.dumps(_adapters(module) if adapted else _model(module), default=_plain))
@@ -36,6 +42,12 @@ def describe_models(root: nn.Module) -> dict[str, dict[str, Any]]:
             # A checkpoint is worth more than its export.
             rank_zero_warn(f"The model at {path!r} will export without its configuration: {error!r}")
     return found
+
+
+def adapter_tensors(models: Mapping[str, Mapping[str, Any]]) -> set[str]:
+    """The names of all that the adapters of these models are exported with."""
+    adapters = [(path, adapter) for path, model in models.items() for adapter in model.get("adapters", {}).values()]
+    return {join(path, name) for path, adapter in adapters for name in adapter["keys"].values()}
 
 
 def _plain(value: object) -> object:
@@ -47,17 +59,29 @@ def _stand_ins(model: nn.Module) -> dict[str, Tensor]:
     return {canonical(name): torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors}
 
 
-def _model(model: Any) -> dict[str, Any]:
+def _model(model: Any, tensors: dict[str, Tensor] | None = None) -> dict[str, Any]:
     from transformers.core_model_loading import revert_weight_conversion
 
     if model not in _RENAMES_ON_SAVE:
-        tensors = _stand_ins(model)
+        tensors = tensors or _stand_ins(model)
         _RENAMES_ON_SAVE[model] = set(revert_weight_conversion(model, tensors)) != set(tensors)
     # Sharding gives a module a subclass of its own.
-    name = next(cls.__name__ for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+    kind = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+    config = {**json.loads(model.config.to_json_string()), "architectures": [kind.__name__]}
+    # transformers notes on a class from outside the library which Auto class loads it.
+    classes: list[Any] = [kind, type(model.config)]
+    foreign = [cls for cls in classes if cls._auto_class and cls.__module__ != "__main__"]
+    if foreign:
+        own = {cls._auto_class: f"{cls.__module__.rpartition('.')[2]}.{cls.__name__}" for cls in foreign}
+        config["auto_map"] = {**config.get("auto_map", {}), **own}
+    if model not in _OWN_CODE:
+        _OWN_CODE[model] = companions.own_code(foreign)
     generation = model.generation_config if model.can_generate() else None
     return {
-        "config": {**json.loads(model.config.to_json_string()), "architectures": [name]},
+        "config": config,
+        "code": _OWN_CODE[model],
+        "source": _source_of(model),
+        "revision": getattr(model.config, "_commit_hash", None),
         "generation_config": generation and json.loads(generation.to_json_string()),
         "published_dtype": getattr(model, "_mixedprec_published_dtype", None) or model.config.dtype,
         "tied": getattr(model, "all_tied_weights_keys", {}),
@@ -76,6 +100,9 @@ def _adapters(model: Any) -> dict[str, Any]:
     base = model.get_base_model() if wrapped else model
     # PEFT's files name tensors as a PeftModel would.
     lead = "" if wrapped else "base_model.model."
+    base_path = next(path for path, module in modules_by_path(model).items() if module is base)
+    is_transformers = isinstance(base, sys.modules["transformers.modeling_utils"].PreTrainedModel)
+    embeddings = _resized_embeddings(base, base_path, tensors) if is_transformers else []
     adapters = {}
     for adapter, config in model.peft_config.items():
         if config.is_prompt_learning:
@@ -83,5 +110,42 @@ def _adapters(model: Any) -> dict[str, Any]:
         kept = peft.get_peft_model_state_dict(model, dict(tensors), adapter, save_embedding_layers=False)
         settings = {**config.to_dict(), "inference_mode": True}
         settings["base_model_name_or_path"] = config.base_model_name_or_path or vars(base).get("name_or_path") or None
-        adapters[adapter] = {"config": settings, "keys": {lead + key: names[id(value)] for key, value in kept.items()}}
-    return {"adapters": adapters, "key_prefix": lead}
+        keys = {lead + key: names[id(value)] for key, value in kept.items()}
+        adapters[adapter] = {"config": settings, "keys": {**keys, **{lead + name: name for name in embeddings}}}
+    described = {"adapters": adapters, "key_prefix": lead}
+    if not is_transformers:
+        return {**described, "unmergeable": "its base is not a transformers model"}
+    try:
+        recipes = describe_merge(base, base_path)
+        merged = {name: tensors[recipe["source"]] for name, recipe in recipes.items()}
+        return {**described, "base": _model(base, merged), "merged": recipes}
+    except Exception as error:  # the adapter itself still exports
+        published = {"source": _source_of(base), "revision": getattr(base.config, "_commit_hash", None)}
+        return {**described, "base": published, "unmergeable": str(error)}
+
+
+def _source_of(model: Any) -> str | None:
+    source = model.name_or_path
+    return os.path.abspath(source) if os.path.isdir(source) else source or None
+
+
+def _resized_embeddings(base: Any, base_path: str, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Their new rows are random, so the base cannot supply them. PEFT's own test for this would ask the Hub."""
+    if base not in _PUBLISHED_VOCABULARY:
+        folder = companions.published_folder(_source_of(base), getattr(base.config, "_commit_hash", None))
+        has_config = folder is not None and (folder / "config.json").is_file()
+        published = type(base.config).from_pretrained(folder).get_text_config() if has_config else None
+        _PUBLISHED_VOCABULARY[base] = getattr(published, "vocab_size", None)
+    before, now = _PUBLISHED_VOCABULARY[base], getattr(base.config.get_text_config(), "vocab_size", None)
+    if now is None or now == before:
+        return []
+    try:
+        layers = [base.get_input_embeddings(), base.get_output_embeddings()]
+    except NotImplementedError:  # then they cannot have been resized either
+        return []
+    if before is None:  # with nothing to compare, only those that the adapter itself has wrapped
+        layers = [layer for layer in layers if type(layer).__module__.startswith("peft.")]
+    paths = [join(base_path, path) for path, module in modules_by_path(base).items() if module in layers]
+    inner = ("", ".base_layer", ".token_adapter.base_layer")
+    names = [f"{path}{part}.{field}" for path in paths for part in inner for field in ("weight", "bias")]
+    return [name for name in names if name in tensors]

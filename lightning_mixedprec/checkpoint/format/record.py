@@ -8,13 +8,13 @@ from torch.optim import Optimizer
 
 from lightning_mixedprec.checkpoint.errors import FORMAT_VERSION
 from lightning_mixedprec.checkpoint.format.models import describe_models
-from lightning_mixedprec.checkpoint.format.tree import RECORD
+from lightning_mixedprec.checkpoint.format.tree import PREPROCESSORS, RECORD
 from lightning_mixedprec.core.names import parameter_aliases, parameter_names
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.planning.optimizer_kinds import kinds_of
 from lightning_mixedprec.planning.plan import Plan
 
-_NOT_IN_SUMMARY = ("ranks", "window")
+_NOT_IN_SUMMARY = ("ranks", "window", PREPROCESSORS)
 
 
 def make_record(

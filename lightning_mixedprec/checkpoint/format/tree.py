@@ -17,6 +17,7 @@ from lightning_mixedprec.fsdp.dtensor_patches import torch_semantics
 Path = tuple[str | int, ...]
 
 RECORD = "lightning_mixedprec"
+PREPROCESSORS = "preprocessors"
 _HOLE = "__stored_tensor__"
 # WeightAveraging keeps the trained weights under the last of these.
 MODEL_KEYS = ("state_dict", "optimizer_states", "current_model_state")
@@ -33,7 +34,8 @@ def split(
     def take(path: Path, value: Any) -> Any:
         if not isinstance(value, DTensor):
             dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_quantized
-            if not dense or not (path[0] in MODEL_KEYS or value.nbytes >= LARGE_BYTES):
+            is_exported = path[0] in MODEL_KEYS or path[:2] == (RECORD, PREPROCESSORS)
+            if not dense or not (is_exported or value.nbytes >= LARGE_BYTES):
                 return value
         if value.is_meta and not allow_meta:
             raise CheckpointError(f"{'.'.join(map(str, path))} is on the meta device, so it has no values to save.")

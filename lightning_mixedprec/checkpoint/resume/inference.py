@@ -26,7 +26,7 @@ def infer(
         replicas = max(1, world_size * now.replicas // trainer.world_size)
         if replicas == 1 < now.replicas:
             original = [fit_loop.loader_as_given(trainer)]
-            order = orders.layout_of(original, 1) and orders.order_of(original[0], replay["number"] == 0)
+            order = orders.order_of(original[0], replay["number"] == 0) if orders.layout_of(original, 1) else None
         elif now.replicas == 1 < replicas:
             order = _as_lightning_distributes(order, int(seed) + replay["number"], loader)
     if order is None:

@@ -130,7 +130,7 @@ def can_draw(order: Order, loader: Any) -> bool:
 
 def draw(order: Order, starts: list[dict[str, Any]], loader: Any) -> list[int]:
     """The whole order. `starts` has, for each replica, the generators' states at the start of the epoch."""
-    positions = data.DistributedSampler(
+    positions: data.DistributedSampler[int] = data.DistributedSampler(
         range(order.samples),  # type: ignore[arg-type]
         num_replicas=1,
         rank=0,

@@ -85,12 +85,18 @@ def without(state: dict[str, Any], omitted: Mapping[str, Mapping[str, Any]]) -> 
     return kept
 
 
+def differing(
+    tensors: Mapping[str, Tensor], omitted: Mapping[str, Mapping[str, Any]], rank_group: RankGroup
+) -> list[str]:
+    """Those of `tensors` that are not the ones left out."""
+    found = fingerprints(tensors, rank_group, {name: getattr(torch, omitted[name]["dtype"]) for name in tensors})
+    saved = {name: Fingerprint(omitted[name]["sum"], omitted[name].get("hash", found[name].hash)) for name in tensors}
+    return [name for name in tensors if found[name] != saved[name]]
+
+
 def check_omitted(module: nn.Module, omitted: Mapping[str, Mapping[str, Any]], rank_group: RankGroup) -> None:
     live = {name: parameter for parameter, names in parameter_aliases(module).items() for name in names}
-    present = {name: live[name] for name in omitted if name in live}
-    found = fingerprints(present, rank_group, {name: getattr(torch, omitted[name]["dtype"]) for name in present})
-    saved = {name: Fingerprint(omitted[name]["sum"], omitted[name].get("hash", found[name].hash)) for name in present}
-    if different := [name for name in present if found[name] != saved[name]]:
+    if different := differing({name: live[name] for name in omitted if name in live}, omitted, rank_group):
         raise CheckpointError(
             f"The checkpoint leaves out its frozen weights, and {len(different)} of this model's differ from those that"
             f" it was trained with ({some(different)}). Build the model from the same base weights, with the same"

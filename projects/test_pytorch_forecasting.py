@@ -35,7 +35,8 @@ def program(strategy, name, options):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("TemporalFusionTransformer", {"hidden_size": 8, "attention_head_size": 2, "hidden_continuous_size": 4}),
+        # The gradient of attention's key bias is only rounding error, which Adam would turn into steps.
+        ("TemporalFusionTransformer", {"hidden_size": 8, "attention_head_size": 2, "optimizer": "sgd"}),
         ("NHiTS", {"hidden_size": 8}),
     ],
 )

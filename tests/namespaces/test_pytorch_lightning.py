@@ -70,7 +70,9 @@ def train(side, epochs, checkpoint_format, save=None, resume=None):
 def test_a_checkpoint_goes_there_and_back_bit_for_bit(ranks, tmp_path, checkpoint_format):
     there, back = tmp_path / "there.ckpt", tmp_path / "back.ckpt"
     ranks(2, train, "lightning", 1, checkpoint_format, save=there)
-    ranks(2, train, "pytorch_lightning", 2, checkpoint_format, save=back, resume=there)
+    saved = ranks(2, train, "pytorch_lightning", 2, checkpoint_format, save=back, resume=there)
+    del saved[0]["scale"]
+    assert_close([weights(OldRegression.load_from_checkpoint(back))], saved[0], 0)
     resumed = ranks(2, train, "lightning", 3, checkpoint_format, resume=back)
     assert_close(resumed, ranks(2, train, "lightning", 3, checkpoint_format)[0], 0)
 

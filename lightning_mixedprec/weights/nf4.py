@@ -1,7 +1,6 @@
 """Marking a pretrained model's linear layers, so that torchao quantizes each to NF4 as it is read."""
 
 import math
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -23,10 +22,12 @@ def require_torchao() -> None:
 
 
 def to_nf4(weight: Tensor) -> Tensor:
+    from lightning_mixedprec.compat import torchao_nf4  # torchao is optional
+
     # The scales' own factors overflow fp16.
     weight = weight.detach().float() if weight.dtype == torch.float16 else weight.detach()
     scales_in_a_block = math.gcd(weight.numel() // _BLOCK, _MOST_SCALES_IN_A_BLOCK)
-    return import_module("torchao.quantization").to_nf4(weight.contiguous(), _BLOCK, scales_in_a_block)
+    return torchao_nf4.to_nf4(weight.contiguous(), _BLOCK, scales_in_a_block)
 
 
 def quantize_when_read(model: Any) -> None:

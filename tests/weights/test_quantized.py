@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from lightning_mixedprec import export, from_pretrained, make_plan
+from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.weights.lazy_tensor import is_deferred
@@ -123,6 +124,9 @@ def test_it_trains_saves_resumes_on_any_number_of_ranks_and_exports(ranks, folde
     assert all(held < 0.55 * whole_bytes for _, held, _ in results)
 
     export(tmp_path / "end", tmp_path / "adapter", progress=False)
+    if "bits" not in base:
+        with pytest.raises(CheckpointError, match="Export the adapter alone"):
+            export(tmp_path / "end", tmp_path / "all", prefix="", progress=False)
     reloaded = PeftModel.from_pretrained(BASES[base](folder), tmp_path / "adapter").to(DEVICE).train()
     with torch.no_grad():
         torch.testing.assert_close(reloaded(TOKENS[0].to(DEVICE)).logits.cpu(), results[0][2], rtol=0, atol=1e-4)

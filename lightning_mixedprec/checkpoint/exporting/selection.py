@@ -65,6 +65,11 @@ def select(
         row = rows.get(name, {})
         stored = weights[name].dtype if name in weights else getattr(torch, row["storage"])
         assert stored is not None
+        if row.get("packed"):
+            raise CheckpointError(
+                f"{name} is quantized by torchao, which only a checkpoint can hold. Export the adapter alone, and load "
+                "or merge it with PEFT over the original base."
+            )
         keep = (
             not stored.is_floating_point or stored.itemsize == 1 or row.get("protected") or row.get("kind") == "buffer"
         )

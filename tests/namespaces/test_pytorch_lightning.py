@@ -187,3 +187,12 @@ def test_a_new_process_unpickles_it_as_a_spawned_rank_does():
     """
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", program], input=pickle.dumps(objects), cwd=root, check=True, timeout=200)
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_the_name_for_full_checkpoints_gives_files_that_torch_loads(side, tmp_path):
+    namespace, _, kind = SIDES[side]
+    trainer = trainer_of(namespace, strategy="mixedprec_fsdp2_full_checkpoints")
+    trainer.fit(module := kind())
+    trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    assert_close([torch.load(tmp_path / "saved.ckpt", map_location="cpu")["state_dict"]], weights(module), 0)

@@ -31,6 +31,7 @@ class FreezeParameters(CheckedCallback):
         unfreeze_modules: Selectors of modules to train all the same.
         freeze_parameters: Exact names to freeze. These win over everything.
         unfreeze_parameters: Exact names to train.
+        switches: NeMo's, such as `freeze_vision_tower`. They are refused with the selectors to write.
     """
 
     def __init__(
@@ -41,9 +42,12 @@ class FreezeParameters(CheckedCallback):
         unfreeze_modules: Selectors = None,
         freeze_parameters: Names = None,
         unfreeze_parameters: Names = None,
+        **switches: Any,
     ) -> None:
         with as_setup_error():
             keywords = FreezeConfig(freeze_modules, unfreeze_modules, freeze_parameters, unfreeze_parameters)
+            if switches:
+                keywords = FreezeConfig.parse({**vars(keywords), **switches})
             if not is_unset(config) and keywords != FreezeConfig():
                 raise ValueError("FreezeParameters takes either a config or its fields as keywords, not both.")
             self.freeze_config = keywords if is_unset(config) else FreezeConfig.parse(config)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from lightning_mixedprec.core.names import canonical, join, lineage, modules_by_path, nearest, parameter_aliases
 from lightning_mixedprec.core.packing import packing_of
-from lightning_mixedprec.core.parsing import is_unset, parse_fields, parse_list
+from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_fields, parse_list
+from lightning_mixedprec.planning.nemo_switches import SWITCHES, translation
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class FreezeConfig:
     unfreeze_parameters: Names = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
+        for field in fields(FreezeConfig):
             parse: Callable[[Any, str], Any] = _selector if field.name.endswith("modules") else _name
             entries = tuple(parse(entry, field.name) for entry in parse_list(getattr(self, field.name)))
             if repeated := [entry for entry, count in Counter(entries).items() if count > 1]:
@@ -62,7 +63,19 @@ class FreezeConfig:
             return value
         if is_unset(value):
             return cls()
-        return cls(**parse_fields(value, "The freeze config", [field.name for field in fields(cls)]))
+        switches = {}
+        if isinstance(value, Mapping):
+            value = {str(key).strip().lower(): item for key, item in value.items()}
+            switches = {name: parse_bool(value.pop(name), name, False) for name in SWITCHES if name in value}
+        rules = parse_fields(value, "The freeze config", [field.name for field in fields(cls)])
+        return _WithSwitches(**rules, switches=tuple(switches.items())) if switches else cls(**rules)
+
+
+@dataclass(frozen=True)
+class _WithSwitches(FreezeConfig):
+    """NeMo's switches are refused once the model is there, since the answer names its modules."""
+
+    switches: tuple[tuple[str, bool], ...] = ()
 
 
 @runtime_checkable
@@ -79,6 +92,8 @@ def decide(root: nn.Module, configs: Iterable[FreezeConfig]) -> dict[str, bool]:
     locked = _untrainable(modules, aliases)
     decided: dict[Tensor, bool] = {}
     for config in configs:
+        if isinstance(config, _WithSwitches):
+            raise ValueError(translation(dict(config.switches), modules))
         for field, trainable in (("freeze_modules", False), ("unfreeze_modules", True)):
             paths = _selected(getattr(config, field), field, modules, by_name)
             for name, parameter in by_name.items() if paths else ():

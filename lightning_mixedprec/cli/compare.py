@@ -72,6 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
         except MisconfigurationException as error:
             hint = " Pass --data, or give the module a train_dataloader." if "train_dataloader" in str(error) else ""
             raise ValueError(f"{error}{hint}") from error
+    failed = [outcome for outcome in outcomes if outcome.error]
+    if failed and not any(outcome.losses for outcome in outcomes):
+        raise ValueError(f"No mode could run. In {failed[0].mode}: {failed[0].error}")
     if trial.is_first_rank:
         comparison = Comparison(trial.hardware, devices, seed, warmup, outcomes)
         text = "\n".join([str(comparison), *target.notes, f"Plots: {out}"])

@@ -7,14 +7,16 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import Dataset, IterableDataset
 from tqdm import tqdm
 
 from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
 from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
+from lightning_mixedprec.cli.config.errors import described
 from lightning_mixedprec.cli.config.target import Target
-from lightning_mixedprec.compat.lightning import LightningModule, Trainer, seed_everything
+from lightning_mixedprec.compat.lightning import LightningModule, MisconfigurationException, Trainer, seed_everything
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
 from lightning_mixedprec.diagnostics import Meter, Mode, Outcome
 from lightning_mixedprec.distributed.rank_group import RankGroup
@@ -39,6 +41,7 @@ class Trial:
     is_first_rank: bool = True
 
     def __post_init__(self) -> None:
+        self._any_ran, self._connected = False, True
         target = self.target
         settings = FSDP2Strategy(**target.strategy).settings
         if settings.policy.param_dtype or settings.policy.output_dtype or settings.autocast_dtype:
@@ -52,6 +55,8 @@ class Trial:
             target.notes.append("Every mode stores weights in fp32, where the file's precision stores them in 16 bits.")
 
     def run(self, mode: Mode) -> Outcome:
+        if not self._connected:
+            return Outcome(mode.name, "failed", error="not run, since the ranks lost each other in an earlier mode")
         trainer = self._trainer(mode)
         device = trainer.strategy.root_device
         if device.type not in ("cpu", "cuda"):
@@ -69,10 +74,11 @@ class Trial:
             trainer.callbacks.append(meter := Meter(self.warmup, bar.update))  # type: ignore[attr-defined]
             try:
                 trainer.fit(module, data)
-            except torch.OutOfMemoryError:
-                if trainer.world_size > 1:  # the other ranks are in a collective
+            except Exception as error:
+                if isinstance(error, MisconfigurationException) and not self._any_ran:
                     raise
-                return Outcome(mode.name, "out of memory")
+                return self._failed(mode, trainer, error)
+        self._any_ran = True
         if not (meter.seconds and meter.losses):
             raise ValueError(
                 f"The run ended after {len(meter.losses)} steps with a loss, so none was left to time after "
@@ -86,6 +92,12 @@ class Trial:
         skipped = trainer.precision_plugin.counts.skipped_steps  # type: ignore[attr-defined]
         means = [sum(step) / len(step) for step in zip(*losses, strict=True)]
         return Outcome(mode.name, support, statistics.median(slowest), max(peaks), max(saved), skipped, means)
+
+    def _failed(self, mode: Mode, trainer: Trainer, error: Exception) -> Outcome:
+        self._connected = trainer.world_size == 1 or _ranks_can_meet(trainer.world_size)
+        if isinstance(error, torch.OutOfMemoryError):
+            return Outcome(mode.name, "out of memory")
+        return Outcome(mode.name, "failed", error=described(error))
 
     def _trainer(self, mode: Mode) -> Trainer:
         target, settings = self.target, self.target.trainer
@@ -134,6 +146,14 @@ class Trial:
                 "--data gives a Dataset, which has no batch size. Give a DataLoader or a LightningDataModule."
             )
         return data
+
+
+def _ranks_can_meet(size: int) -> bool:
+    """The strategy breaks their connection after a failure, unless all of them failed at the same place."""
+    try:
+        return dist.is_initialized() and len(RankGroup.world(size).all_gather(None)) == size
+    except RuntimeError:
+        return False
 
 
 def _built_on(first: Any, spec: ClassSpec, home: str) -> Any:

@@ -58,6 +58,22 @@ class Late(L.LightningModule):
         return MasterAdamW(self.parameters(), exp_avg_dtype="bf16", exp_avg_sq_dtype="bf16")
 
 
+class Deep(Regression):
+    """Reads a tensor's values in `__init__`, as timm's models do."""
+
+    def __init__(self, depth: int = 2, checks_weights: bool = False):
+        super().__init__()
+        self.drops = nn.ModuleList(nn.Dropout(rate.item()) for rate in torch.linspace(0, 0.1, depth))
+        if checks_weights:
+            self.model[0].weight.sum().item()
+
+
+class Masking(Regression):
+    def training_step(self, batch, index):
+        scores = self.model(batch[0])
+        return scores.masked_fill(scores > 1e3, -1e9).float().square().mean()
+
+
 class Pretrained(L.LightningModule):
     def __init__(self, folder: str):
         super().__init__()

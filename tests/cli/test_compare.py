@@ -94,6 +94,26 @@ def test_the_mode_wins_over_a_compute_dtype_in_the_strategy(tmp_path, setting):
     assert f"{plain_losses(None, 3)[-1]:.5g}" in printed and "Each mode sets its own compute dtype" in printed
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_mode_that_raises_costs_only_its_own_row(ranks, tmp_path, capfd, size):
+    if shares_a_card(size):
+        pytest.skip("needs two GPUs")
+    arguments = ["--data", "tests.cli.programs:data", "--steps", 3, "--devices", size, "--modes", "fp32,fp16,bf16"]
+    modes = by_mode(ranks(size, compare, tmp_path / "page.html", "tests.cli.programs:Masking", *arguments, "--json")[0])
+    assert [len(mode["losses"]) for mode in modes.values()] == [3, 0, 3]
+    assert "overflow" in modes["fp16"]["warning"] and "(programs.py:" in modes["fp16"]["warning"]
+    assert "failed: RuntimeError" in (tmp_path / "page.html").read_text()
+    assert "unknown size" not in capfd.readouterr().err
+
+
+def test_a_mode_that_skipped_its_steps_or_lost_accuracy_is_flagged_and_claims_no_gain():
+    runs = {"fp32": (0, 1.0), "tf32": (0, 1.001), "bf16": (0, 1.48), "fp16": (4, 1.0)}
+    outcomes = [Outcome(mode, "native", 1.0, 999, 1, skips, [loss] * 4) for mode, (skips, loss) in runs.items()]
+    *_, close, far, skipping = str(Comparison("CPU", 1, 0, 1, outcomes)).splitlines()
+    assert "finds" not in close and "lost accuracy" in far
+    assert "skipped 4 of 4" in skipping and "1.00x" not in skipping and "999" not in skipping
+
+
 def test_a_loss_that_is_not_finite_is_pointed_out():
     outcomes = [Outcome(mode, "native", 1.0, 1, 1, 0, [1.0, last]) for mode, last in (("fp32", 1), ("fp16", torch.inf))]
     *_, healthy, broken = str(Comparison("CPU", 1, 0, 1, outcomes)).splitlines()

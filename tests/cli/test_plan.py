@@ -136,6 +136,43 @@ def test_a_bad_file_is_refused_with_the_cause(plan, tmp_path, content, message):
     assert message in plan(saved(tmp_path, content), status=1)
 
 
+def multiplying(reference, anchor):
+    lines = [f"a{level}: {anchor(level)}[{', '.join([reference(level - 1)] * 9)}]" for level in range(1, 12)]
+    return "\n".join([f"a0: {anchor(0)}x", *lines])
+
+
+PAST_A_LIMIT = {
+    "large": ("#" * 1_000_001, "limit of 1,000,000 bytes"),
+    "deep": ("model: " + "[" * 5000 + "]" * 5000, "line 1: the config is nested past the limit of 50"),
+    "deep by aliases": ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)), "limit of 50"),
+    "aliases": (multiplying("*a{}".format, "&a{} ".format), "limit of 1,000,000 characters"),
+    "references": (multiplying("'${{a{}}}'".format, lambda level: ""), "limit of 100,000 values"),
+    "a loop": ("model: &a [*a]", "inside its own anchor"),
+    "a date": ("seed_everything: 1\nday: 2024-13-45", "line 2: '2024-13-45' is not a valid date"),
+    "a tag": ("model: !!bool maybe", "line 1: 'maybe' is not a valid bool"),
+    "not text": (b"\x81\x8d\x90", "Save it as UTF-8"),
+    "NeMo's": ("model:\n  _target_: some.loader", "_target_"),
+}
+
+
+@pytest.mark.parametrize("kind", PAST_A_LIMIT)
+def test_a_file_that_cannot_be_taken_is_refused_by_name(plan, tmp_path, kind):
+    content, message = PAST_A_LIMIT[kind]
+    printed = plan(path := saved(tmp_path, content), status=1)
+    assert message in printed and str(path) in printed
+
+
+def test_aliases_and_merges_within_the_limits_are_read(tmp_path):
+    content = "base: &base {a: 1, b: [2]}\nother: {<<: *base, a: 3}\nagain: *base"
+    assert read_yaml(saved(tmp_path, content))["other"] == {"a": 3, "b": [2]}
+
+
+def test_a_constructor_with_arguments_may_read_values_and_one_that_needs_weights_is_shown_its_line(plan):
+    assert "Safe" in plan("tests.cli.programs:Deep", "--arg", "depth=3")
+    printed = plan("tests.cli.programs:Deep", "--arg", "checks_weights=true", status=1)
+    assert "meta tensor" in printed and "(programs.py:" in printed and "Union" not in printed
+
+
 def test_a_bad_target_is_refused_with_the_fix(plan, tmp_path):
     assert "no file" in plan(tmp_path / "missing.yaml", status=1)
     assert "--arg NAME=VALUE" in plan("tests.cli.programs:NeedsWidth", status=1)

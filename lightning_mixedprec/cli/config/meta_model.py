@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
+from lightning_mixedprec.cli.config.errors import causes, described
 from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.transformers_meta import from_config, instead_of_loading
 from lightning_mixedprec.core.dtypes import parse_dtype
@@ -21,14 +22,23 @@ from lightning_mixedprec.core.parsing import is_unset
 def outline_of_class(spec: ClassSpec) -> nn.Module:
     try:
         return _built(spec, torch.device("meta"))
-    except RuntimeError:  # code that reads a tensor's values while it builds
-        pass
+    except (RuntimeError, ValueError) as error:
+        if not _may_need_values(error):
+            raise
     try:
         return _built(spec, _parameters_on_meta())
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
+        if not _may_need_values(error):
+            raise
         raise ValueError(
-            f"{spec.path} cannot be built without its weights: {error}\nBuild it yourself and call make_plan on it."
+            f"{spec.path} cannot be built without its weights: {described(error)}\n"
+            "Build it yourself and call make_plan on it."
         ) from error
+
+
+def _may_need_values(error: Exception) -> bool:
+    """Code that reads a meta tensor raises a RuntimeError, which jsonargparse wraps in errors of its own."""
+    return any(isinstance(each, RuntimeError) for each in causes(error))
 
 
 def _built(spec: ClassSpec, context: AbstractContextManager[Any]) -> nn.Module:

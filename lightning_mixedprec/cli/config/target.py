@@ -87,6 +87,11 @@ def _from_file(path: Path) -> Target:
         for name in ("model", "data", "optimizer", "lr_scheduler")
         if not is_unset(config.get(name))
     }
+    if "model" in specs and "_target_" in specs["model"].arguments and not specs["model"].path:
+        raise ValueError(
+            f"{path} names its model by _target_, as NeMo and Hydra do. This command reads LightningCLI files: write "
+            "model.class_path and model.init_args. docs/migrating.md has the place of each of NeMo's settings."
+        )
     target = Target(
         specs.pop("model", ClassSpec("")), True, **specs, seed=config.get("seed_everything"), trainer=trainer
     )

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,53 @@ from charset_normalizer import from_bytes
 from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_unset
 
+LARGEST, DEEPEST = 1_000_000, 50
+_MOST_REFERENCED = 100_000
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*\}")
 _ENCODINGS = ["utf_16", "utf_8", "cp1252"]
 
 
 class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = 0
+        self._extents: dict[yaml.Node, tuple[int, int]] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Each node's size and depth are known when it ends, so aliases are counted without being expanded."""
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > DEEPEST:
+            raise _too_deep(mark)
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if not is_alias:
+            self._extents[node] = self._extent_of(node)
+        elif node not in self._extents:
+            raise yaml.MarkedYAMLError(problem="this alias is inside its own anchor", problem_mark=mark)
+        size, depth = self._extents[node]
+        if self._depth + depth > DEEPEST:
+            raise _too_deep(mark)
+        if size > LARGEST:
+            problem = f"with its aliases written out, the config is past the limit of {LARGEST:,} characters"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        return node
+
+    def _extent_of(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return max(len(node.value), 1), 1
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        extents = [self._extents[child] for child in children]
+        return 1 + sum(size for size, _ in extents), 1 + max((depth for _, depth in extents), default=0)
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, OverflowError, ValueError) as error:
+            kind = node.tag.rpartition(":")[2].replace("timestamp", "date")
+            problem = f"{node.value!r:.40} is not a valid {kind}. If it is text, put it in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from error
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -26,6 +70,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _too_deep(mark: Any) -> Exception:
+    return yaml.MarkedYAMLError(problem=f"the config is nested past the limit of {DEEPEST} levels", problem_mark=mark)
+
+
 # YAML 1.1 takes 3e-4 and 1.0e4 for text.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
@@ -33,8 +81,12 @@ _Loader.add_implicit_resolver(
 
 
 def read_yaml(path: Path) -> Any:
+    with path.open("rb") as file:
+        raw = file.read(LARGEST + 1)
+    if len(raw) > LARGEST:
+        raise ValueError(f"{path} is past the limit of {LARGEST:,} bytes for a config. Is it the right file?")
     # Our order decides and not the library's scores, which take a short UTF-8 comment for cp1252.
-    readings = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    readings = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     if not readings:
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
@@ -65,9 +117,42 @@ def _interpolated(value: Any, path: Path) -> Any:
     except ImportError as error:
         raise ImportError(f"{path} uses ${{...}}, which needs omegaconf: pip install omegaconf.") from error
     try:
+        _check_references(value)
         return OmegaConf.to_container(OmegaConf.create(value), resolve=True)
     except Exception as error:
         raise ValueError(f"{path}: {str(error).splitlines()[0]}.") from error
+
+
+def _check_references(document: dict[Any, Any]) -> None:
+    """`${...}` multiplies as aliases do. A reference to no plain path counts as one value."""
+    sizes: dict[tuple[str, ...], int] = {}
+    values: dict[tuple[str, ...], Any] = {}
+
+    def index(value: Any, where: tuple[str, ...]) -> None:
+        values[where] = value
+        for key, item in _entries(value):
+            index(item, (*where, str(key)))
+
+    def size_of(where: tuple[str, ...]) -> int:
+        if where in values and where not in sizes:
+            value, sizes[where] = values[where], 1  # OmegaConf reports a cycle
+            parts = [(*where, str(key)) for key, _ in _entries(value)]
+            references = _REFERENCE.findall(value) if isinstance(value, str) else []
+            for dots, name in references:
+                start = where[: -len(dots)] if dots else ()
+                parts.append((*start, *re.findall(r"[^.\[\]]+", name)))
+            sizes[where] = 1 + sum(map(size_of, parts))
+        return sizes.get(where, 1)
+
+    index(document, ())
+    if size_of(()) > _MOST_REFERENCED:
+        raise ValueError(f"with each ${{...}} written out, the config is past the limit of {_MOST_REFERENCED:,} values")
+
+
+def _entries(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list) else []
 
 
 def section(value: Any, where: str, known: Collection[str], *, open_ended: bool = False) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -119,7 +119,21 @@ class Meter(Callback):
             self.peak_bytes = max(self.peak_bytes, held + _highest(events))
 
         self._during_batch.callback(read)
+        self._during_batch.enter_context(_without_lines(b"Memory block of unknown size"))
         self._during_batch.enter_context(profiler)
+
+
+@contextmanager
+def _without_lines(text: bytes) -> Iterator[None]:
+    """The allocator complains from C++ when the step frees what was allocated before it, which `_highest` expects."""
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as real:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)
+            held.seek(0)
+            real.writelines(line for line in held if text not in line)
 
 
 def _highest(events: list[dict[str, Any]]) -> int:

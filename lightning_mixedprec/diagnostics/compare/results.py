@@ -20,6 +20,8 @@ _HEADER = (
     "Skips",
     "Note",
 )
+# fp16 needs up to 16 skips to find its scale, but a mode that mostly skips has neither learnt nor been timed.
+_MOST_SKIPS, _LARGE_GAP = 0.5, 0.05
 _REMARKS = {
     "emulated": "emulated: no hardware for it here",
     "unavailable": "not run: no hardware for it here",
@@ -30,12 +32,13 @@ _REMARKS = {
 @dataclass(frozen=True)
 class Outcome:
     mode: str
-    status: str  # "native", "emulated", "unavailable" or "out of memory"
+    status: str  # "native", "emulated", "unavailable", "out of memory" or "failed"
     step_seconds: float | None = None
     peak_bytes: int | None = None
     saved_activation_bytes: int | None = None
     skipped_steps: int | None = None
     losses: list[float] = field(default_factory=list)
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,18 +61,36 @@ class Comparison:
         """The mean distance between the curves, over the reference's mean size."""
         return sum(self._gaps(outcome)) / (sum(map(abs, self._ran[0].losses)) or 1.0)
 
+    def _mostly_skipped(self, outcome: Outcome) -> bool:
+        return (outcome.skipped_steps or 0) > _MOST_SKIPS * len(outcome.losses)
+
+    def _warning(self, outcome: Outcome) -> str | None:
+        if outcome.error:
+            return f"failed: {outcome.error}"
+        if not outcome.losses:
+            return None
+        if not all(map(math.isfinite, outcome.losses)):
+            return "loss not finite: NonFiniteTracer finds why"
+        if self._mostly_skipped(outcome):
+            return f"skipped {outcome.skipped_steps} of {len(outcome.losses)} steps: NonFiniteTracer finds why"
+        if self._gap(outcome) > _LARGE_GAP:
+            delay = "; skips delay its curve too" if outcome.skipped_steps else ""
+            return f"lost accuracy: PrecisionAudit finds where{delay}"
+        return None
+
     def _row(self, outcome: Outcome) -> tuple[str, ...]:
-        remark = _REMARKS.get(outcome.status, "")
+        remark = "; ".join(filter(None, [self._warning(outcome), _REMARKS.get(outcome.status)]))
         if outcome.step_seconds is None:
             return outcome.mode, *["-"] * 7, remark
         gap = self._gap(outcome)
-        if not all(map(math.isfinite, outcome.losses)):
-            remark = "; ".join(filter(None, ["loss not finite: NonFiniteTracer finds why", remark]))
+        # A skipped step has no update to time, and the optimizer may have no state yet.
+        measured = not self._mostly_skipped(outcome)
+        comparable = measured and not self._mostly_skipped(self._ran[0])
         return (
             outcome.mode,
-            f"{outcome.step_seconds * 1e3:,.1f} ms",
-            f"{(self._ran[0].step_seconds or 0) / outcome.step_seconds:.2f}x",
-            format_bytes(outcome.peak_bytes or 0),
+            f"{outcome.step_seconds * 1e3:,.1f} ms" if measured else "-",
+            f"{(self._ran[0].step_seconds or 0) / outcome.step_seconds:.2f}x" if comparable else "-",
+            format_bytes(outcome.peak_bytes or 0) if measured else "-",
             format_bytes(outcome.saved_activation_bytes or 0),
             f"{outcome.losses[-1]:.5g}",
             "-" if not math.isfinite(gap) else f"{100 * gap:.2g}%" if gap < 0.995 else f"{gap:.0%}",
@@ -95,6 +116,7 @@ class Comparison:
                 **asdict(o),
                 "losses": list(map(_number, o.losses)),
                 "loss_gap": _number(self._gap(o)) if o.losses else None,
+                "warning": self._warning(o),
             }
             for o in self.outcomes
         ]

@@ -7,7 +7,7 @@ from typing import Any
 
 _MOVED = {
     "callbacks.audit.measurements.Measured": "diagnostics.audit.measurements.Measured",
-    "callbacks.audit.timeline.Timeline": "diagnostics.audit.timeline.Timeline",
+    "callbacks.audit.timeline.Timeline": "diagnostics.history.Timeline",
     "callbacks.non_finite_tracer.NonFiniteTracer": "diagnostics.tracer.callback.NonFiniteTracer",
     "callbacks.precision_audit.PrecisionAudit": "diagnostics.audit.callback.PrecisionAudit",
     "precision.overrides._Override": "compat.patch.Wrapper",

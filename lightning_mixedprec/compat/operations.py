@@ -34,6 +34,30 @@ class Operation:
         given = [self.args[at] if at < len(self.args) else self.kwargs.get(key) for at, key in self._written.items()]
         return [tensor for tensor in spread(given) if isinstance(tensor, Tensor)]
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it is one of torch's own kernels, and draws no random numbers."""
+        kernel = self.kernel
+        own = isinstance(kernel, torch._ops.OpOverload) and kernel.namespace == "aten"
+        return own and torch.Tag.nondeterministic_seeded not in kernel.tags
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Operation":
+        """The same kernel, with `change` applied to each argument and to each item of a list."""
+
+        def apply(value: Any) -> Any:
+            return list(map(apply, value)) if type(value) in (list, tuple) else change(value)
+
+        if not isinstance(self.kernel, torch._ops.OpOverload):
+            return self
+        return Operation(self.kernel, tuple(map(apply, self.args)), {k: apply(v) for k, v in self.kwargs.items()})
+
+    def with_arguments(self, values: dict[str, Any]) -> "Operation":
+        """With these values for any of the positional arguments that have their names."""
+        if not isinstance(self.kernel, torch._ops.OpOverload) or self.kernel.namespace != "aten":
+            return self
+        named = zip(self.kernel._schema.arguments, self.args, strict=False)
+        return Operation(self.kernel, tuple(values.get(formal.name, given) for formal, given in named), self.kwargs)
+
     def run(self) -> Any:
         return self.kernel(*self.args, **self.kwargs)
 
@@ -91,6 +115,11 @@ def readable(value: Any) -> Tensor | None:
 
 def running_node() -> Node | None:
     return torch._C._current_autograd_node()
+
+
+def node_number(node: Node | None = None) -> int:
+    """Autograd numbers its nodes as it makes them. By default, the latest one's."""
+    return torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
 
 
 def bare_function(node: Node) -> tuple[type, list[torch.dtype]] | None:

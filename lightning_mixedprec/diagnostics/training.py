@@ -1,19 +1,26 @@
 """The one module through which diagnostics reach the strategy, the runtime and the precision plugin."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.distributed import fsdp as torch_fsdp
 from torch.optim import Optimizer
 
+from lightning_mixedprec.callbacks.token_weighted_loss import TokenWeightedLoss, count_tokens
 from lightning_mixedprec.checkpoint.resume import randomness
 from lightning_mixedprec.compat.lightning import Callback, DDPStrategy, LightningModule, SingleDeviceStrategy, Trainer
 from lightning_mixedprec.core.autocast import without_autocast
 from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.fsdp import forward_hooks
 from lightning_mixedprec.optim.safety import find_exposures
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.precisions import PRECISIONS
+from lightning_mixedprec.precision import regions
 from lightning_mixedprec.precision.full_precision import full_precision
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.precision.record import StepRecord
@@ -22,6 +29,9 @@ from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 
 capture_random_state, restore_random_state = randomness.capture, randomness.restore
 FULL_PRECISION_FILE = full_precision.__code__.co_filename
+# The code that casts activations as the plan says, and the code that gathers and reduces.
+PLAN_FILES = (forward_hooks.__file__, regions.__file__)
+RUNTIME_FOLDERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (forward_hooks, torch_fsdp))
 
 
 def has_our_plugin(trainer: Trainer) -> bool:
@@ -31,6 +41,13 @@ def has_our_plugin(trainer: Trainer) -> bool:
 def plan_of(trainer: Trainer) -> Plan | None:
     plugin = trainer.precision_plugin
     return plugin.plan if isinstance(plugin, MixedPrecisionPlugin) else None
+
+
+def compute_dtype(trainer: Trainer) -> torch.dtype:
+    if plan := plan_of(trainer):
+        return plan.autocast or plan.compute
+    precision = trainer.precision_plugin.precision
+    return PRECISIONS[precision].compute if precision in PRECISIONS else torch.bfloat16
 
 
 def loss_scale(trainer: Trainer) -> float:
@@ -69,6 +86,14 @@ def weights_without_master(optimizer: Optimizer) -> set[Tensor]:
     return {found.parameter for found in find_exposures(optimizer, stepped=True) if found.what == "weight"}
 
 
+def unweighted_tokens(trainer: Trainer, batch: Any) -> int | None:
+    """How many labels the batch's loss is a mean over, unless `TokenWeightedLoss` is at work or there are none."""
+    if any(isinstance(callback, TokenWeightedLoss) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+        return None
+    count = count_tokens(trainer.lightning_module, batch)
+    return None if count is None else int(count)
+
+
 def has_known_strategy(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy, (FSDP2Strategy, DDPStrategy, SingleDeviceStrategy))
 
@@ -78,10 +103,10 @@ def _layout(trainer: Trainer) -> Parallelized | None:
 
 
 @contextmanager
-def extra_forward(trainer: Trainer) -> Iterator[None]:
+def extra_forward(trainer: Trainer, training: bool = True) -> Iterator[None]:
     """Surrounds a call of a step method that Lightning did not make."""
     layout = _layout(trainer)
-    with layout.step(True) if layout else nullcontext(), trainer.precision_plugin.forward_context():
+    with layout.step(training) if layout else nullcontext(), trainer.precision_plugin.forward_context():
         yield
 
 

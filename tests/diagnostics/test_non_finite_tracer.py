@@ -110,7 +110,7 @@ def test_a_forward_overflow_is_named_with_its_numbers(ranks, setup):
     assert (culprit.rank, culprit.step, culprit.batch_idx, culprit.dtype) == (size - 1, 1, 1, torch.float16)
     assert 0.1 < culprit.largest_input < 5 and culprit.largest_output == math.inf
     assert culprit.line == f"test_non_finite_tracer.py:{overflow.__code__.co_firstlineno + 1}"
-    assert f'keep_fp32=["{AT}"]' in str(culprit)
+    assert AT in culprit.keep_fp32 and f'"{AT}"' in str(culprit)
 
 
 @pytest.mark.parametrize("setup", SETUPS)
@@ -237,7 +237,7 @@ def test_the_replay_has_the_random_state_the_step_count_and_the_batch_of_the_fir
 
     draws = []
     (culprit,) = traced(Chancy)
-    assert len(draws) == 4 and draws[3] == draws[2]
+    assert draws[3:] == [draws[2], draws[2], draws[0]]  # traced, then in fp32, then the first batch again
     assert (culprit.module, culprit.module_class) == ("", "Chancy")
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_mixedprec import MasterAdamW, MasterWeightGuard, NonFiniteTracer, PrecisionAudit, full_precision
-from lightning_mixedprec.diagnostics.audit.timeline import Timeline
+from lightning_mixedprec.diagnostics.history import Timeline
 from lightning_mixedprec.precision.record import StepRecord
 from tests.device import DEVICE
 from tests.ranks import rank, world
@@ -79,17 +79,6 @@ class CarefulCube(Cube):
     backward = staticmethod(torch.amp.custom_bwd(Cube.backward, device_type=DEVICE))
 
 
-def summed(x, dtype):
-    return x.to(dtype)[..., None].expand(*x.shape, 2048).sum(-1, dtype=dtype).to(x.dtype) / 2048
-
-
-def chained(x, dtype):
-    total = x.to(dtype)
-    for _ in range(299):
-        total = total + x
-    return (total / 300).to(x.dtype)
-
-
 def there_and_back(self, x):
     return x @ self.weight.T @ self.weight
 
@@ -118,16 +107,6 @@ FAULTS = {
         4 * 21 * HIDDEN / (FLOPS - 2 * HIDDEN * HIDDEN + 4 * 21 * HIDDEN),
     ),
     "custom_function": ("bf16-mixed", with_healthy(Cube.apply), with_healthy(CarefulCube.apply), None),
-    "long_sum": (
-        "bf16-mixed",
-        *(with_healthy(partial(summed, dtype=d)) for d in (torch.bfloat16, torch.float32)),
-        2048,
-    ),
-    "long_sum, by a loop": (
-        "bf16-mixed",
-        *(with_healthy(partial(chained, dtype=dtype)) for dtype in (torch.bfloat16, torch.float32)),
-        299,
-    ),
     "headroom": ("16-mixed", *(with_healthy(partial(sized, size=size)) for size in (40_000, 400)), 40_000),
     "underflow": ("16-mixed", *(with_healthy(lambda x, k=k: x * k) for k in (1e-11, 1e-1)), 1),
 }
@@ -153,8 +132,9 @@ def test_a_planted_fault_is_reported_at_its_module_and_its_twin_is_not(ranks, si
     precision, faulty, twin, value = FAULTS[fault]
     options = {"strategy": {"activation_checkpointing": size > 1}}
     reports = ranks(size, audited, faulty, precision, **options)
-    assert found(reports[0]) == [(fault.partition(",")[0], AT)]
-    assert value is None or reports[0].findings[0].value == pytest.approx(value, rel=1e-3)
+    # What shrinks the gradients that far also flushes the module's own output.
+    assert found(reports[0]) == [("accuracy", AT)] * (fault == "underflow") + [(fault, AT)]
+    assert value is None or reports[0].findings[-1].value == pytest.approx(value, rel=1e-3)
     assert reports[-1].to_dict() == reports[0].to_dict()
     assert found(ranks(size, audited, twin, precision, **options)[0]) == []
 
@@ -162,6 +142,20 @@ def test_a_planted_fault_is_reported_at_its_module_and_its_twin_is_not(ranks, si
 def test_an_overflow_that_never_reaches_the_loss_is_reported():
     report = audited(with_healthy(lambda x: x + torch.ones_like(x) / ((x.detach() * 0 + 300) * 300)), "16-mixed")
     assert found(report) == [("headroom", AT)] and report.findings[0].value == 65504
+
+
+def test_an_fp32_value_is_not_held_against_fp16s_range_and_fp64_is_called_by_its_name():
+    def wide(self, x):
+        return ((x.double() * 1e9) @ self.weight.double().T / 1e9).to(x.dtype)
+
+    report = audited(planted(wide), "bf16-mixed")
+    assert report.totals["activations"][1] > 1e8 and report.totals["largest_16_bit_activation"] < 100
+    assert "FLOPs ran in fp64" in str(report) and "e+0" not in str(report).partition("Overall")[2]
+
+
+def test_under_bf16_the_first_module_past_fp16s_range_is_reported():
+    report = audited(with_healthy(lambda x: x + (x * 0 + 20_000) * 1e14 / 2e18), "bf16-mixed")
+    assert found(report) == [("headroom", AT)] and report.findings[0].value > 1e17
 
 
 def test_a_mask_on_a_learned_bias_is_no_activation():
@@ -406,7 +400,7 @@ def test_the_page_draws_offline_in_a_browser_and_markup_in_a_name_stays_text(tmp
         assert find("img, script, link, iframe") == []
         assert browser.execute_script("return performance.getEntriesByType('resource')") == []
         assert browser.get_log("browser") == []
-        assert [curve.size["width"] > 300 for curve in find(".curve")] == [True, True]
-        assert len(find(".mark")) == 2 and len(find(".limit")) >= 3
+        assert [curve.size["width"] > 300 for curve in find(".curve")] == [True] * 4
+        assert len(find(".mark")) == 4 and len(find(".limit")) >= 3
         bars = find(".bar")
         assert len(bars) >= 6 and all(bar.is_displayed() for bar in bars)

@@ -1,10 +1,8 @@
 """From measurements to findings: pure functions, one for each kind."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import reduce
 from operator import iadd
 from typing import Literal
@@ -14,6 +12,8 @@ import torch
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.diagnostics.audit.measurements import FP16_LARGEST, Measured
 from lightning_mixedprec.diagnostics.audit.updates import STOCHASTIC
+from lightning_mixedprec.diagnostics.replay.accuracy import Accuracy
+from lightning_mixedprec.diagnostics.replay.cure import keep_fp32_line
 from lightning_mixedprec.diagnostics.report.text import percent, starred
 from lightning_mixedprec.diagnostics.watch.operations import shown_path
 from lightning_mixedprec.planning.plan import format_bytes
@@ -29,7 +29,7 @@ _LOST_SHARE_FP32 = 0.9  # fp32 too drops the odd update, where a gradient is all
 
 @dataclass(frozen=True)
 class Finding:
-    """`value` is a share, but for `headroom` (a magnitude), `long_sum` (terms) and `custom_function` (always 1)."""
+    """`value` is a share or a relative error, but for `headroom` (a magnitude) and `custom_function` (always 1)."""
 
     kind: str
     severity: Severity
@@ -37,11 +37,14 @@ class Finding:
     value: float
     found: str
     fix: str
+    step: int | None = None  # where it belongs to one
 
     @property
     def where(self) -> str:
-        if len(self.modules) == 1:
-            return shown_path(self.modules[0])
+        if len(self.modules) <= 1:
+            return shown_path(self.modules[0]) if self.modules else "the run"
+        if len(set(map(starred, self.modules))) > 1:
+            return f"{shown_path(self.modules[0])} and {len(self.modules) - 1} more"
         return f"{starred(self.modules[0])} ({len(self.modules)})"
 
 
@@ -55,6 +58,8 @@ class Run:
     passes: int  # watched batches, on all ranks together
     total: Measured
     paths: Sequence[str]
+    accuracies: Sequence[Accuracy] = ()
+    token_counts: Sequence[Sequence[int]] = ()  # of each watched step's batches, on all ranks
 
 
 Found = Iterator[tuple[float, Finding]]  # each with its weight among those of its severity
@@ -81,9 +86,7 @@ def _protect(paths: list[str], run: Run) -> str:
     """The line to paste, with a glob where that picks exactly these modules."""
     if paths == [""]:
         return "full_precision() around that code"
-    glob = starred(paths[0])
-    exact = len(paths) > 1 and {path for path in run.paths if fnmatchcase(path, glob)} == set(paths)
-    return f"FSDP2Strategy(keep_fp32={json.dumps([glob] if exact else paths, ensure_ascii=False)})"
+    return keep_fp32_line(paths, run.paths)
 
 
 def _at(measured: Measured, kind: str) -> str:
@@ -97,8 +100,11 @@ def _for_speed(kind: str, share: float, found: str, fix: str) -> Found:
 
 def _fp32_matmul(measured: Measured, run: Run, protect: str) -> Found:
     share = measured.fp32_flops / run.total.flops
-    found = f"{percent(share)} of the FLOPs ran in fp32{_at(measured, 'fp32_matmul')}"
+    dtype = measured.notes["matmul_dtype"]
+    found = f"{percent(share)} of the FLOPs ran in {dtype}{_at(measured, 'fp32_matmul')}"
     fix = f"Turn autocast back on there, or cast the operands to 16 bits. If fp32 is meant: {protect}."
+    if dtype == "fp64":
+        fix = "Autocast leaves fp64 alone. Cast the operands with .float(), or keep fp64 if it is meant."
     return _for_speed("fp32_matmul", share, found, fix)
 
 
@@ -136,20 +142,14 @@ def _custom_functions(measured: Measured, run: Run, protect: str) -> Found:
         yield 1, Finding("custom_function", "medium", (), 1, found, fix)
 
 
-def _long_sums(measured: Measured, run: Run, protect: str) -> Found:
-    for name in dict.fromkeys(name for name, _ in measured.sums):
-        terms = max(count for operation, count in measured.sums if operation == name)
-        what = f"a chain of {terms:,} additions" if name == "add" else f"{name} over {terms:,} terms"
-        found = f"{what} in {measured.notes['sum_dtype']}{_at(measured, 'long_sum')}"
-        yield 1, Finding("long_sum", "medium", (), terms, found, f"Sum x.float() instead, or use {protect}.")
-
-
 def _headroom(measured: Measured, run: Run, protect: str) -> Found:
     largest, at = measured.first_large.high, _at(measured, "headroom")
     if run.compute == torch.float16:
         found = f"activations reach {largest:,.0f}, {percent(largest / FP16_LARGEST)} of fp16's 65504{at}"
+        if "overflow" in measured.notes:
+            found = f"activations overflow fp16 and become inf{at}"
         fix = f'Use {protect}, or precision="bf16-mixed".'
-        yield largest / FP16_LARGEST, Finding("headroom", "high", (), largest, found, fix)
+        yield largest / FP16_LARGEST, Finding("headroom", _severity_unless_compared(run), (), largest, found, fix)
     elif largest > FP16_LARGEST:
         found = f"activations reach {largest:.3g}, which fp16 could not hold{at}"
         yield 0, Finding("headroom", "low", (), largest, found, f"Nothing to do in bf16. Under fp16, use {protect}.")
@@ -158,8 +158,18 @@ def _headroom(measured: Measured, run: Run, protect: str) -> Found:
 def _flushed(measured: Measured, run: Run, protect: str) -> Found:
     share = measured.flushed_values / measured.gradient_values
     found = f"{percent(share)} of gradient values flush to zero at loss scale {run.scale:g}"
-    fix = f'Use precision="bf16-mixed", or {protect}. If no step is being skipped, raise init_scale.'
-    yield share, Finding("underflow", "high", (), share, found, fix)
+    tried = [accuracy.cure.advice for accuracy in run.accuracies if accuracy.cure and accuracy.underflows]
+    fix = (
+        tried[-1]
+        if tried
+        else 'Use precision="bf16-mixed". If no step is being skipped, a larger init_scale helps too.'
+    )
+    yield share, Finding("underflow", "high" if tried else _severity_unless_compared(run), (), share, found, fix)
+
+
+def _severity_unless_compared(run: Run) -> Severity:
+    """Leaving fp16's range is often harmless. Where it is not, the comparison with fp32 has a finding of its own."""
+    return "medium" if any(accuracy.note is None for accuracy in run.accuracies) else "high"
 
 
 def _loses_updates(measured: Measured, run: Run) -> bool:
@@ -191,7 +201,6 @@ _KINDS: list[tuple[Callable[[Measured, Run], object], Callable[[Measured, Run, s
     (lambda m, run: m.promoted_bytes, _promotion),
     (lambda m, run: m.odd_sizes, _odd_sizes),
     (lambda m, run: m.functions, _custom_functions),
-    (lambda m, run: m.sums, _long_sums),
     (lambda m, run: m.first_large.high, _headroom),
     (lambda m, run: run.compute == torch.float16 and m.flushed_values > _FLUSHED_SHARE * m.gradient_values, _flushed),
     (_loses_updates, _lost_updates),

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_mixedprec.compat.operations import Operation
@@ -65,18 +64,3 @@ def model_sizes(operation: Operation, factors: list[Tensor], weights: list[Tenso
     if is_attention(operation):
         return {factor.shape[-1] for factor in factors}
     return {size for weight in weights for size in weight.shape[-2:]}
-
-
-def terms_summed(operation: Operation, result: Tensor) -> int:
-    """The most terms that go into one element of the result, for a kernel that sums."""
-    name, args = operation.name.rstrip("_"), operation.args
-    if name in ("sum", "nansum"):
-        return args[0].numel() // result.numel()
-    if name == "cumsum":
-        return args[0].shape[args[1]] if args[0].ndim else 1
-    if name == "index_add" and args[2].numel():
-        return int(args[2].flatten().bincount().max())
-    if name == "scatter_add":
-        counts = torch.zeros_like(result, dtype=torch.int32)
-        return int(counts.scatter_add_(args[1], args[2], torch.ones_like(args[2], dtype=torch.int32)).max())
-    return 0

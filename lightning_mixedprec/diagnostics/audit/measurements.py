@@ -35,8 +35,8 @@ class Measured:
     activation_bytes: int = 0
     promoted_bytes: int = 0  # what 16 bits would have saved, here and downstream
     functions: Counter[str] = field(default_factory=Counter)
-    sums: Counter[tuple[str, int]] = field(default_factory=Counter)  # the operation and its number of terms
     activations: Span = field(default_factory=Span)
+    narrow_activations: Span = field(default_factory=Span)  # those in 16 bits
     first_large: Span = field(default_factory=Span)  # values near fp16's limit that were made here from smaller ones
     gradients: Span = field(default_factory=Span)  # as they are in the backward pass, so scaled
     gradient_values: int = 0

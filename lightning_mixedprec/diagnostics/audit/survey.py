@@ -17,13 +17,19 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
 from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.diagnostics.audit import kernels
 from lightning_mixedprec.diagnostics.audit.measurements import FP16_FLUSH, FP16_LARGEST, NEAR_FP16_LIMIT, Measured, Span
+from lightning_mixedprec.diagnostics.replay.widening import in_fp32
 from lightning_mixedprec.diagnostics.training import FULL_PRECISION_FILE
-from lightning_mixedprec.diagnostics.watch.operations import Location, Watch, callers, source_line, tensors_in
+from lightning_mixedprec.diagnostics.watch.operations import (
+    Author,
+    Location,
+    Watch,
+    author,
+    callers,
+    source_line,
+    tensors_in,
+)
 from lightning_mixedprec.planning import module_kinds as kinds
 
-_LONG_SUM = 1024
-# Each of these additions rounds, where a kernel's sum rounds once. The deepest residual streams stay below it.
-_LONG_CHAIN = 256
 _MASK_FILL = 1e4
 _CHUNK = 2**24
 _LIBRARY_FUNCTIONS = ("torch", "lightning_mixedprec", "transformer_engine", "torchao", "bitsandbytes")
@@ -39,17 +45,17 @@ class _Provenance:
     masked: bool = False
     large: bool = False
     promoted_at: str | None = None
-    additions: int = 0
 
 
 class Survey(Watch):
-    def __init__(self, root: LightningModule, in_fp32: set[str], autocasting: bool) -> None:
+    def __init__(self, root: LightningModule, in_fp32: set[str], autocasting: bool, compute: torch.dtype) -> None:
         """`in_fp32` holds the paths of the modules that are meant to compute in fp32."""
         super().__init__(root)
         self.measured: defaultdict[str, Measured] = defaultdict(Measured)
         self._rotary = {path for path, module in self.modules.items() if kinds.is_rotary(module)}
         self._in_fp32 = in_fp32 | self._rotary
         self._provenances: WeakKeyDictionary[torch.UntypedStorage, _Provenance] = WeakKeyDictionary()
+        self._large = NEAR_FP16_LIMIT if compute == torch.float16 else FP16_LARGEST
         self._last_fp32_flops, self._in_fallback, self._autocasting = 0, False, autocasting
 
     @override
@@ -72,11 +78,7 @@ class Survey(Watch):
         with unobserved():
             if location.node is None:
                 self._forward(operation, result, location.path)
-            elif (
-                kernels.can_shrink_gradients(operation)
-                and "FSDP" not in location.node
-                and "PostBackward" not in location.node
-            ):
+            elif kernels.can_shrink_gradients(operation) and author() is not Author.RUNTIME:
                 self._backward(operation, result, self.measured[location.path])
         return result
 
@@ -106,7 +108,6 @@ class Survey(Watch):
         if output.is_floating_point() and output.itemsize > 1 and after.data:
             self._measure_range(operation, output, before, after, path)
             self._follow_promotion(operation, inputs, output, after, path)
-            self._count_terms(operation, output, before, after, path)
         elif output.is_floating_point() and output.itemsize > 1 and (not after.weights or _fills(operation, before)):
             after.masked = output.min().item() <= -_MASK_FILL
         for tensor in outputs:
@@ -126,6 +127,7 @@ class Survey(Watch):
         elif not self._is_meant_in_fp32(path):
             measured.fp32_flops += flops
             measured.note("fp32_matmul", source_line())
+            measured.note("matmul_dtype", dtype_name(factors[0].dtype))
             self._last_fp32_flops = flops
 
     def _is_meant_in_fp32(self, path: str) -> bool:
@@ -140,12 +142,13 @@ class Survey(Watch):
         span, measured = _span(output.clamp(min=0) if after.masked else output), self.measured[path]
         if output.dtype == torch.float16 and not fills and output.max().item() == math.inf:
             span.high = FP16_LARGEST  # a division can hide an overflow from the loss
+            measured.note("overflow", "inf")
         measured.activations += span
+        if output.dtype in HALF_DTYPES:
+            measured.narrow_activations += span
         measured.activation_bytes += 0 if operation.written else output.nbytes
         # A large fp32 value is safe until it is cast.
-        after.large = span.high > NEAR_FP16_LIMIT and (
-            output.dtype in HALF_DTYPES or any(each.large for each in before)
-        )
+        after.large = span.high > self._large and (output.dtype in HALF_DTYPES or any(each.large for each in before))
         if after.large and not any(each.large for each in before):
             measured.first_large += span
             measured.note("headroom", source_line())
@@ -171,28 +174,13 @@ class Survey(Watch):
         if after.promoted_at is not None:
             self.measured[after.promoted_at].promoted_bytes += output.nbytes // 2
 
-    def _count_terms(
-        self, operation: Operation, output: Tensor, before: list[_Provenance], after: _Provenance, path: str
-    ) -> None:
-        if output.dtype not in HALF_DTYPES:
-            return
-        name, terms = operation.name.rstrip("_"), kernels.terms_summed(operation, output)
-        if name == "add":
-            after.additions = terms = 1 + max(each.additions for each in before)
-        if terms >= (_LONG_SUM if name in ("sum", "nansum") else _LONG_CHAIN):
-            sums = self.measured[path].sums
-            sums.pop((name, terms - 1), None)
-            sums[name, terms] += 1
-            self.measured[path].note("long_sum", source_line())
-            self.measured[path].note("sum_dtype", dtype_name(output.dtype))
-
     def _backward(self, operation: Operation, result: Any, measured: Measured) -> None:
         outputs = [tensor for tensor in _readable(spread(result)) if tensor.is_floating_point() and tensor.itemsize > 1]
         if not outputs or (operation.name == "_to_copy" and outputs[0].itemsize > operation.args[0].itemsize):
             return
         if outputs[0].dtype == torch.float16:
             # A value that has been flushed looks like a true zero, so the kernel runs again in fp32.
-            outputs = _readable(spread(_in_fp32(operation)))
+            outputs = _readable(spread(in_fp32(operation.mapped(_local)).run()))
         for output in outputs:
             measured.gradients += _span(output)
             if self._reaches_16_bits(operation, result):
@@ -224,14 +212,6 @@ def _span(tensor: Tensor) -> Span:
     return span
 
 
-def _in_fp32(operation: Operation) -> Any:
-    def widen(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.float() if value.dtype == torch.float16 else value
-        return torch.float32 if value is torch.float16 else value
-
-    args = [
-        readable(value) if isinstance(value, Tensor) and readable(value) is not None else value
-        for value in operation.args
-    ]
-    return operation.kernel(*map(widen, args), **{key: widen(value) for key, value in operation.kwargs.items()})
+def _local(value: Any) -> Any:
+    tensor = readable(value)
+    return value if tensor is None else tensor

@@ -52,10 +52,21 @@ def _figure(title: str, height: float, keys: Sequence[str], *parts: Element) -> 
     return element("div", svg, class_="scroll")
 
 
-def line_plot(title: str, curves: Mapping[str, Points], *, log: bool = False, marks: Sequence[float] = ()) -> Element:
-    """Curves over steps, with a vertical line at each of `marks`. Points that cannot be drawn are left out."""
+def line_plot(
+    title: str,
+    curves: Mapping[str, Points],
+    *,
+    log: bool = False,
+    marks: Sequence[float] = (),
+    events: Sequence[tuple[float, str]] = (),
+    steps: Sequence[float] = (),
+) -> Element:
+    """Curves over steps, with a vertical line at each of `marks`. Points that cannot be drawn are left out.
+
+    The axis also covers `steps`, so that several plots can share one.
+    """
     drawn = [[(x, y) for x, y in curve if math.isfinite(y) and (y > 0 or not log)] for curve in curves.values()]
-    across = _Axis.covering([*(x for curve in curves.values() for x, _ in curve), *marks], 70.0, _WIDTH - 25.0)
+    across = _Axis.covering([*(x for curve in curves.values() for x, _ in curve), *marks, *steps], 70.0, _WIDTH - 25.0)
     up = _Axis.covering([y for curve in drawn for _, y in curve], 190.0, 30.0, log)
     parts = [element("text", "step", x=_WIDTH / 2, y=226, text_anchor="middle")]
     for tick in up.ticks(5):
@@ -64,11 +75,25 @@ def line_plot(title: str, curves: Mapping[str, Points], *, log: bool = False, ma
     parts += [element("text", f"{x:,.0f}", x=across.at(x), y=208, text_anchor="middle") for x in across.ticks(10, True)]
     for x in sorted({round(across.at(mark)) for mark in marks}):
         parts.append(element("line", x1=x, x2=x, y1=up.start, y2=up.end, class_="mark"))
+    for step, text in events:
+        tip = across.at(step)
+        corners = f"{tip - 6:.1f},18 {tip + 6:.1f},18 {tip:.1f},29"
+        parts.append(element("polygon", element("title", f"Step {step}: {text}"), points=corners, class_="event"))
     for index, curve in enumerate(drawn):
         points = " ".join(f"{across.at(x):.1f},{up.at(y):.1f}" for x, y in curve)
         parts.append(element("polyline", points=points, class_=f"curve c{index}"))
         parts += [element("circle", cx=across.at(x), cy=up.at(y), r=2.5, class_=f"dot c{index}") for x, y in curve[-1:]]
     return _figure(title, 236, list(curves) if len(curves) > 1 else [], *parts)
+
+
+def bar_plot(
+    title: str, keys: Sequence[str], rows: Mapping[str, Sequence[float | None]], limits: Mapping[str, float]
+) -> Element:
+    """For each row one bar per key, from the left end of a log axis."""
+    values = [value for row in rows.values() for value in row if value] or [1.0]
+    start = 10.0 ** math.ceil(math.log10(max(min(values), max(values) * 1e-9)) - 1)
+    spans = {name: [(start, max(value, start)) if value else None for value in row] for name, row in rows.items()}
+    return range_plot(title, keys, spans, limits, (start, max([*values, *limits.values()])), from_start=True)
 
 
 def range_plot(
@@ -77,6 +102,7 @@ def range_plot(
     rows: Mapping[str, Sequence[tuple[float, float] | None]],
     limits: Mapping[str, float],
     bounds: tuple[float, float],
+    from_start: bool = False,
 ) -> Element:
     """For each row one bar per key, on a log axis that covers the data and `bounds`, with a line at each limit."""
     ends = [end for spans in rows.values() for span in spans if span for end in span]
@@ -96,7 +122,8 @@ def range_plot(
         parts.append(element("text", label, element("title", name), x=300, y=y + 13, text_anchor="end"))
         for index, span in enumerate(spans):
             if span:
-                tip = element("title", f"{name}: {keys[index]} from {span[0]:.3g} to {span[1]:.3g}")
+                extent = f"{span[1]:.3g}" if from_start else f"from {span[0]:.3g} to {span[1]:.3g}"
+                tip = element("title", f"{name}: {keys[index]} {extent}")
                 left, width = axis.at(span[0]), max(axis.at(span[1]) - axis.at(span[0]), 2.0)
                 parts.append(
                     element("rect", tip, x=left, y=y + 3 + 6 * index, width=width, height=5, class_=f"bar c{index}")

@@ -1,6 +1,5 @@
 """What `NonFiniteTracer` found, and how it is put to the user."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +9,9 @@ import torch
 from torch import nn
 
 from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.diagnostics.replay.causes import NOT_PRECISION
+from lightning_mixedprec.diagnostics.replay.cure import keep_fp32_line
+from lightning_mixedprec.diagnostics.report.text import printable
 from lightning_mixedprec.diagnostics.tracer.tape import External, Value
 from lightning_mixedprec.diagnostics.watch.operations import shown_path
 
@@ -21,7 +23,7 @@ _FROM_OUTSIDE = "a tensor from outside the step"
 class Culprit:
     """Where the first inf or NaN that mattered came from."""
 
-    cause: Literal["layer", "data", "weight", "peer"]
+    cause: Literal["layer", "data", "weight", "peer", "divergence"]
     phase: Literal["forward", "backward"]
     module: str  # the canonical path; "" for the code of `training_step` itself
     module_class: str
@@ -36,51 +38,67 @@ class Culprit:
     step: int
     batch_idx: int
     saved_batch: str | None = None
+    zero_times_infinity: bool = False
+    explanation: str | None = None  # of a cause that lies outside the module
+    advice: str | None = None  # from replays in other precisions
+    keep_fp32: tuple[str, ...] = ()  # the modules that cured the batch in a replay
 
     def __str__(self) -> str:
-        where, kind = (
-            f"{shown_path(self.module)} ({self.module_class})",
-            "NaN" if math.isnan(self.largest_output) else "inf",
-        )
+        saved = f"\n  The batch is saved in {self.saved_batch}" if self.saved_batch else ""
+        return f"Step {self.step}, batch {self.batch_idx}, rank {self.rank}: {self.found}\n  Fix: {self.fix}{saved}"
+
+    @property
+    def found(self) -> str:
+        where = printable(f"{shown_path(self.module)} ({self.module_class})")
+        kind = "NaN" if math.isnan(self.largest_output) else "inf"
+        if self.explanation:
+            return f"{printable(self.explanation)}. {where} is only the first to make {kind} of it."
         if self.cause == "layer":
             line = f" at {self.line}" if self.line else ""
-            found = (
+            return (
                 f"{where} turned finite input into {kind} in the {self.phase} pass.\n"
                 f"  {self.operation}{line}, in {dtype_name(self.dtype)}; largest input {self.largest_input:.4g}, "
                 f"largest output {self.largest_output:.4g}"
             )
-        elif self.cause == "peer":
-            found = f"{where} received {kind} from a collective."
-        else:
-            blameless = f" {where} is only the first to read it." if self.cause == "data" else ""
-            found = f"{self.tensor} already held {kind} when the step began.{blameless}"
-        saved = f"\n  The batch is saved in {self.saved_batch}" if self.saved_batch else ""
-        return f"Step {self.step}, batch {self.batch_idx}, rank {self.rank}: {found}\n  Fix: {self.fix}{saved}"
+        if self.cause == "peer":
+            return f"{where} received {kind} from a collective."
+        blameless = f" {where} is only the first to read it." if self.cause == "data" else ""
+        return f"{printable(str(self.tensor))} already held {kind} when the step began.{blameless}"
 
     @property
     def fix(self) -> str:
+        if self.advice:
+            return self.advice
         if self.cause == "data":
-            return "clean or drop this sample in the dataset. The model is not at fault."
+            return f"{NOT_PRECISION} Clean or drop this sample in the dataset. The model is not at fault."
         if self.cause == "weight":
-            return "check its initial values and the checkpoint that it came from, or resume from an earlier one."
+            return f"{NOT_PRECISION} Check its initial values and its checkpoint, or resume from an earlier one."
         if self.cause == "peer":
-            return "the sum over ranks left its dtype's range; convert the tensor to fp32 before the collective."
+            return "The sum over ranks left its dtype's range. Convert the tensor to fp32 before the collective."
+        if self.dtype != torch.float16 or self.after_mask or self.operation.startswith(_FROM_OUTSIDE):
+            return self.fix_in_any_precision
+        protect = keep_fp32_line([self.module], []) if self.module else "full_precision()"
+        if self._is_singular:
+            return f"{self.fix_in_any_precision} If the value only underflowed fp16, use {protect}."
+        return f'fp16 ends at 65504. Use {protect}, or precision="bf16-mixed". No replay could try that.'
+
+    @property
+    def _is_singular(self) -> bool:
+        return any(name in self.operation.lower() for name in _SINGULAR)
+
+    @property
+    def fix_in_any_precision(self) -> str:
+        if self.zero_times_infinity:
+            return "0 times inf is NaN. In place of the product, use x.masked_fill(mask.bool(), float('-inf'))."
         if self.after_mask:
             return (
-                "a mask's infinity reached it. Leave one position of every row unmasked, or mask with a finite value."
+                "A mask's infinity reached it. Leave one position of every row unmasked, or mask with a finite value."
             )
         if self.operation.startswith(_FROM_OUTSIDE):
-            return "that tensor was not finite when it arrived. Look at the code that makes it: NumPy, a file, a cache."
-        protect = f"FSDP2Strategy(keep_fp32=[{json.dumps(self.module)}])" if self.module else "full_precision()"
-        if any(name in self.operation.lower() for name in _SINGULAR):
-            wider = f" If the value only underflowed fp16, use {protect}." if self.dtype == torch.float16 else ""
-            return f"keep this operation away from zero and the edge of its domain, with an epsilon or a clamp.{wider}"
-        if self.dtype == torch.float16:
-            return f'fp16 ends at 65504. Use {protect}, or precision="bf16-mixed".'
-        return (
-            f"{dtype_name(self.dtype)} has range enough for any sane value, so a wider dtype will not help. Bound or "
-            "normalise this operation's input, and if values grow from step to step, lower the learning rate."
-        )
+            return "That tensor was not finite when it arrived. Look at the code that makes it: NumPy, a file, a cache."
+        if self._is_singular:
+            return "Keep this operation away from zero and the edge of its domain, with an epsilon or a clamp."
+        return "Bound or normalise this operation's input."
 
 
 def culprit_for(origin: Value, modules: Mapping[str, nn.Module], rank: int, step: int, batch_idx: int) -> Culprit:
@@ -93,6 +111,8 @@ def culprit_for(origin: Value, modules: Mapping[str, nn.Module], rank: int, step
         operation = f"{_FROM_OUTSIDE}, read by {operation}"
     elif origin.is_part and external is None:
         operation = "a custom kernel"
+    is_nan = math.isnan(origin.low)
+    times_infinity = event.operation.rstrip("_") == "mul" and (event.fills_infinity or origin.mask is not None)
     inputs = (node is None and _magnitudes(event.module_inputs)) or _magnitudes(origin.parents)
     return Culprit(
         cause=cause,
@@ -104,8 +124,9 @@ def culprit_for(origin: Value, modules: Mapping[str, nn.Module], rank: int, step
         tensor=(external.name or None) if external else None,
         dtype=origin.dtype,
         largest_input=max(inputs, default=0.0),
-        largest_output=math.nan if math.isnan(origin.low) else math.inf,
+        largest_output=math.nan if is_nan else math.inf,
         after_mask=origin.mask is not None or (external is None and origin.deliberate),
+        zero_times_infinity=is_nan and times_infinity and node is None,
         rank=rank,
         step=step,
         batch_idx=batch_idx,

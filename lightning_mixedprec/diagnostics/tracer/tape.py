@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_mixedprec.compat.lightning import LightningModule
-from lightning_mixedprec.compat.operations import Operation, readable, spread, unobserved
+from lightning_mixedprec.compat.operations import Operation, node_number, readable, running_node, spread, unobserved
 from lightning_mixedprec.core.names import canonical, join
 from lightning_mixedprec.diagnostics.watch.operations import Location, Watch, source_line, tensors_in
 
@@ -96,6 +96,7 @@ class Tape(Watch):
         self._memory: WeakKeyDictionary[torch.UntypedStorage, _Memory] = WeakKeyDictionary()
         self._module_inputs: list[list[Value]] = [[]]
         self._weight_names: dict[int, str] = {}
+        self._lines: dict[tuple[int, str], str | None] = {}  # that made each autograd node
 
     @override
     def on_batch(self, batch: Any) -> None:
@@ -117,7 +118,7 @@ class Tape(Watch):
         self._losses += self._read([loss], Event("loss", Location(""), None, []))
 
     @override
-    def on_gradient(self, gradient: Tensor) -> None:
+    def on_gradient(self, weight: Tensor, gradient: Tensor) -> None:
         self._gradients += self._read([gradient], Event("gradient", Location("", "AccumulateGrad"), None, []))
 
     @override
@@ -129,7 +130,7 @@ class Tape(Watch):
             return operation.run()
         if operation.is_collective:
             return self._follow_collective(operation)
-        event = Event(name, location, source_line(), self._module_inputs[-1])
+        event = Event(name, location, self._line(location), self._module_inputs[-1])
         if "empty" in name:
             result = operation.run()
             if (fresh := readable(result)) is not None:
@@ -148,6 +149,15 @@ class Tape(Watch):
                 covers = tensor.nbytes >= tensor.untyped_storage().nbytes()
                 memory.writes = [value] if covers else [*memory.writes, value]
         return result
+
+    def _line(self, location: Location) -> str | None:
+        """In the backward pass, the line of the operation whose derivative this is."""
+        line = source_line()
+        if location.node is None:
+            self._lines.setdefault((node_number(), location.path), line)
+        elif not location.recomputed:
+            return self._lines.get((node_number(running_node()), location.path), line)
+        return line
 
     def _follow_collective(self, operation: Operation) -> Any:
         """Its tensors may be in flight, so they are linked and not measured."""
@@ -207,6 +217,21 @@ class Tape(Watch):
         same = (found.event.operation, found.event.line)
         first_runs = (v for v in self._values if v.origin is v and v.event.location.node is None)
         return next((value for value in first_runs if (value.event.operation, value.event.line) == same), found)
+
+    def fp16_overflows(self) -> list[tuple[str, str | None]]:
+        """The module and the line of each place where the forward pass left fp16's range."""
+        self._fetch()
+        found = []
+        for value in self._values:
+            computed = value.external is None and value.event.location.node is None and not value.deliberate
+            if (
+                computed
+                and value.dtype == torch.float16
+                and value.high == math.inf
+                and all(p.finite for p in value.parents)
+            ):
+                found.append((value.event.location.path, value.event.line))
+        return found
 
     def _fetch(self) -> None:
         alike = defaultdict(list)

@@ -33,5 +33,6 @@ def create_folder(trainer: Trainer, folder: str, argument: str, *, writes: bool)
 
 def write_file(folder: str, name: str, content: bytes) -> str:
     filesystem, path = url_to_fs(folder)
+    filesystem.makedirs(path, exist_ok=True)
     filesystem.pipe_file(f"{path}/{name}", content)
     return os.path.join(folder, name)

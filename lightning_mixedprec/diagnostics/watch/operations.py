@@ -11,7 +11,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, is_dataclass
-from functools import partial
+from enum import Enum, auto
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -24,6 +25,7 @@ from lightning_mixedprec.compat.lightning import LightningModule, Strategy, ligh
 from lightning_mixedprec.compat.operations import Interception, Operation, running_node, unobserved
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.names import modules_by_path
+from lightning_mixedprec.diagnostics.training import PLAN_FILES, RUNTIME_FOLDERS
 
 _LIBRARIES = tuple(
     os.path.dirname(str(package.__file__)) + os.sep for package in (torch, lightning, lightning_mixedprec)
@@ -63,7 +65,7 @@ class Watch:
     def on_loss(self, loss: Tensor) -> None:
         """As the step gave it, before it is divided or scaled."""
 
-    def on_gradient(self, gradient: Tensor) -> None:
+    def on_gradient(self, weight: Tensor, gradient: Tensor) -> None:
         """A parameter's whole gradient on this rank."""
 
     def on_operation(self, operation: Operation, location: Location) -> Any:
@@ -175,11 +177,11 @@ class Watch:
             self.on_node(node, path)
             waiting += [earlier for earlier, _ in node.next_functions]
 
-    def _hook_leaf(self, leaf: Node) -> None:
+    def _hook_leaf(self, leaf: Any) -> None:
         def look(gradients: tuple[Tensor | None, ...]) -> None:
             if gradients[0] is not None:
                 with unobserved():
-                    self.on_gradient(gradients[0])
+                    self.on_gradient(leaf.variable, gradients[0])
 
         self._until_backward_ends.enter_context(leaf.register_prehook(look))
 
@@ -213,6 +215,27 @@ def callers() -> Iterator[FrameType]:
     while frame is not None and frame.f_code not in (Watch.forward.__code__, Watch.backward.__code__):
         yield frame
         frame = frame.f_back
+
+
+class Author(Enum):
+    MODEL = auto()
+    PLAN = auto()  # a cast at a module's border
+    RUNTIME = auto()  # gathering and reducing
+
+
+def author() -> Author:
+    """Whose code asked for the operation that is running."""
+    return next(filter(None, (_author_of(frame.f_code.co_filename) for frame in callers())), Author.MODEL)
+
+
+@cache
+def _author_of(file: str) -> Author | None:
+    if file in PLAN_FILES:
+        return Author.PLAN
+    if file.startswith(RUNTIME_FOLDERS):
+        return Author.RUNTIME
+    is_layer = file.startswith(os.path.dirname(nn.__file__)) and file != nn.modules.module.__file__
+    return Author.MODEL if is_layer or not file.startswith(_LIBRARIES) else None
 
 
 def source_line() -> str | None:

@@ -1,7 +1,7 @@
 """Running a batch again under a watch, with no effect on the run. Every rank must do it: gathers are collectives."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,9 +16,10 @@ from lightning_mixedprec.compat.lightning import (
     is_param_in_hook_signature,
 )
 from lightning_mixedprec.compat.modules import own_attributes
+from lightning_mixedprec.compat.operations import unobserved
 from lightning_mixedprec.compat.patch import MethodPatch, do_nothing
 from lightning_mixedprec.compat.trainer import at_global_step
-from lightning_mixedprec.diagnostics.tracer.snapshot import restoring
+from lightning_mixedprec.diagnostics.replay.snapshot import restoring
 from lightning_mixedprec.diagnostics.training import (
     capture_random_state,
     extra_backward,
@@ -68,29 +69,61 @@ def obstacle_to_replay(trainer: Trainer) -> str | None:
     return None
 
 
-def replay(trainer: Trainer, recorded: RecordedBatch, watch: Watch) -> None:
-    """Forward and backward with an unscaled loss, so that what overflows is not the scale's doing."""
+def can_replay_validation(trainer: Trainer) -> bool:
+    fetches = is_param_in_hook_signature(trainer.lightning_module.validation_step, "dataloader_iter", explicit=True)
+    return has_known_strategy(trainer) and not fetches
+
+
+def replay(
+    trainer: Trainer,
+    recorded: RecordedBatch,
+    watch: Watch,
+    scale: float = 1.0,
+    context: AbstractContextManager[None] | None = None,
+) -> None:
+    """Forward and backward, within `context`. By default unscaled, so that what overflows is not the scale's doing."""
     module = trainer.lightning_module
 
     def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
         watch.note_manual_loss(loss)
+        if scale != 1:
+            loss = loss.float() * scale
         with extra_backward(trainer, loss, kwargs):
             watch.backward(module.backward, loss, *args, **kwargs)
 
-    with (
-        restoring(module),
-        off_the_record(trainer),
-        at_global_step(trainer, recorded.step),
-        _silenced(trainer, backward),
-        torch.enable_grad(),
-    ):
-        vars(module).update(recorded.attributes)
-        restore_random_state(recorded.random_state, module.device)
+    with _as_it_was(trainer, recorded, backward), torch.enable_grad(), context or nullcontext():
         # The module itself rather than DDP's wrapper, so that DDP expects no gradients.
         with extra_forward(trainer):
             output = watch.forward(module.training_step, _copy(recorded.batch, True), *recorded.other_arguments)
         if module.automatic_optimization and (loss := loss_in(output)) is not None:
             backward(loss / trainer.accumulate_grad_batches)
+
+
+def replay_validation(trainer: Trainer, recorded: RecordedBatch, watch: Watch) -> None:
+    step = trainer.lightning_module.validation_step
+    with _as_it_was(trainer, recorded, do_nothing), extra_forward(trainer, training=False):
+
+        def log(method: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+            if isinstance(value, Tensor):
+                with unobserved():
+                    watch.on_loss(value)
+
+        with MethodPatch(trainer.lightning_module, "log", log):
+            watch.forward(step, _copy(recorded.batch, True), *recorded.other_arguments)
+
+
+@contextmanager
+def _as_it_was(trainer: Trainer, recorded: RecordedBatch, backward: Callable[..., None]) -> Iterator[None]:
+    module = trainer.lightning_module
+    with (
+        restoring(module),
+        off_the_record(trainer),
+        at_global_step(trainer, recorded.step),
+        _silenced(trainer, backward),
+    ):
+        vars(module).update(recorded.attributes)
+        restore_random_state(recorded.random_state, module.device)
+        yield
 
 
 @contextmanager

@@ -81,6 +81,7 @@ def trials(folder, setup, seeds):
         else:
             with pytest.raises(SIGTERMException):
                 fit(callbacks=[ModelCheckpoint(here, save_top_k=0), *callbacks], **OPTIONS, **setup)
+            sys.settrace(None)  # another rank may have ended the run before this one's moment
             found, saver = [], ModelCheckpoint(here, save_top_k=0)
             resumed = fit(callbacks=[saver], ckpt_path="last", **OPTIONS, **setup)
         found += differences(state_of(resumed), unbroken) + ([] if saves == [1] else [f"{len(saves)} saves"])

@@ -94,6 +94,7 @@ class PlannedParam(FSDPParam):
     name: str
     compute_dtype: torch.dtype
     _seen: tuple[int, int] = (0, 0)
+    _attributes: dict[str, Any]  # as the shard and the copy last had them in common
     _trainable = True
     _relaying = False
     _upload: Any = None  # the event after the latest copy of an offloaded shard to the device
@@ -156,6 +157,8 @@ class PlannedParam(FSDPParam):
                 copy.__class__ = WorkingCopy
                 copy._slot = self  # type: ignore[attr-defined]
             inherit_noted_class(copy)
+            self._attributes = dict(vars(self.sharded_param))
+        self._sync_attributes()
         self._seen, self._trainable = self._versions(), self.sharded_param.requires_grad
         if self.sharded_param._backward_hooks and self._trainable and not self._relaying:
             self._relaying = True
@@ -165,6 +168,16 @@ class PlannedParam(FSDPParam):
     def _versions(self) -> tuple[int, int]:
         alias = vars(self._unsharded_param).get("_alias")
         return self._unsharded_param._version, 0 if alias is None else alias._version
+
+    def _sync_attributes(self) -> None:
+        """A public attribute that was set on the shard or on the copy passes to the other."""
+        if not isinstance(self._unsharded_param, WorkingCopy):
+            return
+        shard, copy, known = vars(self.sharded_param), vars(self._unsharded_param), self._attributes
+        for side in (copy, shard):
+            for name in [name for name in side if not name.startswith("_")]:
+                if name not in known or known[name] is not side[name]:
+                    shard[name] = copy[name] = known[name] = side[name]
 
     def sync_trainable(self) -> None:
         """Whichever of the shard and the copy had `requires_grad` changed passes it to the other."""
@@ -178,6 +191,7 @@ class PlannedParam(FSDPParam):
     def keep_edits(self) -> None:
         """What was written to the copy alone goes to the shard. See Note [Edits of working copies]."""
         self.sync_trainable()
+        self._sync_attributes()
         if self._versions() == self._seen:
             return
         copy = self._unsharded_param

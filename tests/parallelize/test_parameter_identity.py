@@ -66,6 +66,7 @@ class Fast(nn.Parameter):
 class ScaledLinear(nn.Linear):
     def forward(self, x):
         assert isinstance(self.weight, Fast)
+        self.weight.calls += 1
         return nn.functional.linear(x, self.weight.scaled(), self.bias)
 
 
@@ -74,7 +75,11 @@ class Subclassed(Task):
         super().__init__()
         layer = self.model.layers[0].up = ScaledLinear(WIDTH, 2 * WIDTH)
         layer.weight = Fast(layer.weight.data)
-        layer.weight.gain = 2.0
+        layer.weight.gain, layer.weight.calls = 2.0, 0
+
+    def on_train_batch_start(self, *args):
+        weight = self.model.layers[0].up.weight
+        weight.gain = 2.0 / (1 + weight.calls)
 
     def configure_optimizers(self):
         return torch.optim.SGD(
@@ -204,8 +209,15 @@ def resize(model):
 @pytest.mark.parametrize("change", [assign, tie, resize])
 @pytest.mark.core
 def test_the_next_run_uses_a_parameter_that_was_changed_after_a_fit(ranks, change):
+    class CallsItself(Task):
+        def forward(self, x):
+            return self.model(x)
+
+        def loss(self, x, y, index):
+            return nn.functional.mse_loss(self(x), y)
+
     def run(strategy=None):
-        make_trainer(strategy=strategy).fit(module := Task(), loader(batches(1)))
+        make_trainer(strategy=strategy).fit(module := CallsItself(), loader(batches(1)))
         change(module.model)
         make_trainer(strategy=strategy).fit(module, loader(batches(2)))
         return weights(module)

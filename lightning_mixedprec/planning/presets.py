@@ -54,7 +54,7 @@ class Preset:
                 {"mode": "reduce-overhead"} if graphs else {"activation_memory_budget": _KEPT_ACTIVATIONS}
             )
             if mesh.sharded:
-                chosen |= {"prefetch": 1, "reshard_after_forward": False}
+                chosen |= {"prefetch": 1, "reshard_after_forward": "auto"}
         if language_models(root):
             chosen["fused_loss"] = True
         return {name: value for name, value in chosen.items() if name in self.unset}

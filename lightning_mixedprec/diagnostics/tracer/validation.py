@@ -28,25 +28,17 @@ class ValidationWatch:
         self._bad: list[str] = []
         self.recorded: RecordedBatch | None = None  # the first bad batch, or else the latest
         self.batch_idx = 0
-        self._patches.enter_context(MethodPatch(trainer.lightning_module, "log", self._log))
+        self._patches.enter_context(MethodPatch(trainer.lightning_module, "log", _noting, self._logged, self._values))
         self._patches.enter_context(MethodPatch(trainer.strategy, "validation_step", self._step))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module that is made during validation takes the patch along, and needs nothing of it."""
-        return _Unwatched, ()
 
     def close(self) -> None:
         self._patches.close()
 
-    def _log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        self._logged.add(name)
-        self._values[name] = value
-        log(name, value, *args, **kwargs)
-
     def _step(self, step: Callable[..., Any], batch: Any, *others: Any) -> Any:
         if self._bad:
             return step(batch, *others)
-        kept, self._values = None if isinstance(batch, Iterator) else batch, {}
+        self._values.clear()
+        kept = None if isinstance(batch, Iterator) else batch
         self.recorded = RecordedBatch.now(self._trainer.lightning_module, kept, others, self.batch_idx, False)
         output = step(batch, *others)
         self._bad = _holding_nan({"the step's result": loss_in(output), **self._values})
@@ -73,9 +65,20 @@ class ValidationWatch:
         return names, next(filter(None, from_each_rank(trainer, mine)), None)
 
 
-class _Unwatched:
-    def _log(self, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        log(*args, **kwargs)
+def _noting(
+    log: Callable[..., None],
+    names: set[str],
+    values: dict[str, Any],
+    /,
+    name: str,
+    value: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Not a method, so that a copy of the module that is made during validation does not take the Trainer along."""
+    names.add(name)
+    values[name] = value
+    log(name, value, *args, **kwargs)
 
 
 def _holding_nan(values: dict[str, Any]) -> list[str]:

@@ -178,3 +178,8 @@ def test_a_bad_target_is_refused_with_the_fix(plan, tmp_path):
     assert "--arg NAME=VALUE" in plan("tests.cli.programs:NeedsWidth", status=1)
     assert "not a torch module" in plan("tests.cli.programs:Data", status=1)
     assert "--ranks" in plan(CONFIG, "--ranks", 0, status=1)
+
+
+def test_a_preset_is_printed_with_what_it_would_choose(plan):
+    printed = plan(CONFIG, "--strategy-arg", "preset=speed", "--strategy-arg", "blocks=model.0")
+    assert 'preset="speed" chose compile_blocks=' in printed and "prefetch=1, reshard_after_forward='auto'" in printed

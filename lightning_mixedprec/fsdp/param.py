@@ -90,6 +90,7 @@ for _name in IN_PLACE_METHODS.split():
 class PlannedParam(FSDPParam):
     """FSDP2's record of one parameter, with a compute dtype of its own."""
 
+    sharded_param: Any  # a parameter that is a DTensor
     group: Any  # its `PlannedGroup`
     name: str
     compute_dtype: torch.dtype

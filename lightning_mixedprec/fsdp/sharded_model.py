@@ -69,6 +69,9 @@ class ShardedModel:
             group.modules[0].set_custom_reduce_scatter(CheckedReduction(group, reduce))  # type: ignore[operator]
         self.edits = ShardEdits(self._root, self.groups)
         FSDP2.start(root)
+        # A call of the root is a call like any other. FSDP2's hooks would gather before it, and copy its containers.
+        self._root._pre_forward_hook_handle.remove()
+        self._root._post_forward_hook_handle.remove()
         self._hold_final_callback()
 
     def _hold_final_callback(self) -> None:

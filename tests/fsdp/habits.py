@@ -55,8 +55,11 @@ class FastWeights(Task):
 
 
 class Jvp(Task):
+    def forward(self, x):
+        return self.model(x)
+
     def loss(self, x, y, index):
-        value, tangent = torch.func.jvp(self.model, (x,), (torch.ones_like(x),))
+        value, tangent = torch.func.jvp(self, (x,), (torch.ones_like(x),))
         return F.mse_loss(value, y) + 0.1 * tangent.square().mean()
 
 
@@ -101,11 +104,15 @@ class Containers(Task):
     def __init__(self):
         super().__init__(partial(net_of, Editing))
 
-    def loss(self, x, y, index):
-        x = self.model.stem(x)
-        losses, skips, shared = [], [x, x.tanh(), x.sin()], {}
+    def forward(self, x, losses, skips, shared):
         for layer in self.model.layers:
             x = layer(x, losses, skips, shared=shared)
+        return x
+
+    def loss(self, x, y, index):
+        x = self.model.stem(x)
+        losses, skips = [], [x, x.tanh(), x.sin()]
+        x = self(x, losses, skips, {})
         assert (len(losses), skips) == (3, [])
         return F.mse_loss(self.model.head(x), y) + sum(losses)
 

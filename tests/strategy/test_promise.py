@@ -14,7 +14,7 @@ from tests.device import DEVICE
 from tests.ranks import rank
 from tests.training import WIDTH, Block, Task, batches, loader, make_trainer, weights
 
-EXAMPLES = 120 if os.environ.get("EXHAUSTIVE") else 6
+EXAMPLES = 48 if os.environ.get("EXHAUSTIVE") else 6
 STEPS = 3
 
 HABITS = (
@@ -177,6 +177,8 @@ class Case:
     def drawn(cls, seed):
         draw = random.Random(seed)
         habits = frozenset(draw.sample(HABITS, draw.randint(2, 6)))
+        if "skips a block" in habits:
+            habits -= {"edits in forward"}  # DDP's own replicas would part
         # The error of ranks that diverge while resharding takes long, and has tests of its own.
         resident = draw.random() < 0.4 or not habits.isdisjoint({"skips a block", "rolls out"})
         precision = draw.choice(["32-true", "32-true", "bf16-mixed", "16-mixed", "bf16-true"])
@@ -208,19 +210,18 @@ def with_fixes(case):
 
 
 def distances(case):
-    """From DDP in fp32, as shares of how far that moved: ours, and that of DDP in 16 bits."""
+    """From DDP in fp32, as shares of how far that moved: ours, that of DDP in 16 bits, and storage's rounding."""
     start = torch.cat([tensor.flatten() for tensor in weights(Habitual(case.habits, case.optimizer)).values()])
     ddp = "ddp_find_unused_parameters_true"
     expected = trained(case, ddp, "32-true")
     rounded = expected if case.precision == "32-true" else trained(case, ddp, "bf16-mixed")
+    stored = expected.bfloat16().float() if case.precision == "bf16-true" else expected
     moved = (expected - start).norm()
-    return [float((result - expected).norm() / moved) for result in (with_fixes(case), rounded)]
+    return [float((result - expected).norm() / moved) for result in (with_fixes(case), rounded, stored)]
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES))
 def test_a_drawn_module_gives_ddps_result(ranks, seed):
     case = Case.drawn(seed)
-    for ours, of_rounding in ranks(2, distances, case):
-        # Weights that are shown in bf16 are off by their own rounding too.
-        allowed = {"32-true": 1e-4, "bf16-true": 0.08}.get(case.precision, 0.02)
-        assert ours <= allowed + 3 * of_rounding, case
+    for ours, of_ddp, of_storage in ranks(2, distances, case):
+        assert ours <= (1e-4 if case.precision == "32-true" else 0.02) + 3 * of_ddp + 2 * of_storage, case

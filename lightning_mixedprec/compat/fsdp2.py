@@ -6,15 +6,19 @@ backward pass. `Current` uses those, and `Before215` does the same through inter
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
 
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.versions import require
 
 # The real `.grad`, for tensor classes that override it.
@@ -108,6 +112,14 @@ class Before215(Current):
 
     def wait_for_reductions(self, root: Any) -> None:
         root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def sharding_integers() -> AbstractContextManager[None]:
+    """Surrounds `fully_shard`. Torch 2.11 makes each shard trainable before it freezes it, which integers cannot be."""
+    if torch.__version__ >= "2.12":
+        return nullcontext()
+    frozen_at_first = SimpleNamespace(**{**vars(nn), "Parameter": partial(nn.Parameter, requires_grad=False)})
+    return Patch(_fsdp_param, "nn", frozen_at_first)
 
 
 def commonest_cast(computes: Mapping[Tensor, torch.dtype]) -> torch.dtype | None:

@@ -74,7 +74,7 @@ def non_persistent(module: nn.Module) -> set[str]:
 
 def parameter_of_class(kind: type, value: Tensor, requires_grad: bool) -> nn.Parameter:
     """Past the class's constructor, whose arguments are its own."""
-    return Tensor._make_subclass(kind, value, requires_grad)  # type: ignore[arg-type, return-value]
+    return Tensor._make_subclass(kind, value, requires_grad)
 
 
 def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:

@@ -8,7 +8,7 @@ Note [Shards beside plain tensors]
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -21,8 +21,6 @@ from lightning_mixedprec.compat.versions import require
 from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole
 from lightning_mixedprec.fsdp.dtensor_patches import meeting_for, torch_semantics
 
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-
 _COMBINING = (
     "add sub rsub mul div pow lerp addcmul addcdiv copy maximum minimum clamp where masked_fill "
     "eq ne lt le gt ge equal mse_loss dot mv"
@@ -34,7 +32,7 @@ _EXTREMES = "max.default min.default amax.default amin.default linalg_vector_nor
 def patch_operations() -> None:
     """For good. See Note [Whole semantics]."""
     require(DTensor._op_dispatcher, "_custom_op_handlers")
-    handlers = DTensor._op_dispatcher._custom_op_handlers
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
     for operation in _combining_operations():
         handlers.setdefault(operation, _combine)
     for name in _EXTREMES.split():

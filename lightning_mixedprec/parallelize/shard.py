@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from lightning_mixedprec.compat.fsdp2 import FSDP2, reshard_over
+from lightning_mixedprec.compat.fsdp2 import FSDP2, reshard_over, sharding_integers
 from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.compat.process_groups import broadcast_tensors
 from lightning_mixedprec.core.dtensors import whole
@@ -88,7 +88,8 @@ def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed)
             sharder.ignored.update(kept)
             continue
         staged = {row.name: _stage(modules, row, originals[row.name], values[row.name], placed) for row in rows}
-        sharder.shard_group(path, rows, staged)
+        with sharding_integers():
+            sharder.shard_group(path, rows, staged)
         for row in rows:
             owner, _, leaf = row.name.rpartition(".")
             old, new = originals[row.name], getattr(modules[owner], leaf)

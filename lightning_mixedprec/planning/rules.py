@@ -99,7 +99,7 @@ def _as_quantized(row: Row, quantized: Quantized | None) -> Row:
 def _keeping_shared_memory(rows: list[Row], modules: Mapping[str, nn.Module], device: torch.device | None) -> list[Row]:
     """A weight that trains in another tensor's memory stays whole. As in `module.to`, a move or a cast parts them."""
     by_name = {alias: row for row in rows for alias in row.aliases}
-    shared = set()
+    shared: set[str] = set()
     for pair in overlapping(modules):
         planned = [by_name[name] for name in pair.values() if name in by_name]
         moves = device is not None and any(tensor.device.type != device.type for tensor in pair)

@@ -29,6 +29,8 @@ _FEWEST_NORMS = 10
 class GradientMonitor(CheckedCallback):
     """Logs `grad_norm` (global, unscaled, before clipping), `loss_scale`, `skipped_steps` and `skip_rate`.
 
+    None turns any of the three checks off.
+
     Args:
         min_scale: The run stops when an overflow would take the loss scale below this.
         max_consecutive_skips: The run stops when this many steps in a row have been skipped.

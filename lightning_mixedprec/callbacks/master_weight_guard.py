@@ -22,6 +22,9 @@ _PATIENCE = 32
 class MasterWeightGuard(CheckedCallback):
     """Checks what each optimizer really holds: before its first step, after it, after a resume and after a thaw.
 
+    It objects to 16-bit weights with no master, stochastic rounding or compensation, and warns of 16-bit moments that
+    cannot decay.
+
     Args:
         action: "error" stops the run; "warn" lets it go on.
         allow: Globs of parameter or module names that are accepted in 16 bits.

@@ -87,6 +87,11 @@ def consolidate(
     """Copy a checkpoint to the single file `out`, which stock Lightning opens, and return its path.
 
     Call this in one process, which needs memory for the whole checkpoint.
+
+    Args:
+        checkpoint: A sharded folder or a single file, by path or URL.
+        out: The file to write.
+        weights_only: As for `torch.load`.
     """
     target = StoragePath.of(out)
     full.Snapshot(load(checkpoint, checkpoint_ranks(), weights_only)).write(target, checkpoint_ranks())

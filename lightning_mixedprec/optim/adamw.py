@@ -18,8 +18,15 @@ class MasterAdamW(Optimizer):
     """`torch.optim.AdamW` that keeps an fp32 master for each 16-bit weight and updates it in one fused pass.
 
     Every argument but `params` may also be set for one parameter group, and may be a string from a config file.
+    Those that accept only their default are there so that configs written for torch or Transformer Engine load.
 
     Args:
+        params: Parameters or parameter groups, as in torch.
+        lr: The learning rate.
+        betas: The decay rates of the two moments.
+        eps: Added to the denominator.
+        weight_decay: As in `torch.optim.AdamW`.
+        amsgrad: Only the default is accepted.
         master_weights: Keep fp32 masters. With `False`, bf16 weights are rounded stochastically instead.
             An fp32 parameter is its own master either way.
         store_param_remainders: Keep only the 16 bits that a bf16 weight lacks, rather than a whole fp32 copy.
@@ -27,10 +34,13 @@ class MasterAdamW(Optimizer):
         exp_avg_sq_dtype: The same for the second moment.
         adam_w_mode: Decoupled weight decay. With `False`, decay is added to the gradient, as in `torch.optim.Adam`.
         bias_correction: Correct the moments for starting at zero.
+        maximize: Climb the gradient, as in torch.
         fused: `None` takes a fused kernel where there is one, `True` demands it, `False` uses tensor operations.
-
-    `amsgrad`, `foreach`, `capturable`, `differentiable`, `master_weight_dtype` and `use_decoupled_grad` are there so
-    that configs written for torch or Transformer Engine load. Only their defaults are accepted.
+        foreach: Only the default is accepted.
+        capturable: Only the default is accepted.
+        differentiable: Only the default is accepted.
+        master_weight_dtype: Only the default is accepted.
+        use_decoupled_grad: Only the default is accepted.
     """
 
     # torch's GradScaler protocol: around a step, it sets `grad_scale` and `found_inf` on the optimizer.

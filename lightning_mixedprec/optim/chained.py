@@ -16,6 +16,9 @@ class ChainedOptimizer(Optimizer):
 
     Its parameter groups are theirs, in order, so one scheduler drives them all. Gradients are clipped together, and
     a step is skipped for all or for none. `add_param_group` adds to the last optimizer.
+
+    Args:
+        optimizers: The members, in the order in which they step.
     """
 
     optimizers: list[Optimizer]

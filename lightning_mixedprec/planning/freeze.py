@@ -17,7 +17,12 @@ from lightning_mixedprec.planning.nemo_switches import SWITCHES, translation
 
 @dataclass(frozen=True)
 class ModuleSelector:
-    """Picks modules, with all that is below them, by an exact `path` or by a `glob` whose `*` crosses dots."""
+    """Picks modules, with all that is below them, by an exact `path` or by a `glob` whose `*` crosses dots.
+
+    Args:
+        glob: A pattern for paths, such as `"model.layers.*.mlp"`.
+        path: One module's path from the LightningModule. Give this or `glob`, not both.
+    """
 
     glob: str | None = None
     path: str | None = None
@@ -42,6 +47,12 @@ class FreezeConfig:
 
     They apply in this order, each later one winning: the model's own `requires_grad`, `freeze_modules`,
     `unfreeze_modules`, `unfreeze_parameters`, `freeze_parameters`.
+
+    Args:
+        freeze_modules: Modules to freeze, each a `ModuleSelector`, a mapping of its fields, or a string.
+        unfreeze_modules: Modules to train all the same.
+        freeze_parameters: Exact names to freeze.
+        unfreeze_parameters: Exact names to train.
     """
 
     freeze_modules: Selectors = None

@@ -47,6 +47,15 @@ def make_plan(
     """The plan that `FSDP2Strategy(**settings)` would apply to `model` on `ranks` ranks.
 
     The model is not changed and may be on the meta device. No process group is needed.
+
+    Args:
+        model: Any module. Names in the plan start at it.
+        precision: One of Lightning's precision strings.
+        ranks: How many processes the run will have in all.
+        replicate_size: How many copies of the sharded model they hold.
+        freeze: A `FreezeConfig`, or a mapping of its fields.
+        fp8_exclude: Modules to keep out of FP8.
+        settings: The strategy's arguments that decide dtypes and blocks, such as `keep_fp32`.
     """
     ranks, replicas = parse_count(ranks, "ranks"), parse_count(replicate_size, "replicate_size")
     if ranks % replicas:

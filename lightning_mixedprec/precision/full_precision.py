@@ -70,5 +70,8 @@ def full_precision(function: Callable[..., Any] | None = None) -> Any:
 
     Use it as `@full_precision`, as `@full_precision()` or as `with full_precision():`. Weights that were gathered or
     stored in 16 bits keep that rounding; `keep_fp32` protects the weights too.
+
+    Args:
+        function: The function to decorate.
     """
     return _FullPrecision() if function is None else _FullPrecision()(function)

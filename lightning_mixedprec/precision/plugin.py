@@ -57,13 +57,13 @@ class MixedPrecisionPlugin(Precision):
         init_scale: The first loss scale. This and the next three act only where gradients pass through fp16.
         growth_factor: Multiplies the scale after `growth_interval` steps in a row without an overflow.
         backoff_factor: Multiplies the scale after an overflow.
-        growth_interval: See `growth_factor`.
+        growth_interval: See `growth_factor`. On a resume, these three keep their saved values unless you set them.
         matmul_precision: For `torch.set_float32_matmul_precision` during the run. By default TF32 is on under a
             16-bit precision, and the setting is left alone otherwise.
         fp8_backend: Under "transformer-engine": "torchao", "transformer-engine", or by default whichever can run.
         fp8_recipe: How FP8 values are scaled: a name ("tensorwise" by default), or the back end's own object.
         fp8_exclude: Modules to keep out of FP8, beyond those that the plan leaves out.
-        fp8_min_width: Layers narrower than this stay in bf16. "auto" is the width from which FP8 is faster.
+        fp8_min_width: Layers narrower than this stay in bf16. "auto" is an estimate of where FP8 starts to gain.
     """
 
     _applied: AppliedPlan | None = None
@@ -123,6 +123,7 @@ class MixedPrecisionPlugin(Precision):
 
     @property
     def loss_scale(self) -> float:
+        """The present scale; 1 without fp16."""
         return self._scale.value
 
     @property

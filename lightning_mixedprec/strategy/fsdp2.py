@@ -104,24 +104,27 @@ class FSDP2Strategy(ParallelStrategy):
     Modules are picked by class, class name, path glob, or a predicate on `(module)` or `(path, module)`.
 
     Args:
-        storage_dtype: The dtype of the resident weights. By default the precision's; "auto" keeps the model's.
-        mp_policy: Torch's `MixedPrecisionPolicy`, or a mapping of its fields.
-        autocast_dtype: Overrides the compute dtype on one device.
+        storage_dtype: The dtype in which weights are stored. By default the precision's; "auto" keeps the model's.
+        mp_policy: Torch's `MixedPrecisionPolicy`, or a mapping of its fields: `param_dtype`, `reduce_dtype`,
+            `output_dtype` and `cast_forward_inputs`.
+        autocast_dtype: Overrides the compute dtype on one device. When sharded it must agree with a 16-bit precision.
         keep_fp32: Modules to store and compute in fp32, with autocast off.
         lora_dtype: The storage dtype of trainable adapters. fp32 by default.
         blocks: The modules that are gathered one at a time. Found without help by default; `[]` for none.
-        activation_checkpointing: True for every block, or the modules to recompute.
+        activation_checkpointing: True for every block, or the modules to recompute. A key-value cache is still
+            filled: pass `use_cache=False` to the model to save that memory.
         reshard_after_forward: Whether a block is freed between forward and backward, or over how many ranks.
             False gathers once for each update and lets ranks run different blocks; "auto" does so for small models.
         cpu_offload: Keep shards, gradients and the update on the CPU.
         replicate_size: How many copies of the sharded model there are, such as one for each node.
         tensor_parallel_size: The size of `self.device_mesh["tensor_parallel"]`, for use in `configure_model`.
         checkpoint_format: "sharded" (a folder) or "full" (one file).
-        timeout: How long a collective waits: a timedelta, seconds or "H:MM:SS". 30 minutes by default.
+        timeout: How long a collective waits: a timedelta, seconds, "10min" or "0:10:00". 30 minutes by default.
         parts: Maps modules to a dtype, or to their own `storage_dtype` and `compute_dtype`.
-        lower_frozen: Whether shards that are frozen for good are stored in the compute dtype.
+        lower_frozen: Whether to store shards in the compute dtype if `FreezeParameters` or PEFT froze them.
         reduce_every: Under accumulation, "microbatch" (least memory) or "step" (least traffic).
-        compile_blocks: True, or arguments for `torch.compile`, to compile each block.
+        compile_blocks: True to compile each block, or a mapping of arguments for `torch.compile` and
+            `activation_memory_budget`.
         async_save: Write checkpoints in the background.
         save_trainable_only: Leave frozen weights out of checkpoints.
         prefetch: How many blocks to gather ahead of the one that runs. By default one, in the backward pass only.
@@ -129,11 +132,17 @@ class FSDP2Strategy(ParallelStrategy):
         shard_single_device: Take the sharded path on one device too.
         master_weights: Keep fp32 masters of 16-bit weights for any optimizer that has none of its own.
         shard_optimizer: Whether optimizers step shards or whole tensors. By default shards, for those tested there.
-        process_group_backend: NCCL on CUDA and gloo on CPU by default.
+        process_group_backend: NCCL on CUDA and gloo on CPU by default. With `cpu_offload` on CUDA, both:
+            "cuda:nccl,cpu:gloo".
         start_method: How Lightning starts the ranks: "popen", or "fork" (the default in a notebook) or "spawn".
         fused_loss: Run a transformers language model's head and loss in pieces, with no whole logits.
         preset: "speed" or "memory". It sets those of `compile_blocks`, `fused_loss`, `activation_checkpointing`,
             `prefetch` and `reshard_after_forward` that are left out or None.
+        accelerator: As in Lightning's strategies. The Trainer sets this and the next four.
+        parallel_devices: This node's devices.
+        cluster_environment: Tells each process its rank.
+        checkpoint_io: A `CheckpointIO` plugin, which needs `checkpoint_format="full"`.
+        precision_plugin: A `MixedPrecisionPlugin`.
     """
 
     strategy_name = "mixedprec_fsdp2"
@@ -683,7 +692,10 @@ class FSDP2Strategy(ParallelStrategy):
             super().teardown()
 
     def unshard_model(self) -> None:
-        """Make the module an ordinary one again, whole on every rank's CPU. Call it on all ranks, between runs."""
+        """Make the module an ordinary one again, whole on every rank's CPU, in its storage dtypes.
+
+        Call it on all ranks, between runs.
+        """
         if self._parallelized is not None:
             self._parallelized.release()
             self._parallelized, self._prepared_for_run = None, False

@@ -43,8 +43,8 @@ def from_pretrained(
     Args:
         name_or_folder: A name on the Hugging Face Hub, or a folder.
         model_class: A model class, an Auto class, or the name of either. By default the class that was saved.
-        dtype: The dtype that the model arrives in; by default, or with "auto", the published one. A weight that is
-            planned in another dtype goes there from the file directly.
+        dtype: The model's dtype before the strategy plans it; by default, or with "auto", the published one. A weight
+            that is planned in another dtype goes there from the file directly.
         torch_dtype: The deprecated spelling of `dtype`, used only where that is None.
         quantization: "nf4" freezes the linear layers, and has torchao quantize each to 4 bits as it is read.
         kwargs: For transformers' `from_pretrained`: `revision`, `attn_implementation`, config overrides and so on.

@@ -55,6 +55,8 @@ def export(
     A transformers model becomes a folder for `from_pretrained`, and a PEFT model an adapter. Call this in one process.
 
     Args:
+        checkpoint: A sharded folder or a single file, by path or URL.
+        out: The folder to create, by path or URL.
         dtype: For the weights. By default a transformers model gets the dtype it was published in, and anything else
             stays as it is stored. Protected tensors and buffers always do.
         prefix: The submodule to export, such as `"model"`. By default the only transformers or PEFT model, or else
@@ -62,6 +64,7 @@ def export(
         max_shard_size: The most bytes in one file, which is also about the memory that is needed.
         overwrite: Whether to replace an earlier export at `out`.
         weights_only: As for `torch.load`. Our sharded checkpoints are exported without unpickling anything.
+        progress: Whether to show a progress bar.
         merge: Whether to merge the active LoRA adapters into their base, and write that as a transformers model.
         tokenizer: A tokenizer or processor, or the folder or Hub name of one. By default the one that the module or
             its data module had as an attribute, or else the one published with the model.

@@ -90,7 +90,7 @@ def _from_file(path: Path) -> Target:
     if "model" in specs and "_target_" in specs["model"].arguments and not specs["model"].path:
         raise ValueError(
             f"{path} names its model by _target_, as NeMo and Hydra do. This command reads LightningCLI files: write "
-            "model.class_path and model.init_args. docs/migrating.md has the place of each of NeMo's settings."
+            "model.class_path and model.init_args. docs/guides/migrate.md has the place of each NeMo setting."
         )
     target = Target(
         specs.pop("model", ClassSpec("")), True, **specs, seed=config.get("seed_everything"), trainer=trainer

@@ -1,0 +1,74 @@
+"""Writes reference/api.md from the public docstrings: `python docs/make_api.py`."""
+
+import inspect
+from pathlib import Path
+
+from docstring_parser import DocstringStyle, parse
+
+import lightning_mixedprec
+
+PAGE = Path(__file__).parent / "reference/api.md"
+HEAD = """<!-- Made from the docstrings by docs/make_api.py. Edit those, not this file. -->
+
+# API
+
+Import these from `lightning_mixedprec`, or from `lightning_mixedprec.pytorch_lightning` for that namespace.
+
+- A **dtype** is a `torch.dtype`, or text such as `"float32"`, `"torch.bfloat16"` or `"bf16"`.
+- **Modules** are a class, a class name, a path glob, a predicate on `(module)` or `(path, module)`, or a list of these.
+  An entry that matches nothing is an error. Paths start at the LightningModule, and `*` crosses dots.
+- In a config, text may be in any letter case, `null` means the default, and one name stands for a list of one.
+"""
+# Each public name, in the page's order, and where its corner cases are.
+DETAILS = {
+    "FSDP2Strategy": "[Precision](precision.md), [Speed and memory](speed.md), [Meshes and ranks](distributed.md), "
+    "[Checkpoints](checkpoints.md)",
+    "MixedPrecisionPlugin": "[Precision](precision.md), [FP8](fp8.md)",
+    "MasterWeightGuard": "[What counts as safe](optimizers.md#other-optimizers-on-16-bit-weights)",
+    "GradientMonitor": "[Logged values](precision.md#logged-values)",
+    "TokenWeightedLoss": "[Token weights](precision.md#token-weights)",
+    "FreezeParameters": "[Freezing](weights.md#freezing)",
+    "FreezeConfig": "[Freezing](weights.md#freezing)",
+    "ModuleSelector": "[Freezing](weights.md#freezing)",
+    "NonFiniteTracer": "[Diagnostics](diagnostics.md#nonfinitetracer)",
+    "PrecisionAudit": "[Diagnostics](diagnostics.md#precisionaudit)",
+    "MasterAdamW": "[Optimizers](optimizers.md#masteradamw)",
+    "ChainedOptimizer": "[Optimizers](optimizers.md#chainedoptimizer)",
+    "from_pretrained": "[Weights](weights.md#from_pretrained)",
+    "full_precision": "[Layers in fp32](precision.md#layers-in-fp32)",
+    "linear_cross_entropy": "[The fused loss](speed.md#the-fused-loss)",
+    "make_plan": "[The plan](precision.md#the-plan), [The budget](commands.md#the-budget)",
+    "export": "[Export](checkpoints.md#export)",
+    "consolidate": "[Saving](checkpoints.md#saving)",
+}
+MEMBERS = {"FSDP2Strategy": ["plan", "unshard_model", "wait_for_checkpoint"], "MixedPrecisionPlugin": ["loss_scale"]}
+STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+
+
+def meanings(public):
+    """What the docstring says of each argument."""
+    arguments = parse(inspect.getdoc(public), DocstringStyle.GOOGLE).params
+    return {argument.arg_name: " ".join(argument.description.split()) for argument in arguments}
+
+
+def section(name):
+    public = getattr(lightning_mixedprec, name)
+    lines = [f"## {name}", "", inspect.getdoc(public).partition("\nArgs:")[0].strip(), ""]
+    lines += ["| Argument | Default | Meaning |", "|---|---|---|"]
+    described = meanings(public)
+    for argument in inspect.signature(public).parameters.values():
+        default = "" if argument.default is argument.empty else f"`{argument.default!r}`".replace("'", '"')
+        lines.append(f"| `{STARS.get(argument.kind, '')}{argument.name}` | {default} | {described[argument.name]} |")
+    lines.append("")
+    for member in MEMBERS.get(name, []):
+        value = getattr(public, member)
+        lines += [f"`.{member}{'()' if callable(value) else ''}`: {inspect.getdoc(value)}", ""]
+    return "\n".join([*lines, f"More: {DETAILS[name]}.", ""])
+
+
+def page():
+    return "\n".join([HEAD, *map(section, DETAILS)])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -10,6 +10,17 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 
 
+def device_to_bind(backend: str, device: torch.device) -> torch.device | None:
+    """`init_process_group`'s `device_id`.
+
+    From torch 2.15 NCCL that is given none takes the GPU with the local rank's number, which `devices=[2, 3]` does not
+    use. Before that it waits for the first tensor, and a group with a gloo half is better left so: once it is bound,
+    meshes split it, and hand NCCL's options to gloo.
+    """
+    guesses = torch.__version__ >= "2.15"
+    return device if backend == "nccl" or (guesses and "nccl" in backend and device.type == "cuda") else None
+
+
 def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
 

@@ -19,6 +19,7 @@ _ABORT_SECONDS = 20.0
 _LOST_CONTACT = re.compile(
     r"gloo.*(Timed out|Connection (closed|reset)|Broken pipe|Read error|Socket closed)|pair closure"
     r"|NCCL communicator was aborted|ncclRemoteError|remote process exited|collective operation timeout"
+    r"|(NCCL|collective) operation timed out"
 )
 
 

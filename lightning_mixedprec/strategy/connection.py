@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from lightning_mixedprec.compat.launchers import init_process_group
 from lightning_mixedprec.compat.lightning import ClusterEnvironment, reset_seed
-from lightning_mixedprec.compat.process_groups import naming_gloo_interface
+from lightning_mixedprec.compat.process_groups import device_to_bind, naming_gloo_interface
 from lightning_mixedprec.distributed.collective_check import TIMEOUT_BETWEEN_RUNS, CollectiveCheck
 from lightning_mixedprec.distributed.mesh import MeshRequest, host_group, make_meshes
 from lightning_mixedprec.distributed.watchdog import Watchdog
@@ -46,9 +46,8 @@ class Connection:
         self._timeout_between_runs = timeout or TIMEOUT_BETWEEN_RUNS
         # A mesh makes its groups with the backend's own time-out, which for NCCL is a third of ours.
         self._sets_timeouts = timeout is not None or "nccl" in backend
-        device_id = device if backend == "nccl" else None
         with naming_gloo_interface():
-            init_process_group(environment, backend, timeout=self._timeout, device_id=device_id)
+            init_process_group(environment, backend, timeout=self._timeout, device_id=device_to_bind(backend, device))
         if dist.get_world_size() != environment.world_size():
             raise SetupError(
                 f"The process group has {dist.get_world_size()} ranks, but devices times num_nodes is "

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from lightning_mixedprec.compat.process_groups import new_host_group
+from lightning_mixedprec.compat.process_groups import device_to_bind, new_host_group
 from lightning_mixedprec.distributed import collective_check as collective_check
 from lightning_mixedprec.distributed import watchdog
 from lightning_mixedprec.distributed.abort import is_lost_contact
@@ -224,6 +224,8 @@ def test_uneven_sends_that_the_ranks_got_past_accuse_nobody():
     ("text", "lost"),
     [
         ("NCCL communicator was aborted on rank 0.", True),
+        ("NCCL communicator was aborted after a previous error", True),
+        ("NCCL operation timed out", True),
         ("NCCL error: remote process exited or there was a network error\nncclRemoteError", True),
         ("NCCL error: invalid usage\nDuplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000", False),
         ("NCCL error: unhandled cuda error\nCuda failure 2 'out of memory'", False),
@@ -233,6 +235,14 @@ def test_uneven_sends_that_the_ranks_got_past_accuse_nobody():
 )
 def test_a_ranks_own_error_is_not_taken_for_a_lost_rank(text, lost):
     assert is_lost_contact(dist.DistBackendError(text)) == lost
+
+
+@pytest.mark.core
+def test_nccl_is_never_left_to_guess_its_gpu():
+    gpu, guesses = torch.device("cuda", 2), hasattr(dist.distributed_c10d, "_nccl2_device")
+    plain, offloading = (device_to_bind(connection.default_backend(gpu, offload), gpu) for offload in (False, True))
+    assert plain == gpu and offloading == (gpu if guesses else None)
+    assert device_to_bind("gloo", gpu) is None
 
 
 def test_gloo_that_cannot_connect_names_its_variable(ranks):

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from lightning_mixedprec import ChainedOptimizer, MasterWeightGuard, export, make_plan
 from lightning_mixedprec.optim.masters import master_of
 from tests.checkpoint.runs import refusal, saving, told
+from tests.device import DEVICE
 from tests.optim.zoo import (
     ADAFACTOR,
     ADAMW_8_BIT,
@@ -288,11 +289,11 @@ def test_masters_are_the_weights_of_an_fp32_optimizer_given_the_same_gradients(r
 
     installed(make)
     result, resumed, gradients = ranks(size, run)[0]
-    module = Scheduled(make)
+    module = Scheduled(make).to(DEVICE)
     config = module.configure_optimizers()
     for step in gradients:
         for parameter, gradient in zip(module.parameters(), step, strict=True):
-            parameter.grad = gradient
+            parameter.grad = gradient.to(DEVICE)
         with torch.compiler.set_stance("force_eager"):
             config["optimizer"].step()
         config["lr_scheduler"]["scheduler"].step()

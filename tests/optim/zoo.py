@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_mixedprec import ChainedOptimizer
+from tests.device import CUDA
 from tests.training import Task, batches, loader, make_trainer, weights
 
 DATA = batches(4)
+FUSES_ADAGRAD = not CUDA or torch.__version__ >= "2.12"  # at first it had no CUDA kernel
 
 
 class Shapes(nn.Module):
@@ -92,7 +94,7 @@ ADAFACTOR = named("torch.optim.Adafactor")
 ZOO = {
     "torch Adafactor": ADAFACTOR,
     "torch Rprop": named("torch.optim.Rprop"),
-    "torch fused Adagrad": named("torch.optim.Adagrad", fused=True, initial_accumulator_value=0.5),
+    "torch fused Adagrad": named("torch.optim.Adagrad", fused=FUSES_ADAGRAD, initial_accumulator_value=0.5),
     "torch RAdam": named("torch.optim.RAdam"),
     "torch Adamax": named("torch.optim.Adamax"),
     "transformers Adafactor": named("transformers.optimization.Adafactor", relative_step=False, beta1=0.9),

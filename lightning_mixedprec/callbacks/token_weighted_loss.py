@@ -103,12 +103,11 @@ def _count_labels(batch: Any, shifts: bool) -> Tensor | None:
 
 def _shifts_labels(module: nn.Module) -> bool:
     """Whether the module holds a model of transformers that predicts each label from the position before it."""
-    return any(_is_causal(inner) for inner in module.modules())
-
-
-def _is_causal(module: nn.Module) -> bool:
     homes = {base.__module__ for base in type(module).__mro__}
-    if not {"transformers.modeling_utils", "transformers.generation.utils"} <= homes:
-        return False
-    config: Any = module.config
-    return not config.is_encoder_decoder
+    model: Any = module
+    if {"transformers.modeling_utils", "transformers.generation.utils"} <= homes:
+        return not model.config.is_encoder_decoder  # whose decoder may be a causal model that gets no labels
+    adapter = model.active_peft_config if "peft.peft_model" in homes else None
+    if adapter and adapter.is_prompt_learning and adapter.peft_type not in ("PREFIX_TUNING", "CARTRIDGE"):
+        return False  # virtual tokens predict the first label, unless they are only in the cache
+    return any(_shifts_labels(child) for child in module.children())

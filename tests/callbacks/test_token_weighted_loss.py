@@ -164,6 +164,31 @@ def test_only_a_causal_models_labels_are_shifted():
     assert count_tokens(Causal(), [labels]) is None
 
 
+def captioner():
+    from transformers import BertConfig, EncoderDecoderConfig, EncoderDecoderModel
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    parts = [BertConfig(vocab_size=WORDS, **sizes) for _ in range(2)]
+    config = EncoderDecoderConfig.from_encoder_decoder_configs(*parts, decoder_start_token_id=0, pad_token_id=0)
+    return EncoderDecoderModel(config)
+
+
+def prompted(kind):
+    import peft
+
+    return peft.get_peft_model(Causal().model, getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+
+@pytest.mark.parametrize(
+    "make", [captioner, partial(prompted, "PromptTuningConfig"), partial(prompted, "PrefixTuningConfig")]
+)
+def test_the_count_is_the_number_of_positions_that_the_loss_reaches(make):
+    model, ids = make(), torch.tensor([[1, 2, 3, 4]])
+    output = model(input_ids=ids, labels=ids, attention_mask=torch.ones_like(ids))
+    (gradient,) = torch.autograd.grad(output.loss, output.logits)
+    assert count_tokens(nn.Sequential(model), {"labels": ids}) == gradient.any(-1).sum()
+
+
 class Fetching(Tagger):
     def training_step(self, dataloader_iter):
         return super().training_step(*next(dataloader_iter)[:2])

@@ -14,6 +14,7 @@ from lightning_mixedprec.callbacks.token_weighted_loss import TokenWeightedLoss,
 from lightning_mixedprec.checkpoint.resume import randomness
 from lightning_mixedprec.compat.lightning import Callback, DDPStrategy, LightningModule, SingleDeviceStrategy, Trainer
 from lightning_mixedprec.core.autocast import without_autocast
+from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp import forward_hooks
 from lightning_mixedprec.optim.safety import find_exposures
@@ -86,9 +87,37 @@ def weights_without_master(optimizer: Optimizer) -> set[Tensor]:
     return {found.parameter for found in find_exposures(optimizer, stepped=True) if found.what == "weight"}
 
 
+def kept_in_fp32(trainer: Trainer) -> list[str]:
+    """The run's own `keep_fp32`, as text. A class or a predicate is given as the paths of the fp32 regions."""
+    strategy, plan = trainer.strategy, plan_of(trainer)
+    if plan is None or not isinstance(strategy, FSDP2Strategy):
+        return []
+    entries = strategy.settings.keep_fp32.entries
+    written = [entry for entry in entries if isinstance(entry, str)]
+    if len(written) == len(entries):
+        return written
+    regions = [path for path, dtype in plan.regions if dtype.itemsize > 2]
+    known = set(regions)
+    return [*written, *(path for path in regions if known.isdisjoint(lineage(path)[:-1]))]
+
+
+def _token_weighting(trainer: Trainer) -> TokenWeightedLoss | None:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return next((callback for callback in callbacks if isinstance(callback, TokenWeightedLoss)), None)
+
+
+def has_no_weight(trainer: Trainer, batch: Any) -> bool:
+    """Whether `TokenWeightedLoss` leaves the batch out, so that a NaN in its loss does no harm."""
+    weighting = _token_weighting(trainer)
+    if weighting is None:
+        return False
+    count = count_tokens(trainer.lightning_module, batch) if weighting.count is None else weighting.count(batch)
+    return bool(count == 0)
+
+
 def unweighted_tokens(trainer: Trainer, batch: Any) -> int | None:
     """How many labels the batch's loss is a mean over, unless `TokenWeightedLoss` is at work or there are none."""
-    if any(isinstance(callback, TokenWeightedLoss) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+    if _token_weighting(trainer):
         return None
     count = count_tokens(trainer.lightning_module, batch)
     return None if count is None else int(count)

@@ -280,6 +280,33 @@ def audit_of(fault, **options):
     return audit.report
 
 
+@pytest.mark.parametrize("kept", ["model.layers.0.norm", lambda path, module: path == "model.layers.0.norm"])
+def test_the_advice_keeps_what_the_run_already_has_in_fp32(kept):
+    fault = replace(FAULTS["overflow in two layers"], strategy={"keep_fp32": [kept]})
+    assert trains_as_in_fp32(as_advised(fault, advice_on(fault))[0])
+
+
+def test_an_odd_range_that_does_no_harm_does_not_hide_a_precision_fault():
+    fault, audit = FAULTS["cancellation"], PrecisionAudit(steps=0, save_dir=None)
+    x, y = fault.data[0]
+    y = 1e-5 * y
+    y[0] = 1
+    make_trainer(BF16, callbacks=[audit]).fit(Planted(fault), loader([(x, y)]))
+    assert AT in audit.report.findings[0].fix
+
+
+@pytest.mark.parametrize(
+    ("fault", "step", "kind"),
+    [
+        (replace(FAULTS["outlier in bf16"], steps=6), 2, "data"),
+        (replace(FAULTS["cancellation"], lr=0.2, steps=8), 0, "accuracy"),
+    ],
+)
+def test_the_audit_puts_what_made_a_run_diverge_first(fault, step, kind):
+    first, second, *_ = audit_of(fault, steps=step).findings
+    assert (first.kind, second.kind) == (kind, "divergence") and NOT_PRECISION not in second.fix
+
+
 def test_the_advised_scale_clears_the_underflow_findings():
     fault = FAULTS["underflow"]
     findings = audit_of(fault).findings
@@ -452,6 +479,26 @@ def test_unequal_token_counts_are_reported_unless_the_callback_weighs_them(ranks
     (finding,) = ranks(size, findings, [2, 8], False)[0]
     assert "2 to 8 labels" in finding.found and "TokenWeightedLoss()" in finding.fix
     assert ranks(size, findings, [2, 8], True)[0] == ranks(size, findings, [5, 5], False)[0] == []
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_batch_with_no_token_is_no_fault_where_the_callback_leaves_it_out(ranks, size):
+    class Projected(Tagger):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Sequential(self.table, nn.Linear(8, 8))
+
+    def found():
+        ids, audit = torch.arange(8), PrecisionAudit(steps=0, save_dir=None)
+        data = [{"ids": ids, "labels": ids.masked_fill(ids >= length, -100)} for length in (0, 8)]
+        callbacks = [audit, NonFiniteTracer(action="error"), TokenWeightedLoss()]
+        options = {"callbacks": callbacks, "accumulate_grad_batches": 2 // world()}
+        trainer = make_trainer(FP16, plugin={"init_scale": 2.0**40}, **options)
+        trainer.fit(Projected(), DataLoader(data))
+        return trainer.precision_plugin.counts.skipped_steps, audit.report.findings, audit.report.notes
+
+    notes = ["Step 0's first batch has no gradient to hold against fp32."] if size == 1 else []
+    assert ranks(size, found) == [(1, [], notes)] * size
 
 
 class Published(L.LightningModule):

@@ -36,6 +36,7 @@ from lightning_mixedprec.diagnostics.training import (
     compute_dtype,
     from_each_rank,
     hear_stock_steps,
+    kept_in_fp32,
     loss_scale,
     plan_of,
     published_records,
@@ -205,7 +206,8 @@ class PrecisionAudit(CheckedCallback):
             list(modules_by_path(trainer.lightning_module)),
         )
         device, compute = trainer.strategy.root_device.type, compute_dtype(trainer)
-        run = Run(compute, device, self._scale, self._passes, total, paths, self._accuracies, self._token_counts)
+        kept = kept_in_fp32(trainer)
+        run = Run(compute, device, self._scale, self._passes, total, paths, self._accuracies, self._token_counts, kept)
         traced = [
             finding
             for callback in trainer.callbacks  # type: ignore[attr-defined]

@@ -60,6 +60,7 @@ class Run:
     paths: Sequence[str]
     accuracies: Sequence[Accuracy] = ()
     token_counts: Sequence[Sequence[int]] = ()  # of each watched step's batches, on all ranks
+    kept_in_fp32: Sequence[str] = ()  # which a line to paste must not drop
 
 
 Found = Iterator[tuple[float, Finding]]  # each with its weight among those of its severity
@@ -86,7 +87,7 @@ def _protect(paths: list[str], run: Run) -> str:
     """The line to paste, with a glob where that picks exactly these modules."""
     if paths == [""]:
         return "full_precision() around that code"
-    return keep_fp32_line(paths, run.paths)
+    return keep_fp32_line([*run.kept_in_fp32, *paths], run.paths)
 
 
 def _at(measured: Measured, kind: str) -> str:

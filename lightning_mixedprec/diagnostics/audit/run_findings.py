@@ -1,6 +1,7 @@
 """Findings that come from whole steps and from the whole run, and how they rank with those of single modules."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from lightning_mixedprec.diagnostics.audit.findings import Finding, Run, Severity
 from lightning_mixedprec.diagnostics.history import Point, onset_of_divergence
@@ -20,15 +21,27 @@ def combined(by_module: list[Finding], run: Run, points: list[Point], traced: Se
     """Most important first."""
     compared = [finding for accuracy in run.accuracies for finding in _accuracy(accuracy)]
     diverged = [*_divergence(points), *(finding for finding in compared if finding.kind == "divergence")][:1]
+    causes = [finding for finding in compared if diverged and _led_to(finding, diverged[0])][:1]
+    if causes:
+        fix = f"Mend the finding of step {causes[0].step} first. If the run still diverges, lower the learning rate."
+        diverged = [replace(diverged[0], fix=fix)]
     # One finding for each fault, from the step where it first showed.
     distinct: dict[tuple[str, ...], Finding] = {}
-    for finding in [*diverged, *compared]:
+    for finding in [*causes, *diverged, *compared]:
         distinct.setdefault((finding.kind, finding.severity, *finding.modules), finding)
     findings = [*distinct.values(), *traced, *_skips(points), *_token_weights(run), *by_module]
     if diverged:
         onset = diverged[0].step or 0
         findings = [f for f in findings if f.kind not in _SYMPTOMS or (f.step is not None and f.step < onset)]
     return sorted(findings, key=lambda finding: ("high", "medium", "low").index(finding.severity))
+
+
+def _led_to(finding: Finding, divergence: Finding) -> bool:
+    """A bad batch can be the first high loss itself. A wrong gradient shows a step later."""
+    step, onset = finding.step or 0, divergence.step or 0
+    if finding.kind == "data":
+        return step <= onset
+    return finding.kind == "accuracy" and finding.severity == "high" and step < onset
 
 
 def _accuracy(accuracy: Accuracy) -> Iterator[Finding]:
@@ -58,7 +71,8 @@ def _accuracy(accuracy: Accuracy) -> Iterator[Finding]:
 def _divergence(points: list[Point]) -> Iterator[Finding]:
     onset, cause = onset_of_divergence(points), divergence_in(points)
     if cause and onset is not None:
-        yield Finding("divergence", "high", (), 1, cause.found, cause.fix, points[onset]["step"])
+        fix = f"{cause.fix} If one batch began the rise, the NonFiniteTracer callback names it."
+        yield Finding("divergence", "high", (), 1, cause.found, fix, points[onset]["step"])
 
 
 def _skips(points: list[Point]) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from lightning_mixedprec.compat.lightning import Trainer
 from lightning_mixedprec.core.names import lineage, modules_by_path
 from lightning_mixedprec.diagnostics.history import Point
 from lightning_mixedprec.diagnostics.replay.batch import obstacle_to_replay
-from lightning_mixedprec.diagnostics.replay.causes import NOT_PRECISION, Cause, FirstBatch, other_cause
+from lightning_mixedprec.diagnostics.replay.causes import NOT_PRECISION, Cause, FirstBatch, harmful_outlier, other_cause
 from lightning_mixedprec.diagnostics.replay.cure import TRIED, Cure, find_cure
 from lightning_mixedprec.diagnostics.replay.experiments import Experiments, Result
 from lightning_mixedprec.diagnostics.replay.trial import FP32, Settings
@@ -46,8 +46,10 @@ def check_accuracy(
     step, fp32 = experiments.recorded.step, experiments.fp32
     if failure := result.failure or fp32.failure:
         return Accuracy(step, result, note=f"Step {step} could not be run again in fp32: {failure}")
+    if fp32.norm == result.norm == 0:
+        return Accuracy(step, result, note=f"Step {step}'s first batch has no gradient to hold against fp32.")
     if not (result.differs or result.suspects):
-        return Accuracy(step, result)
+        return Accuracy(step, result, cause=harmful_outlier(experiments, first))
     if result.differs and (cause := other_cause(experiments, first, points)):
         return Accuracy(step, result, cause=cause)
     if not fp32.finite:

@@ -18,7 +18,7 @@ from lightning_mixedprec.diagnostics.watch.operations import tensors_in
 
 NOT_PRECISION = "Precision is not the cause."
 _ABOVE_FIRST_BATCH, _ABOVE_OWN_MEDIAN = 100, 10_000
-_GROWTH, _EXPLOSION = 10, 1000  # of the loss
+_GROWTH, _EXPLOSION = 10, 1000  # of the loss or the norm
 _SAMPLE = 2**20
 
 
@@ -114,10 +114,21 @@ def _divergence(found: str, points: list[Point], exploded: bool) -> Cause:
 def other_cause(experiments: Experiments, first: FirstBatch, points: list[Point]) -> Cause | None:
     """For a batch that went wrong."""
     trainer, recorded = experiments.trainer, experiments.recorded
-    odd = odd_batch(trainer, recorded, first)
-    if odd and experiments.of_batch(_clamped(recorded, first)).result(Settings()).finite:
-        return odd
+    if odd := odd_batch(trainer, recorded, first):
+        clamped = experiments.of_batch(_clamped(recorded, first)).result(Settings())
+        # A batch that was finite, but not as in fp32, is not cured by being finite still.
+        if clamped.finite and not (clamped.differs and experiments.result(Settings()).finite):
+            return odd
     return diverging(trainer, points) or _weights_went_bad(experiments, first, points)
+
+
+def harmful_outlier(experiments: Experiments, first: FirstBatch) -> Cause | None:
+    """For a batch that came out as in fp32. Its range does harm if clamping takes away most of the gradient."""
+    odd = odd_batch(experiments.trainer, experiments.recorded, first)
+    if odd is None:
+        return None
+    clamped = experiments.of_batch(_clamped(experiments.recorded, first)).fp32
+    return odd if experiments.fp32.norm > _EXPLOSION * clamped.norm else None
 
 
 def _clamped(recorded: RecordedBatch, first: FirstBatch) -> RecordedBatch:

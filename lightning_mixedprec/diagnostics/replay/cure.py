@@ -12,7 +12,7 @@ from lightning_mixedprec.core.names import first_paths, lineage
 from lightning_mixedprec.diagnostics.replay.experiments import Experiments
 from lightning_mixedprec.diagnostics.replay.trial import Settings
 from lightning_mixedprec.diagnostics.report.text import starred
-from lightning_mixedprec.diagnostics.training import compute_dtype
+from lightning_mixedprec.diagnostics.training import compute_dtype, kept_in_fp32
 from lightning_mixedprec.diagnostics.watch.operations import shown_path
 
 # After this many the search stops making its set smaller. The set that it has is one that was tried.
@@ -41,12 +41,12 @@ def find_cure(
 
     in_bf16 = compute_dtype(experiments.trainer) == torch.float16 and cures(Settings(bf16=True))
     or_bf16 = ', or precision="bf16-mixed"' if in_bf16 else ""
-    modules = [path for path in suspects if path]
+    modules, already = [path for path in suspects if path], kept_in_fp32(experiments.trainer)
     if keeping(modules):
         kept = _needed([], modules, within_budget)
     elif modules and cures(replace(base, keep_fp32=tuple(modules), ignore_casts=True)):
         advice = f"{shown_path(modules[0])} asks for 16 bits itself: make {code} use torch.float32, and use"
-        return Cure(f"{advice} {keep_fp32_line(modules, paths)}. {TRIED}", tuple(modules))
+        return Cure(f"{advice} {keep_fp32_line([*already, *modules], paths)}. {TRIED}", tuple(modules))
     elif keeping(top := _children("", paths)):
         # The suspects are there throughout, or a neighbour that merely hands them fp32 might take their place.
         others = _smallest(top, paths, lambda kept: within_budget([*modules, *kept]))
@@ -59,7 +59,7 @@ def find_cure(
     else:
         return Cure(f"keep_fp32 cannot cure it, as the model asks for 16 bits itself. Make {code} use torch.float32.")
     kept = [path for path in paths if path in kept]
-    return Cure(f"Use {keep_fp32_line(kept, paths)}{or_bf16}. {TRIED}", tuple(kept))
+    return Cure(f"Use {keep_fp32_line([*already, *kept], paths)}{or_bf16}. {TRIED}", tuple(kept))
 
 
 def _children(parent: str, paths: Sequence[str]) -> list[str]:
@@ -95,7 +95,7 @@ def _needed(given: list[str], candidates: list[str], cures: Callable[[list[str]]
 def keep_fp32_line(kept: Sequence[str], paths: Sequence[str]) -> str:
     """The line to paste, with a glob where that picks exactly these modules."""
     alike = defaultdict(list)
-    for path in kept:
+    for path in dict.fromkeys(kept):
         alike[starred(path)].append(path)
     entries = []
     for glob, group in alike.items():

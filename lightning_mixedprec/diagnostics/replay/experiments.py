@@ -12,7 +12,7 @@ from lightning_mixedprec.diagnostics.replay.batch import RecordedBatch, replay
 from lightning_mixedprec.diagnostics.replay.own_error import LARGE_ERROR, OwnError
 from lightning_mixedprec.diagnostics.replay.trial import FP32, Settings, Trial
 from lightning_mixedprec.diagnostics.replay.weights import WideWeights
-from lightning_mixedprec.diagnostics.training import from_each_rank
+from lightning_mixedprec.diagnostics.training import from_each_rank, has_no_weight
 
 LARGE_LOSS_GAP = 0.1
 # Relative to the fp32 gradient's norm.
@@ -84,6 +84,8 @@ class Experiments:
             replay(self.trainer, self.recorded, trial, settings.scale, trial.applied())
         except Exception as error:  # such as a kernel with no fp32 form; a diagnosis is not worth the run
             return trial, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        if has_no_weight(self.trainer, self.recorded.batch):  # it ran for the other ranks' collectives
+            trial.loss, trial.gradients, trial.own_errors = 0.0, {}, None
         return trial, None
 
     def _compare(self, trial: Trial, failure: str | None) -> Result:

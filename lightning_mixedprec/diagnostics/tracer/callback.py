@@ -33,6 +33,7 @@ from lightning_mixedprec.diagnostics.training import (
     StepRecord,
     compute_dtype,
     from_each_rank,
+    has_no_weight,
     hear_stock_steps,
     published_records,
 )
@@ -271,7 +272,7 @@ class NonFiniteTracer(CheckedCallback):
         if tape is None:
             tape, scale = Tape(trainer.lightning_module), 1.0
             replay(trainer, recorded, tape)
-        origin, mine = tape.origin(), None
+        origin, mine = None if has_no_weight(trainer, recorded.batch) else tape.origin(), None
         if origin is not None and not (scale > 1 and is_due_to_scale(origin)):
             culprit = culprit_for(origin, tape.modules, trainer.global_rank, recorded.step, recorded.batch_idx)
             mine = ((culprit.cause == "peer", origin.order), culprit)

@@ -74,7 +74,8 @@ def test_load_from_checkpoint_opens_a_sharded_folder(ranks, tmp_path):
 def test_a_file_from_before_the_zip_format_resumes_and_deepspeeds_folder_is_told_its_converter(tmp_path):
     saved = run(strategy={"checkpoint_format": "full"}, save=tmp_path / "a", limit_train_batches=1)
     torch.save(torch.load(tmp_path / "a"), tmp_path / "old", _use_new_zipfile_serialization=False)
-    assert differences(restored(tmp_path / "old", limit_train_batches=1), saved) == []
+    # From 2.16 torch opens such a file only if it is trusted.
+    assert differences(restored(tmp_path / "old", limit_train_batches=1, weights_only=False), saved) == []
     (tmp_path / "zero/checkpoint").mkdir(parents=True)
     (tmp_path / "zero/checkpoint/mp_rank_00_model_states.pt").touch()
     assert "convert_zero_checkpoint_to_fp32_state_dict" in refusal(restored, tmp_path / "zero")

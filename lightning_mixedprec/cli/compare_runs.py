@@ -17,6 +17,7 @@ from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
 from lightning_mixedprec.cli.config.errors import described
 from lightning_mixedprec.cli.config.target import Target
 from lightning_mixedprec.compat.lightning import LightningModule, MisconfigurationException, Trainer, seed_everything
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
 from lightning_mixedprec.diagnostics import Meter, Mode, Outcome
 from lightning_mixedprec.distributed.rank_group import RankGroup
@@ -127,7 +128,7 @@ class Trial:
         if not isinstance(module, LightningModule):
             raise ValueError(f"{self.target.model.path} gives a {type(module).__name__}, not a LightningModule.")
         if self.target.optimizer:
-            vars(module)["configure_optimizers"] = partial(self._configure_optimizers, module)
+            Patch(module, "configure_optimizers", partial(self._configure_optimizers, module))
         return module
 
     def _configure_optimizers(self, module: LightningModule) -> Any:

@@ -177,8 +177,9 @@ def will_make_iterator(trainer: Any) -> bool:
 def restart_after(fetcher: Any, loaders: list[DataLoader], unloaded: int) -> None:
     """Make a new iterator that passes over its first `unloaded` batches without loading them."""
     with contextlib.ExitStack() as stack:
-        for loader in loaders if unloaded else []:
-            stack.enter_context(_first_pass(loader, lambda sampler: itertools.islice(sampler, unloaded, None)))
+        if unloaded:
+            for loader in loaders:
+                stack.enter_context(_first_pass(loader, lambda sampler: itertools.islice(sampler, unloaded, None)))
         iter(fetcher)
 
 

@@ -6,8 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -46,11 +44,6 @@ def kernel_device(optimizer: Optimizer) -> torch.device | None:
 def casting_state_on_load() -> AbstractContextManager[Any]:
     """Keep `load_state_dict` as it is up to torch 2.15. From 2.16 it warns of casts that we undo, or can omit them."""
     return getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False)
-
-
-def shard_corner(tensor: DTensor) -> tuple[int, ...]:
-    """The index, in the whole tensor, of this rank's first element."""
-    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
 
 
 def step_with_hooks_outside(optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:

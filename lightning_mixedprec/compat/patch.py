@@ -71,8 +71,10 @@ def _call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _set(owner: object, name: str, value: Any) -> None:
     """Past an instance's own `__setattr__`: a module's would register the value, and a loader's refuses it."""
-    if isinstance(owner, type):
-        delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+    if isinstance(owner, type) and value is _ABSENT:
+        delattr(owner, name)
+    elif isinstance(owner, type):
+        setattr(owner, name, value)
     elif value is _ABSENT:
         vars(owner).pop(name, None)
     else:

@@ -16,9 +16,10 @@ def device_for(module: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor) and not value.is_cpu:
             return value.device
-    for tensor in chain(module.parameters(), module.buffers()) if module is not None else ():
-        return torch.device(tensor.device_mesh.device_type) if isinstance(tensor, DTensor) else tensor.device
-    return torch.device("cpu")
+    held = None if module is None else next(chain(module.parameters(), module.buffers()), None)
+    if held is None:
+        return torch.device("cpu")
+    return torch.device(held.device_mesh.device_type) if isinstance(held, DTensor) else held.device
 
 
 def computing_in(dtype: torch.dtype | None, device_type: str) -> AbstractContextManager[Any]:

@@ -32,6 +32,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_mixedprec.compat.modules import map_tensors
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.dtensors import laid_out_as, local, whole
 
 Meet = Callable[[str], None]
@@ -104,10 +105,10 @@ def _patch_dtensor() -> None:
             _MEETINGS.update({mesh: _MEETINGS[ours] for mesh in meshes if mesh == ours})
         return propagate(schema)
 
-    vars(propagator)["_propagate_tensor_meta_non_cached"] = noting_mixed_meshes
+    Patch(propagator, "_propagate_tensor_meta_non_cached", noting_mixed_meshes)
     for replacement, names in _REPLACEMENTS.items():
         for name in names.split():
-            setattr(DTensor, name, _dispatching(getattr(DTensor, name), replacement, name))
+            Patch(DTensor, name, _dispatching(getattr(DTensor, name), replacement, name))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from lightning_mixedprec.compat.patch import Patch, do_nothing
 from lightning_mixedprec.core.dtensors import laid_out_as, whole
 from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.fsdp.sharded_model import unsharded_class
 
 
 def patch_module_methods(root: nn.Module, runtime: Runtime) -> ExitStack:
@@ -83,7 +84,7 @@ def _accept_whole_tensors(module: nn.Module, state_dict: dict[str, Any], prefix:
 @contextmanager
 def _as_unsharded_class(module: nn.Module) -> Iterator[None]:
     sharded = type(module)
-    module.__class__ = next(kind for kind in sharded.__mro__ if not kind.__name__.startswith("FSDP"))
+    module.__class__ = unsharded_class(module)
     try:
         yield
     finally:

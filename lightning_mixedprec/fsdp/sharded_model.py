@@ -237,10 +237,16 @@ def _note_gradient(reference: "weakref.ref[PlannedGroup]", copy: Tensor) -> None
         group.runtime.note_gradient(group, copy)
 
 
+def unsharded_class(module: nn.Module) -> Any:
+    """The class that `module` had before `fully_shard`."""
+    if not isinstance(module, FSDPModule):
+        return type(module)
+    return next(base for base in type(module).__bases__ if not issubclass(base, FSDPModule))
+
+
 def forget_sharding(module: nn.Module) -> None:
     if isinstance(module, FSDPModule):
-        original: Any = next(base for base in type(module).__bases__ if not issubclass(base, FSDPModule))
-        module.__class__ = original
+        module.__class__ = unsharded_class(module)
         _module_state_mapping.pop(module, None)
     for key in (STATE_KEY, REGISTRY_KEY, _MANAGED, "_fsdp_use_orig_params"):
         vars(module).pop(key, None)

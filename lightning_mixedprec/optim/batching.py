@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mixedprec.compat.optim import shard_corner
+from lightning_mixedprec.compat.dtensor import own_slices
 from lightning_mixedprec.core.dtensors import like, local
 from lightning_mixedprec.core.dtypes import dtype_name, holds_exactly
 from lightning_mixedprec.optim.families import master_dtype
@@ -126,6 +126,6 @@ def _offset(parameter: Tensor) -> int:
     if not isinstance(parameter, DTensor):
         return 0
     if parameter not in _offsets:
-        corner = shard_corner(parameter)
+        corner = [own.start for own in own_slices(parameter)]
         _offsets[parameter] = sum(index * stride for index, stride in zip(corner, parameter.stride(), strict=True))
     return _offsets[parameter]

@@ -9,6 +9,7 @@ Note [Local experts]
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_mixedprec.compat.modules import never_compiled
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.names import join, modules_by_path, some
 from lightning_mixedprec.core.overrides import override_forward
 from lightning_mixedprec.distributed.mesh import Meshes, spans
@@ -107,14 +109,11 @@ def _averaged(
     forward: Callable[..., Any], module: nn.Module, plain: dict[str, bool], ranks: int, /, *args: Any, **kwargs: Any
 ) -> Any:
     """An expert's gradient sums over all the ranks that sent it tokens, where every other gradient is their mean."""
-    for name, as_plain in plain.items():
-        weight = getattr(module, name)
-        lent: Tensor = weight.to_local() if as_plain else weight.view_as(weight)
-        if lent.requires_grad:
-            lent.register_hook(lambda gradient: gradient / ranks)
-        vars(module)[name] = lent  # hides the parameter without unregistering it
-    try:
+    with ExitStack() as patches:
+        for name, as_plain in plain.items():
+            weight = getattr(module, name)
+            lent: Tensor = weight.to_local() if as_plain else weight.view_as(weight)
+            if lent.requires_grad:
+                lent.register_hook(lambda gradient: gradient / ranks)
+            patches.enter_context(Patch(module, name, lent))  # hides the parameter without unregistering it
         return forward(*args, **kwargs)
-    finally:
-        for name in plain:
-            del vars(module)[name]

@@ -29,9 +29,11 @@ class UserCall:
 def undo_sharding(root: nn.Module) -> tuple[list[UserCall], dict[nn.Module, type]]:
     """Take FSDP2 off the modules, which keep their shards. Also returns the class that each module had."""
     classes: dict[nn.Module, type] = {m: type(m) for m in root.modules() if isinstance(m, FSDPModule)}
+    if not classes:
+        return [], {}
     states = dict.fromkeys(module._get_fsdp_state() for module in classes)  # type: ignore[operator]
     calls = [_undo(state) for state in states]
-    for module in root.modules() if classes else ():
+    for module in root.modules():
         forget_sharding(module)
     for module in classes:
         # These come from `register_fsdp_forward_method`. Our own gates gather for any method.

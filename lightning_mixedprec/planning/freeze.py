@@ -107,7 +107,9 @@ def decide(root: nn.Module, configs: Iterable[FreezeConfig]) -> dict[str, bool]:
             raise ValueError(translation(dict(config.switches), modules))
         for field, trainable in (("freeze_modules", False), ("unfreeze_modules", True)):
             paths = _selected(getattr(config, field), field, modules, by_name)
-            for name, parameter in by_name.items() if paths else ():
+            if not paths:
+                continue
+            for name, parameter in by_name.items():
                 if parameter not in locked and not paths.isdisjoint(lineage(name)[:-1]):
                     decided[parameter] = trainable
         for field, trainable in (("unfreeze_parameters", True), ("freeze_parameters", False)):

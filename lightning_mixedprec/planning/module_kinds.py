@@ -79,9 +79,11 @@ def declared_fp32(modules: Mapping[str, nn.Module], names: list[str], compute: t
         wanted = declared(module, "_keep_in_fp32_modules_strict")
         if compute == torch.float16:
             wanted |= declared(module, "_keep_in_fp32_modules")
+        if not wanted:
+            continue
         prefix = f"{path}." if path else ""
         endings = tuple(f".{segments}" for segments in wanted)
-        for name in (*modules, *names) if wanted else ():
+        for name in (*modules, *names):
             if name.startswith(prefix) and f".{name[len(prefix) :]}".endswith(endings):
                 found.add(name)
     return found

@@ -51,8 +51,9 @@ class Accumulation:
             parameter.grad = total.to(parameter.dtype)
 
     def finish(self, parameters: Iterable[Tensor]) -> None:
-        for parameter in parameters if self._sums else ():
-            self._sums.pop(parameter, None)
+        if self._sums:
+            for parameter in parameters:
+                self._sums.pop(parameter, None)
 
     @torch.no_grad()
     def _move_into_sums(self, parameters: Sequence[Tensor], maybe_edited: bool) -> None:

@@ -20,11 +20,12 @@ _OWNER = "_mixedprec_gates"
 def install_autocast_gates(root: nn.Module, plan: Plan) -> "DirectCalls":
     """On one device: a direct call of the model, or of a module down to a block, runs under autocast too."""
     calls, blocks = DirectCalls(plan.autocast), set(plan.blocks)
-    for module, path in callable_modules(root, plan).items() if plan.autocast else ():
+    if not plan.autocast:
+        return calls
+    for module, path in callable_modules(root, plan).items():
         if blocks.isdisjoint(lineage(path)[:-1]):
             override_forward(module, _direct_call, calls, module)
-    if plan.autocast:
-        _Owner(root, calls)
+    _Owner(root, calls)
     return calls
 
 

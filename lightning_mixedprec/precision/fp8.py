@@ -231,7 +231,9 @@ class _Engine(Fp8):
         return {path: state for path, layer in self._layers.items() if (state := fp8_engine.scaling_state(layer))}
 
     def load_state_dict(self, state: Mapping[str, dict[str, Tensor]]) -> None:
-        for path in self._layers.keys() & state.keys() if self._recipe.delayed() else ():
+        if not self._recipe.delayed():
+            return
+        for path in self._layers.keys() & state.keys():
             fp8_engine.load_scaling_state(self._layers[path], state[path], self._recipe)
 
     def drop_pickles(self, weights: dict[str, Any]) -> None:

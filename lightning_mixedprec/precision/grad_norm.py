@@ -35,10 +35,10 @@ _SIGNATURE_BITS = 32
 _SHRINK = 2.0**-80
 
 
-def read_early(peers: Runtime, wanted: bool) -> None:
+def read_early(runtime: Runtime, wanted: bool) -> None:
     """Have the coming backward pass do the reading for `read_norm`, group by group."""
-    peers.early_norm.begin(
-        partial(_squares, device=peers.device, world=dist.get_world_size(), join=True) if wanted else None
+    runtime.early_norm.begin(
+        partial(_squares, device=runtime.device, world=dist.get_world_size(), join=True) if wanted else None
     )
 
 
@@ -59,19 +59,19 @@ class GradientPass:
     def __init__(
         self,
         parameters: Sequence[Tensor],
-        peers: Runtime | None,
+        runtime: Runtime | None,
         carried: float = 1.0,
         limit: float | None = None,
         share: float | None = None,
         replicas: int = 1,
     ) -> None:
-        self._parameters, self._peers, self._carried = parameters, peers, carried
+        self._parameters, self._runtime, self._carried = parameters, runtime, carried
         self._gradients = [parameter.grad for parameter in parameters]
         self._signature: list[int] = []
         self._used: list[bool] = []
         self._means: list[tuple[Tensor, Tensor]] = []
         self._download: Download | None = None
-        header = self._reduce_with_peers(peers, share) if peers else self._reduce_alone(share, replicas)
+        header = self._reduce_with_peers(runtime, share) if runtime else self._reduce_alone(share, replicas)
         self.device = header.device
 
         scale: Any = carried if share is None else header[1] * carried
@@ -101,13 +101,13 @@ class GradientPass:
             header[1:].div_(max(world, replicas))
         return header
 
-    def _reduce_with_peers(self, peers: Runtime, share: float | None) -> Tensor:
+    def _reduce_with_peers(self, runtime: Runtime, share: float | None) -> Tensor:
         """The header: squares, mean share, stop flag, the signature's bits, and the users of each parameter."""
         parameters, world = self._parameters, dist.get_world_size()
-        early, unread = peers.early_norm.take(parameters)
+        early, unread = runtime.early_norm.take(parameters)
         whole = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
         shards = [p.grad for p in unread if p.grad is not None and isinstance(p, DTensor)]
-        unused, signature = peers.take_unused(parameters), peers.take_signature()
+        unused, signature = runtime.take_unused(parameters), runtime.take_signature()
         self._used = [gradient is not None for gradient in self._gradients]
         if unused:
             self._used = [used and p not in unused for p, used in zip(parameters, self._used, strict=True)]
@@ -115,9 +115,9 @@ class GradientPass:
         wide = not {parameter.dtype for parameter in parameters}.isdisjoint((torch.float64, torch.complex128))
         dtype = torch.float64 if wide else torch.float32
 
-        own = upload([share or 0.0, peers.stop.raised, *self._signature, *self._used], dtype, peers.device)
-        squares = torch.stack([_squares(shards, peers.device, world), *early]).sum().to(dtype)
-        flat = [_flat_gradient(parameter).to(peers.device, dtype) / world for parameter in whole]
+        own = upload([share or 0.0, runtime.stop.raised, *self._signature, *self._used], dtype, runtime.device)
+        squares = torch.stack([_squares(shards, runtime.device, world), *early]).sum().to(dtype)
+        flat = [_flat_gradient(parameter).to(runtime.device, dtype) / world for parameter in whole]
         vector = torch.cat([squares.view(1), own, *flat])
         dist.all_reduce(vector)
         header, means = vector[: 1 + len(own)], vector[1 + len(own) :]
@@ -131,7 +131,7 @@ class GradientPass:
     @property
     def knows_gradients(self) -> bool:
         """Whether this rank can tell, before the read, which parameters have a gradient."""
-        if self._peers is None:
+        if self._runtime is None:
             return True
         return all(
             used or (gradient is None and (isinstance(parameter, DTensor) or not parameter.requires_grad))
@@ -147,7 +147,7 @@ class GradientPass:
         skip = header[0].lt(math.inf).logical_not_()
         if self._has_share:
             skip |= header[1] == 0
-        if self._peers is not None:
+        if self._runtime is not None:
             # Where the ranks differ in a bit, its votes are neither none nor all.
             skip |= header[3 : 3 + _SIGNATURE_BITS].fmod(dist.get_world_size()).any()
         return None if divisor is None else divisor.float(), skip.float()
@@ -158,16 +158,16 @@ class GradientPass:
         mean_share = values[1] if self._has_share else 1.0
         scale = self._carried * mean_share
         divisor = 1.0 if self._divisor is None else values.pop()
-        if self._peers is not None:
-            self._follow_peers(self._peers, *values[2:])
+        if self._runtime is not None:
+            self._follow_peers(self._runtime, *values[2:])
         return Reading(math.sqrt(values[0]) / scale if scale else 0.0, divisor, mean_share)
 
-    def _follow_peers(self, peers: Runtime, stopping: float, *counts: float) -> None:
+    def _follow_peers(self, runtime: Runtime, stopping: float, *counts: float) -> None:
         if stopping:
-            peers.stop.on_agreement()
+            runtime.stop.on_agreement()
         votes, users, world = counts[:_SIGNATURE_BITS], counts[_SIGNATURE_BITS:], dist.get_world_size()
         if votes != tuple(world * bit for bit in self._signature):
-            raise peers.mismatch()
+            raise runtime.mismatch()
         self._set_means(self._means)
         if not all(users):
             for parameter, count in zip(self._parameters, users, strict=True):
@@ -182,15 +182,15 @@ class GradientPass:
             parameter.grad = mean.view(parameter.shape).to(parameter.device, parameter.dtype)
 
 
-def read_norm(parameters: Sequence[Tensor], peers: Runtime | None) -> float:
+def read_norm(parameters: Sequence[Tensor], runtime: Runtime | None) -> float:
     """The global L2 norm of the gradients as they stand. It is inf where their squares overflow."""
-    return GradientPass(parameters, peers).read().norm
+    return GradientPass(parameters, runtime).read().norm
 
 
 @torch.no_grad()
-def read_large_norm(parameters: Sequence[Tensor], peers: Runtime | None) -> float:
+def read_large_norm(parameters: Sequence[Tensor], runtime: Runtime | None) -> float:
     """For all ranks, after a norm of inf: a slow pass that tells large gradients from infinite ones."""
-    device, world = (peers.device, dist.get_world_size()) if peers else _place_of(parameters)
+    device, world = (runtime.device, dist.get_world_size()) if runtime else _place_of(parameters)
     total = torch.zeros((), dtype=torch.float32, device=device)
     for parameter in parameters:
         if parameter.grad is not None:

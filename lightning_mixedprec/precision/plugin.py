@@ -109,7 +109,7 @@ class MixedPrecisionPlugin(Precision):
         self.counts = StepCounts()
         self._scale: UnitScale = self.dynamic_scale if self._requested in ("16-mixed", "16-true") else UnitScale()
         self._device_type = "cpu"
-        self._peers: Runtime | None = None
+        self._runtime: Runtime | None = None
         self._updater: Updater | None = None
         self._stand_alone: nn.Module | None = None
         self._matmul_before: str | None = None
@@ -143,9 +143,9 @@ class MixedPrecisionPlugin(Precision):
             self.precision = best_precision(device)  # type: ignore[assignment]
         return self.precision
 
-    def adopt(self, applied: AppliedPlan, peers: Runtime | None) -> None:
+    def adopt(self, applied: AppliedPlan, runtime: Runtime | None) -> None:
         """Follow a plan that has been applied."""
-        self._applied, self._peers = applied, peers
+        self._applied, self._runtime = applied, runtime
         self._scale = self.dynamic_scale if applied.plan.scaled else UnitScale()
 
     @override
@@ -182,7 +182,7 @@ class MixedPrecisionPlugin(Precision):
         self._updater = None
         if module.trainer.state.fn == "fit":
             tokens, self.token_weights = self.token_weights, None
-            self._updater = Updater(module, optimizers, self._scale, self.counts, self._peers, tokens)
+            self._updater = Updater(module, optimizers, self._scale, self.counts, self._runtime, tokens)
             self._seed_masters(optimizers)
         self._set_matmul_precision()
         return model, optimizers, lr_schedulers
@@ -199,7 +199,8 @@ class MixedPrecisionPlugin(Precision):
             if self.matmul_precision is None:
                 return
             raise
-        if wanted := self.matmul_precision or (self.plan.autocast and before == "highest" and "high"):
+        default = "high" if self.plan.autocast and before == "highest" else None
+        if wanted := self.matmul_precision or default:
             self._matmul_before = self._matmul_before or before
             torch.set_float32_matmul_precision(wanted)
 

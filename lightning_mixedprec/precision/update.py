@@ -58,10 +58,11 @@ class Updater:
         optimizers: list[Optimizer],
         scale: UnitScale,
         counts: StepCounts,
-        peers: Runtime | None,
+        runtime: Runtime | None,
         tokens: TokenWeights | None = None,
     ) -> None:
-        self.module, self.optimizers, self.scale, self.peers = module, optimizers, scale, peers
+        self.module, self.optimizers, self.scale = module, optimizers, scale
+        self.runtime = runtime  # None unless our strategy has sharded the model
         self.counts, self.readers = counts, Readers.of(module)
         self.records: list[StepRecord] = []
         self.tokens = tokens
@@ -114,8 +115,8 @@ class Updater:
     def pending(self) -> tuple[float, dict[Tensor, Tensor]]:
         if not self._window_open:
             return 1.0, {}
-        if self.peers:
-            self.peers.reduce_pending()
+        if self.runtime:
+            self.runtime.reduce_pending()
         return self._accumulation.carried_scale, self._accumulation.totals(self._parameters())
 
     def resume(self, scale: float, sums: dict[Tensor, Tensor], share: float | None) -> None:
@@ -132,18 +133,17 @@ class Updater:
             self._window_open = self._ever_scaled = True
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        parameters, scale, exposed = self._parameters(), self.scale.value, self.readers.between_backwards
+        parameters, scale = self._parameters(), self.scale.value
+        exposed = self.readers.between_backwards  # the user's code will see these gradients
         with (
             self._accumulation.adding(parameters, scale, maybe_edited=exposed),
-            self.peers.backward(loss, kwargs) if self.peers else nullcontext(),
+            self.runtime.backward(loss, kwargs) if self.runtime else nullcontext(),
             without_autocast(self.module.device.type),
         ):
-            if self.peers:
+            if self.runtime:
                 # Only for a window of one batch: a sum of micro-batches is finished after the reduction.
-                final = not (exposed or self._window_open or self._accumulation.holds_sums) and goes_straight_to_update(
-                    self.module
-                )
-                read_early(self.peers, final)
+                may_change = exposed or self._window_open or self._accumulation.holds_sums
+                read_early(self.runtime, not may_change and goes_straight_to_update(self.module))
             factor = scale
             if self.tokens:
                 factor *= self.tokens.weigh(loss, self.module.trainer.accumulate_grad_batches)
@@ -156,12 +156,14 @@ class Updater:
                 self._accumulation.rescale(parameters, 1.0)
             if self.tokens and ends_accumulation_window(self.module):
                 self._divide_by_tokens(self.tokens)
-            elif self.peers and (whole := [p for p in parameters if p.requires_grad and not isinstance(p, DTensor)]):
-                read_norm(whole, self.peers)
+            elif self.runtime:
+                unsharded = [p for p in parameters if p.requires_grad and not isinstance(p, DTensor)]
+                if unsharded:
+                    read_norm(unsharded, self.runtime)  # the pass is what averages their gradients
 
     def _divide_by_tokens(self, tokens: TokenWeights) -> None:
         parameters = self._parameters()
-        reading = GradientPass(parameters, self.peers, share=tokens.share, replicas=self._replicas).read()
+        reading = GradientPass(parameters, self.runtime, share=tokens.share, replicas=self._replicas).read()
         self._mean_share = reading.mean_share
         self._accumulation.carried_scale *= reading.mean_share or 1.0
         self._accumulation.rescale(parameters, 1.0)
@@ -226,7 +228,7 @@ class Updater:
         # The user's step hooks may read weights, and must get whole values.
         native = all(hook == self._refuse_own_step for hook in step_hooks(optimizer))
         try:
-            with on_shards(optimizer) if self.peers else nullcontext(), torch_semantics(native):
+            with on_shards(optimizer) if self.runtime else nullcontext(), torch_semantics(native):
                 yield
         finally:
             self._updating = False
@@ -236,12 +238,12 @@ class Updater:
     ) -> _Verdict:
         """Run the gradient pass. Given `step_arguments`, launch the update before the read where that is safe."""
         parameters, carried = parameters_of(optimizer), self._accumulation.carried_scale
-        if self.peers:
-            self.peers.reduce_pending()  # if the window's last batch returned None
-            self.peers.before_update()
+        if self.runtime:
+            self.runtime.reduce_pending()  # if the window's last batch returned None
+            self.runtime.before_update()
         limit = None if self.readers.before_step else self.module.trainer.gradient_clip_val
         share = self.tokens.share if self.tokens and self._mean_share is None else None
-        gradient_pass = GradientPass(parameters, self.peers, carried, limit, share, self._replicas)
+        gradient_pass = GradientPass(parameters, self.runtime, carried, limit, share, self._replicas)
         launched = False
         if step_arguments is not None and self._may_launch(optimizer, gradient_pass):
             divisor, skip = gradient_pass.decide_on_device()
@@ -266,7 +268,7 @@ class Updater:
             self._accumulation.carried_scale = carried
             verdict = self._run_hooks(optimizer, hooks, norm)
         elif norm == math.inf:
-            norm = read_large_norm(parameters, self.peers) / carried
+            norm = read_large_norm(parameters, self.runtime) / carried
             clipped = limit and math.isfinite(norm)
             verdict = _Verdict(norm, clip_factor(norm, limit) / carried if clipped else None)
         else:
@@ -294,7 +296,7 @@ class Updater:
         parameters, readers = parameters_of(optimizer), self.readers
         self._accumulation.rescale(self._parameters(), 1.0)
         if norm == math.inf:
-            norm = read_large_norm(parameters, self.peers)
+            norm = read_large_norm(parameters, self.runtime)
         edited: list[float] = []
 
         def read_then_clip(configure_gradient_clipping: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -306,14 +308,14 @@ class Updater:
         with ExitStack() as stack:
             if may_edit and may_clip:
                 stack.enter_context(MethodPatch(self.module, "configure_gradient_clipping", read_then_clip))
-            if self.peers:
+            if self.runtime:
                 stack.enter_context(WholeScalars())
             hooks()
         self._fresh_norm = None
         # A hook may have made them non-finite. If it clipped last, that has read them already.
         after = None if readers.manual else self._norm_before_clipping.get(optimizer)
         if after is None:
-            after = read_norm(parameters, self.peers)
+            after = read_norm(parameters, self.runtime)
         if not (math.isfinite(norm) and math.isfinite(after)):
             return _Verdict(norm, None)
         if may_edit:
@@ -321,8 +323,8 @@ class Updater:
         return _Verdict(norm, 1.0)
 
     def _true_norm(self, parameters: list[Tensor]) -> float:
-        norm = read_norm(parameters, self.peers)
-        return read_large_norm(parameters, self.peers) if norm == math.inf else norm
+        norm = read_norm(parameters, self.runtime)
+        return read_large_norm(parameters, self.runtime) if norm == math.inf else norm
 
     def _finish_gradients(self, optimizer: Optimizer, hooks: Callable[[], None]) -> None:
         factor = self._prepare(optimizer, hooks).factor

@@ -87,9 +87,9 @@ from lightning_mixedprec.strategy.checks import (
 )
 from lightning_mixedprec.strategy.connection import Connection, default_backend
 from lightning_mixedprec.strategy.logging import log_whole_values
+from lightning_mixedprec.strategy.master_check import MasterCheck
 from lightning_mixedprec.strategy.optimizers import prepare_optimizer
 from lightning_mixedprec.strategy.signals import Preemption
-from lightning_mixedprec.strategy.unguarded import MasterCheck
 from lightning_mixedprec.strategy.weight_averaging import explain_failed_copy, lay_out_average
 
 _SAVING = "saving a checkpoint"
@@ -354,7 +354,8 @@ class FSDP2Strategy(ParallelStrategy):
         if model is not self.lightning_module:
             self._checkpoints.forget_module()
         super().connect(model)
-        self._parallelized, self._prepared_for_run = Parallelized.of(model), False
+        self._parallelized = Parallelized.of(model)
+        self._prepared_for_run = False
         self._module_wants_mesh = has_user_layout(model)
         if self.mesh_shape.sharded or is_overridden("configure_model", model):
             self._until_teardown.enter_context(log_whole_values(model))
@@ -381,7 +382,8 @@ class FSDP2Strategy(ParallelStrategy):
     def _connect_ranks(self) -> DeviceMesh:
         assert self.cluster_environment is not None
         check_callbacks(self._trainer)
-        device, self._module_wants_mesh = self.root_device, True
+        self._module_wants_mesh = True
+        device = self.root_device
         backend = self.process_group_backend or default_backend(device, self.cpu_offload)
         self._connection = Connection(self.cluster_environment, device, backend, self.timeout, self._mesh_request)
         set_device_mesh(self._module, self._connection.meshes.whole)
@@ -417,7 +419,8 @@ class FSDP2Strategy(ParallelStrategy):
     def _defer_signals(self, trainer: Trainer) -> None:
         flag = self._runtime.stop if self._runtime else StopFlag()
         poll = self._connection.collective_check.poll if self._connection and self.is_distributed else None
-        self._until_teardown.enter_context(Preemption(trainer, flag, poll, self._checkpoints.in_foreground).take_over())
+        preemption = Preemption(trainer, flag, poll, self._checkpoints.in_foreground)
+        self._until_teardown.enter_context(preemption.take_over())
 
     def _setup_fit(self, trainer: Trainer) -> None:
         if self.reduce_every == "step" and not self._module.automatic_optimization:
@@ -523,7 +526,8 @@ class FSDP2Strategy(ParallelStrategy):
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        reduce, first = self.reduce_every == "microbatch", starts_accumulation_window(self._trainer)
+        reduce = self.reduce_every == "microbatch"
+        first = starts_accumulation_window(self._trainer)
         with self._runtime.accumulating(reduce=reduce, first=first) if self._runtime else nullcontext():
             yield
 

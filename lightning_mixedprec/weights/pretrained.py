@@ -112,8 +112,9 @@ def _defer(
     weights_only: bool,
 ) -> Any:
     sources: dict[str, FileTensor] = {key: InMemory(tensor) for key, tensor in (state_dict or {}).items()}
-    for path in files if state_dict is None else ():
-        sources.update(_sources_in(path, weights_only))
+    if state_dict is None:
+        for path in files:
+            sources.update(_sources_in(path, weights_only))
     report = load({key: Traced.of(source) for key, source in sources.items()})
     for module in model.modules():
         for name, tensor in list(module.named_parameters(recurse=False, remove_duplicate=False)):

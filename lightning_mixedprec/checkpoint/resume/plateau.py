@@ -23,7 +23,9 @@ def restore(trainer: Trainer, saved: dict[str, Any]) -> None:
     """Bring the metrics back, and take the step that was to follow the save."""
     metrics, epoch = saved["metrics"], saved["ending_epoch"]
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
-    for config in trainer.lr_scheduler_configs if epoch is not None else ():
+    if epoch is None:
+        return
+    for config in trainer.lr_scheduler_configs:
         if not config.reduce_on_plateau or config.interval != "epoch" or (epoch + 1) % config.frequency:
             continue
         if saved["final"] and config.monitor in metrics:

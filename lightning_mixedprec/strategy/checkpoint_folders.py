@@ -3,6 +3,7 @@
 import os
 
 from lightning_mixedprec.checkpoint.resume import search
+from lightning_mixedprec.checkpoint.storage import links
 from lightning_mixedprec.checkpoint.storage.mounts import check_can_rename
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.compat.checkpoint_lookup import find_checkpoints_with, folder_of
@@ -12,12 +13,35 @@ from lightning_mixedprec.compat.lightning import (
     SLURMEnvironment,
     Trainer,
     rank_zero_info,
+    rank_zero_warn,
 )
 from lightning_mixedprec.core.names import some
 
 
 def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+
+
+def path_for_last(trainer: Trainer, cause: str) -> str | None:
+    """One that `ckpt_path="last"` finds, if the run has a `ModelCheckpoint`."""
+    savers = model_checkpoints(trainer)
+    if not savers:
+        return None
+    saver = next((saver for saver in savers if saver.save_last), savers[0])
+    return f"{saver.dirpath}/{saver.CHECKPOINT_NAME_LAST}-{cause}{saver.FILE_EXTENSION}"
+
+
+def link_requeue_save(trainer: Trainer) -> None:
+    """On rank 0. "last" does not search `default_root_dir`, and must not: other runs may have saved there."""
+    root, path = trainer.default_root_dir, path_for_last(trainer, "requeue")
+    number = search.highest_number(root, "hpc_ckpt_")
+    if path is None or number is None:
+        return
+    link, saved = StoragePath.of(path), StoragePath.of(root) / f"hpc_ckpt_{number}.ckpt"
+    if link.is_local and saved.is_local:
+        links.point(link, saved)
+    else:
+        rank_zero_warn(f'ckpt_path="last" will not find {saved}. To resume from it, leave ckpt_path unset.')
 
 
 def take_over_search(strategy: type) -> None:

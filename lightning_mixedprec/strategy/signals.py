@@ -13,7 +13,7 @@ from typing import Any
 from lightning_mixedprec.compat.lightning import OnExceptionCheckpoint, SIGTERMException, Trainer, rank_zero_info
 from lightning_mixedprec.compat.signal_connector import Handlers, hook_safe_points
 from lightning_mixedprec.distributed.stop_flag import StopFlag
-from lightning_mixedprec.strategy.checkpoint_folders import model_checkpoints
+from lightning_mixedprec.strategy.checkpoint_folders import link_requeue_save, model_checkpoints, path_for_last
 
 _TERMINATE, _REQUEUE = 1, 2
 
@@ -74,6 +74,8 @@ class Preemption:
             self._requeued = True
             with self._in_foreground():
                 self._handlers.save_and_requeue(self._received.get(_REQUEUE, signal.SIGUSR1))
+            if self._trainer.state.fn == "fit" and self._trainer.is_global_zero:
+                link_requeue_save(self._trainer)
             self._received.pop(_REQUEUE, None)
             self._flag.raised = False
             if _TERMINATE in self._received:  # in this order, because the handler may run between any two lines
@@ -86,14 +88,12 @@ class Preemption:
 
     def _save_before_exit(self) -> None:
         """Under a name that `ckpt_path="last"` finds, unless a callback is about to save or the requeue has."""
-        savers = model_checkpoints(self._trainer)
-        another_saves = any(saver.save_on_exception for saver in savers) or any(
+        path = path_for_last(self._trainer, "sigterm")
+        another_saves = any(saver.save_on_exception for saver in model_checkpoints(self._trainer)) or any(
             isinstance(callback, OnExceptionCheckpoint) for callback in self._trainer.checkpoint_callbacks
         )
-        if not savers or another_saves or self._requeued:
+        if path is None or another_saves or self._requeued:
             return
-        saver = next((saver for saver in savers if saver.save_last), savers[0])
-        path = f"{saver.dirpath}/{saver.CHECKPOINT_NAME_LAST}-sigterm{saver.FILE_EXTENSION}"
         with self._in_foreground():
             self._trainer.save_checkpoint(path, weights_only=False)
         rank_zero_info(f"Stopping on SIGTERM. The run is saved in {path}.")

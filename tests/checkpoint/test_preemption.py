@@ -128,3 +128,18 @@ def test_what_a_killed_requeue_save_leaves_does_not_confuse_the_next_start(tmp_p
     (tmp_path / ".hpc_ckpt_2.ckpt.5f0c1e9ab3d2.partial").mkdir()
     (tmp_path / "hpc_ckpt_3.ckpt").mkdir()
     assert differences(restored(None, limit_train_batches=1, **enter_job(tmp_path)), saved) == []
+
+
+def test_last_finds_the_requeue_save_of_its_own_run_only(ranks, tmp_path):
+    def options(name, *callbacks):
+        saver = ModelCheckpoint(tmp_path / name, save_last=True)
+        return {"callbacks": [saver, *callbacks], "limit_train_batches": 2, "max_epochs": 2, **enter_job(tmp_path)}
+
+    def story():
+        send = At("on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGUSR1), 3)
+        end_job = At("on_train_batch_start", lambda *_: sys.exit(), 4)
+        with pytest.raises(SystemExit):
+            fit(**options("ours", send, end_job))
+        return [restored("last", **options(name))["/step"].item() for name in ("ours", "another")]
+
+    assert ranks(2, story) == [[3, 0]] * 2

@@ -34,14 +34,14 @@ class Unlike(Net):
             block.up, block.down = nn.Linear(WIDTH, 16 + 2 * index), nn.Linear(16 + 2 * index, WIDTH)
 
 
-def by_hand(prefetch=0, cpu_offload=False, allow_edits=False):
+def by_hand(prefetch=0, cpu_offload=False, allow_edits=False, reshard_after_forward=True):
     """With `allow_edits`, gathers wait where the strategy lets a step edit shards: before the blocks, and after."""
     module = Task(Unlike)
     blocks = list(module.model.layers)
     offload = CPUOffloadPolicy() if cpu_offload else OffloadPolicy()
     shard = partial(fully_shard, mesh=init_device_mesh("cpu", (2,)), offload_policy=offload)
     for block in blocks:
-        shard(block, reshard_after_forward=True)
+        shard(block, reshard_after_forward=reshard_after_forward)
     shard(module.model, reshard_after_forward=False)
     for index, block in enumerate(blocks if prefetch else ()):
         block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + prefetch])
@@ -106,6 +106,29 @@ def test_a_step_overlaps_as_a_hand_written_loop_does(ranks, options):
     assert {name.split()[0] for name in expected} == set(KINDS.values())
     assert names == expected
     assert further_waits(names, waits, allowed) == []
+
+
+def places_of(kind, names):
+    return [index for index, name in enumerate(names) if name.startswith(kind)]
+
+
+def test_resident_mode_gathers_beside_the_forward_pass(ranks):
+    names, waits = ranks(2, last_step, by_strategy, reshard_after_forward=False)[0]
+    gathers, forwards = places_of("gather", names), places_of("forward", names)
+    assert len(gathers) == 4 and max(gathers) < min(forwards)
+    # The stem needs the root's gather, each block's two layers one more, and the head no other.
+    assert [len(waits[index].intersection(gathers)) for index in forwards] == [1, 2, 2, 3, 3, 4, 4, 4]
+    # The link is kept busy: a gather does not wait until the one before has been copied out.
+    for gather, copy_out in zip(gathers[1:], places_of("copy-out", names), strict=False):
+        assert copy_out not in waits[gather]
+
+
+def test_resident_mode_reduces_beside_the_backward_pass_as_a_hand_written_loop_does(ranks):
+    expected, allowed = ranks(2, last_step, by_hand, reshard_after_forward=False)[0]
+    names, waits = ranks(2, last_step, by_strategy, reshard_after_forward=False)[0]
+    start = places_of("backward", expected)[0]
+    assert names[start:] == expected[start:]
+    assert further_waits(names, [set()] * start + waits[start:], allowed) == []
 
 
 def test_a_stall_shows_though_the_order_is_the_same(ranks):

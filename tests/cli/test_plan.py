@@ -183,3 +183,15 @@ def test_a_bad_target_is_refused_with_the_fix(plan, tmp_path):
 def test_a_preset_is_printed_with_what_it_would_choose(plan):
     printed = plan(CONFIG, "--strategy-arg", "preset=speed", "--strategy-arg", "blocks=model.0")
     assert 'preset="speed" chose compile_blocks=' in printed and "prefetch=1, reshard_after_forward='auto'" in printed
+
+
+def test_a_preset_leaves_a_zero_in_the_file_alone(plan, tmp_path):
+    config = saved(tmp_path, TEXT.replace("storage_dtype: null", "preset: speed\n      prefetch: 0"))
+    printed = plan(config, "--strategy-arg", "blocks=model.0")
+    assert "reshard_after_forward='auto'" in printed and "prefetch=" not in printed
+
+
+@pytest.mark.parametrize(("precision", "graphs"), [("bf16-mixed", True), ("transformer-engine", False)])
+def test_the_speed_preset_plans_no_cuda_graphs_under_fp8(plan, precision, graphs):
+    strategy = ["--strategy-arg", "preset=speed", "--strategy-arg", "blocks=model.0"]
+    assert ("reduce-overhead" in plan(CONFIG, "--ranks", 1, "--precision", precision, *strategy)) == graphs

@@ -14,6 +14,7 @@ from tests.device import CUDA
 from tests.loss.models import LanguageTask, texts
 from tests.training import (
     WIDTH,
+    Block,
     Net,
     Task,
     assert_close,
@@ -78,6 +79,16 @@ def test_a_preset_leaves_what_the_user_set_even_to_its_default():
         FSDP2Strategy(preset="fast")
 
 
+def test_so_it_does_with_no_prefetching(ranks):
+    def run():
+        strategy = {"preset": "speed", "prefetch": 0, "compile_blocks": False, "blocks": [Block]}
+        trainer = make_trainer(strategy={"shard_single_device": True, **strategy})
+        trainer.fit(module := Task(), loader(batches(1)))
+        return trainer.strategy.plan.preset, module.model.layers[0]._get_fsdp_state()._states_to_forward_prefetch
+
+    assert ranks(1, run)[0] == ("preset=\"speed\" chose reshard_after_forward='auto'.", [])
+
+
 @pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:LightningCLI's args")
 def test_so_it_does_through_lightning_cli_and_its_saved_config(tmp_path):
@@ -86,6 +97,7 @@ def test_so_it_does_through_lightning_cli_and_its_saved_config(tmp_path):
 
     strategy = ["--trainer.strategy=lightning_mixedprec.FSDP2Strategy", "--trainer.strategy.preset=speed"]
     first = parsed(*strategy, "--trainer.strategy.compile_blocks=false", "--trainer.logger=false")
+    assert "prefetch" not in parsed(*strategy, "--trainer.strategy.prefetch=0").trainer.strategy.preset.unset
     (tmp_path / "config.yaml").write_text(first.parser.dump(first.config))
     for cli in (first, parsed(f"--config={tmp_path / 'config.yaml'}")):
         left = {"activation_checkpointing", "fused_loss", "prefetch", "reshard_after_forward"}

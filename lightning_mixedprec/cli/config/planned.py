@@ -59,7 +59,8 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
     plan = plan_for(model, precision, strategy.settings, mesh, decisions)
     chosen = {}
     if strategy.preset is not None:
-        chosen = strategy.preset.choose(model, strategy.settings, mesh, not strategy.activation_checkpointing)
+        can_capture = not strategy.activation_checkpointing and precision != "transformer-engine"
+        chosen = strategy.preset.choose(model, strategy.settings, mesh, can_capture)
         plan = replace(plan, preset=strategy.preset.describe(chosen))
     budget = plan.budget(
         arguments.optimizer or _optimizer(target, model, notes),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import methodcaller
 
 import torch
 from torch import Tensor
@@ -15,10 +16,7 @@ from lightning_mixedprec.compat.versions import require
 
 # Nodes are numbered as a thread makes them. Of those that are ready, a backward pass runs the highest first.
 next_node_number = torch.autograd._get_sequence_nr
-
-
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
+node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
 def running_node() -> tuple[int, int] | None:

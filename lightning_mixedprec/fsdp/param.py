@@ -1,7 +1,7 @@
 """The gathered copy of a parameter, made to behave as far as it can like the parameter itself."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -96,6 +96,7 @@ class PlannedParam(FSDPParam):
     compute_dtype: torch.dtype
     _seen: tuple[int, int] = (0, 0)
     _attributes: dict[str, Any]  # as the shard and the copy last had them in common
+    _private_names: frozenset[str] = frozenset()  # among the attributes of either
     _trainable = True
     _relaying = False
     _upload: Any = None  # the event after the latest copy of an offloaded shard to the device
@@ -117,10 +118,10 @@ class PlannedParam(FSDPParam):
         # A weight that `functional_call` has put there stays.
         info = self._module_info
         present = dict.get(info.module._parameters, info.param_name)
-        if present is self.sharded_param or present is vars(self).get("_unsharded_param"):
+        if present is self.sharded_param or present is getattr(self, "_unsharded_param", None):
             # An edit of the shard that is kept over fewer ranks would be lost.
-            is_temporary = param is vars(self).get("_sharded_post_forward_param")
-            super()._setattr_on_modules(self.sharded_param if is_temporary else param)
+            is_temporary = param is getattr(self, "_sharded_post_forward_param", None)
+            FSDPParam._setattr_on_modules(self, self.sharded_param if is_temporary else param)
 
     @property
     @override
@@ -167,16 +168,21 @@ class PlannedParam(FSDPParam):
             copy.requires_grad_(True).register_hook(partial(_relay, weakref.ref(self.sharded_param)))
 
     def _versions(self) -> tuple[int, int]:
-        alias = vars(self._unsharded_param).get("_alias")
-        return self._unsharded_param._version, 0 if alias is None else alias._version
+        copy = self._unsharded_param
+        alias = copy.__dict__.get("_alias")
+        return copy._version, 0 if alias is None else alias._version
 
     def _sync_attributes(self) -> None:
         """A public attribute that was set on the shard or on the copy passes to the other."""
+        shard, copy, private = self.sharded_param.__dict__, self._unsharded_param.__dict__, self._private_names
+        if private.issuperset(shard) and private.issuperset(copy):  # as for nearly every parameter, four times a step
+            return
+        self._private_names = private = frozenset(name for name in (*shard, *copy) if name.startswith("_"))
         if not isinstance(self._unsharded_param, WorkingCopy):
             return
-        shard, copy, known = vars(self.sharded_param), vars(self._unsharded_param), self._attributes
+        known = self._attributes
         for side in (copy, shard):
-            for name in [name for name in side if not name.startswith("_")]:
+            for name in side.keys() - private:
                 if name not in known or known[name] is not side[name]:
                     shard[name] = copy[name] = known[name] = side[name]
 
@@ -222,21 +228,25 @@ class PlannedParam(FSDPParam):
     def _editing_shard(self) -> Iterator[None]:
         """For an edit that the copy has too, and so needs no gather for."""
         with torch.no_grad(), torch._C.DisableTorchFunction():
-            before = self.version
+            before = version_of([self])
             yield
             torch.autograd.graph.increment_version(self.sharded_param)  # also where this rank's part is empty
-            self.group.gathered_version += self.version - before
+            self.group.gathered_version += version_of([self]) - before
             self._seen = self._versions()
-
-    @property
-    def version(self) -> int:
-        """A DTensor and its local part count their edits separately."""
-        return self.sharded_param._version + self.sharded_param._local_tensor._version
 
     @property
     def gradient(self) -> Tensor | None:
         """This rank's whole gradient, not yet reduced."""
         return FSDP2.gradient(self) if self.has_copy else None
+
+
+def version_of(params: Iterable[PlannedParam]) -> int:
+    """Grows with each edit of their shards. A DTensor and its local part count their edits separately."""
+    total = 0
+    for param in params:
+        shard = param.sharded_param
+        total += shard._version + shard._local_tensor._version
+    return total
 
 
 def _merged(shard: Tensor, copy: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from typing_extensions import override
 
 from lightning_mixedprec.compat.fsdp2 import FSDP2
-from lightning_mixedprec.fsdp.param import PlannedParam
+from lightning_mixedprec.fsdp.param import PlannedParam, version_of
 from lightning_mixedprec.fsdp.phase import Caller, Phase
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class PlannedGroup(FSDPParamGroup):
 
     @property
     def version(self) -> int:
-        return sum(p.version for p in self.fsdp_params)
+        return version_of(self.fsdp_params)
 
     @property
     def is_stale(self) -> bool:
@@ -52,7 +52,7 @@ class PlannedGroup(FSDPParamGroup):
                 self.free()
             self.gathered_version = self.version
             if self.runtime.in_backward:
-                self.runtime.model.edits.before_backward_gather(self)
+                self.runtime.model.edits.before_backward_gather(self, self.gathered_version)
             with torch.inference_mode(False), torch.no_grad():
                 super().unshard(async_op)
 

@@ -32,10 +32,14 @@ class ShardEdits:
         self._list: str | None = None
         self._ran: set[Any] = set()
 
-    def wait(self) -> None:
-        """Later gathers see everything that is queued so far."""
+    def wait(self, *, discard_stale: bool = False) -> None:
+        """Later gathers see everything that is queued so far. `discard_stale` drops prefetches of edited shards."""
+        before, self._versions = self._versions, {group: group.version for group in self._groups}
+        if discard_stale:
+            for group, version in self._versions.items():
+                if version != before.get(group):
+                    group.discard_prefetch()
         self._follow_compute()
-        self._versions = {group: group.version for group in self._groups}
         self._list, self._ran = None, set()
 
     def before_forward(self, groups: Sequence[Any], in_list: str | None) -> None:
@@ -45,18 +49,16 @@ class ShardEdits:
                 group.free()
         starts_pass = in_list is not None and (in_list != self._list or not self._ran.isdisjoint(groups))
         if starts_pass or any(map(self._is_edited, groups)):
-            for group in filter(self._is_edited, self._groups):
-                group.discard_prefetch()
             outer = self._list
-            self.wait()
+            self.wait(discard_stale=True)
             self._list = outer if in_list is None else in_list
         self._ran.update(groups)
 
-    def before_backward_gather(self, group: Any) -> None:
+    def before_backward_gather(self, group: Any, version: int) -> None:
         """A block that edits its own weight does so again when it is recomputed."""
-        if self._is_edited(group):
+        if version != self._versions.get(group):
             self._follow_compute()
-            self._versions[group] = group.version
+            self._versions[group] = version
 
     def _follow_compute(self) -> None:
         context, compute = self._root._comm_ctx, self._root._device_handle.current_stream()

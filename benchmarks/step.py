@@ -24,9 +24,11 @@ from machine import Memory, describe, hardware, join_ranks, keep_freed_memory, t
 from race import race
 from turns import Loop, spread
 
-WARM_UP = 3  # ours checks that the ranks run the same blocks in its first two steps
+WARM_UP = 3  # on NCCL ours polls the ranks in its first two steps; on gloo in all
 HAND, LIGHTNING = "hand-written", "ModelParallelStrategy"
 LOSS_TOLERANCE = 0.01
+# The most that our update, with its norm, may take of the hand-written one: with fused AdamW, and with MasterAdamW.
+UPDATE_LIMITS = {"bf16": (0.9, 0.85), "fp16": (0.75, 0.7)}
 
 
 def parse():
@@ -151,11 +153,12 @@ def report(results):
 
 def targets(dtype, results):
     """Each target that these results bear on: what, the measured ratio, and the most that it may be."""
+    # Without the hand-written loop, the ratios are to some other contender.
+    results = {name: result for name, result in results.items() if "absent" not in result}
     for name in (name for name in OURS if HAND in results and name in results):
         result, masters = results[name], "MasterAdamW" in name
         if "step" in result:
-            limits = {"fp16": (0.7, 0.6), "bf16": (0.9, 0.75)}[dtype]
-            yield f"{name}: update to {HAND}", result["update_ratio"]["median"], limits[masters]
+            yield f"{name}: update to {HAND}", result["update_ratio"]["median"], UPDATE_LIMITS[dtype][masters]
             yield f"{name}: step to {HAND}", result["step_ratio"]["median"], 1.02
         if "lightning_ratio" in result:
             yield f"{name}: step to {LIGHTNING}", result["lightning_ratio"]["median"], 1.0

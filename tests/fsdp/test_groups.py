@@ -93,3 +93,24 @@ class Shrinking(Net):
 def test_a_prefetched_block_has_what_the_step_wrote_to_its_shards(ranks, make):
     data = batches(4)
     assert_close(ranks(2, fit, make, data, strategy={"prefetch": 2}), plain_loop(make, data))
+
+
+def test_an_attribute_that_is_first_set_in_a_later_step_passes_between_shard_and_copy(ranks):
+    class Marking(Task):
+        def on_train_batch_start(self, batch, index):
+            if index:
+                self.model.layers[0].up.weight.from_shard = index
+
+    def run():
+        module, seen = Marking(), []
+
+        def look(layer, args):
+            seen.append(getattr(layer.weight, "from_shard", None))
+            if len(seen) > 1:
+                layer.bias.from_copy = len(seen)
+
+        module.model.layers[0].up.register_forward_pre_hook(look)
+        make_trainer().fit(module, loader(batches(3)))
+        return seen, module.model.layers[0].up.bias.from_copy
+
+    assert ranks(2, run) == [([None, 1, 2], 3)] * 2

@@ -31,7 +31,6 @@ from lightning_mixedprec.distributed.watchdog import Watchdog
 
 T = TypeVar("T")
 
-TIMEOUT_BETWEEN_RUNS = timedelta(seconds=30)
 # Gloo's latency grows with the number of ranks, and NCCL's with its logarithm.
 _LARGEST_HOST_POLL = 32
 _POLLED_UPDATES = 2

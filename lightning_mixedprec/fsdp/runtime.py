@@ -25,7 +25,6 @@ from torch.distributed.tensor import DTensor
 from lightning_mixedprec.compat.autograd import unobserved
 from lightning_mixedprec.compat.modules import never_compiled, watch_parameter_reads
 from lightning_mixedprec.core.autocast import computing_in
-from lightning_mixedprec.distributed.collective_check import TIMEOUT_BETWEEN_RUNS
 from lightning_mixedprec.distributed.mesh import spans
 from lightning_mixedprec.distributed.stop_flag import StopFlag
 from lightning_mixedprec.fsdp.block import BlockCall
@@ -43,6 +42,7 @@ from lightning_mixedprec.fsdp.torch_fused_loss import fused_loss_in_fp32
 from lightning_mixedprec.fsdp.unused import UnusedParameters
 from lightning_mixedprec.planning.plan import Plan
 
+_TIMEOUT_BETWEEN_RUNS = timedelta(seconds=30)  # for direct calls and reads of shards
 _BACKWARD_PHASES = (Phase.BACKWARD, Phase.USER_BACKWARD, Phase.FINALIZING)
 _GATHERING_PHASES = (Phase.BEFORE_FORWARD, Phase.FORWARD, Phase.USER_BACKWARD)
 
@@ -55,7 +55,7 @@ class Runtime:
         self.phase, self.caller = Phase.IDLE, Caller.NONE
         self.depth = 0  # of module calls; only the outermost has work to do
         self.held: set[PlannedGroup] = set()  # gathered until the plugin's backward pass has ended
-        self.timeout = TIMEOUT_BETWEEN_RUNS
+        self.timeout = _TIMEOUT_BETWEEN_RUNS
         self.stop, self.early_norm, self.unused = StopFlag(), EarlyNorm(), UnusedParameters()
         self._evaluating = False  # in a loop of evaluation steps
         self._window = Window.LAST_BATCH

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lightning_mixedprec.compat.launchers import init_process_group
 from lightning_mixedprec.compat.lightning import ClusterEnvironment, reset_seed
 from lightning_mixedprec.compat.process_groups import device_to_bind, naming_gloo_interface
-from lightning_mixedprec.distributed.collective_check import TIMEOUT_BETWEEN_RUNS, CollectiveCheck
+from lightning_mixedprec.distributed.collective_check import CollectiveCheck
 from lightning_mixedprec.distributed.mesh import MeshRequest, host_group, make_meshes
 from lightning_mixedprec.distributed.watchdog import Watchdog
 from lightning_mixedprec.errors import SetupError, as_setup_error
@@ -43,7 +43,6 @@ class Connection:
         if "PL_GLOBAL_SEED" in os.environ:
             reset_seed()
         self._device, self._timeout = device, timeout or _DEFAULT_TIMEOUT
-        self._timeout_between_runs = timeout or TIMEOUT_BETWEEN_RUNS
         # A mesh makes its groups with the backend's own time-out, which for NCCL is a third of ours.
         self._sets_timeouts = timeout is not None or "nccl" in backend
         with naming_gloo_interface():
@@ -73,7 +72,7 @@ class Connection:
         """One among only some ranks has no `activity`. See Note [Polls]."""
         with self.collective_check.naming_lost_contact():
             if activity is not None and poll:
-                self.collective_check.poll(activity, timeout=self._timeout_between_runs)
+                self.collective_check.poll(activity)
             elif activity is not None:
                 self.collective_check.announce(activity)
             try:

@@ -18,9 +18,8 @@ from lightning_mixedprec.distributed import collective_check as collective_check
 from lightning_mixedprec.distributed import watchdog
 from lightning_mixedprec.distributed.abort import is_lost_contact
 from lightning_mixedprec.distributed.collective_log import CollectiveLog, LogTail
-from lightning_mixedprec.strategy import connection
 from tests.device import CUDA
-from tests.ranks import rank
+from tests.ranks import RankError, rank
 from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop
 
 STEP = 3  # past those that every backend polls
@@ -117,20 +116,20 @@ def test_a_save_on_one_rank_after_the_run_is_an_error_that_both_survive(ranks, t
     assert [path.name for path in tmp_path.iterdir()] == ["both.ckpt"]
 
 
-def test_a_save_between_runs_that_no_other_rank_comes_to_does_not_wait_for_the_timeout(ranks, tmp_path):
+def test_a_save_between_runs_waits_for_a_late_rank_and_not_for_one_that_has_exited(ranks, tmp_path):
     def run():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(connection, "TIMEOUT_BETWEEN_RUNS", timedelta(seconds=0.5))
-            (trainer := make_trainer(strategy={"timeout": None})).fit(Task(), loader(batches(1)))
-        try:
-            if rank() == 0:
-                trainer.save_checkpoint(tmp_path / "alone.ckpt")
-        finally:
-            dist.barrier()
-        raise RuntimeError("idle")
+        (trainer := make_trainer(strategy={"timeout": None})).fit(Task(), loader(batches(1)))
+        trainer.strategy._runtime.timeout = timedelta(seconds=0.1)  # what a direct call waits
+        time.sleep(0.5 * rank())
+        trainer.save_checkpoint(tmp_path / "late.ckpt")
+        if rank() == 1:
+            os._exit(0)
+        trainer.save_checkpoint(tmp_path / "alone.ckpt")
 
-    assert "saving a checkpoint, which takes all ranks" in ranks.errors(2, run)[0]
-    assert not list(tmp_path.iterdir())
+    with pytest.raises(RankError) as caught:
+        ranks(2, run)
+    assert "lost contact with the others at or after saving a checkpoint" in caught.value.errors[0]
+    assert [path.name for path in tmp_path.iterdir()] == ["late.ckpt"]
 
 
 def test_a_slow_rank_is_waited_for_and_only_a_stall_polls_or_publishes(ranks):

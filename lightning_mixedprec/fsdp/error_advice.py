@@ -4,8 +4,9 @@ import re
 
 _READ_SHARD = (
     "A block's weight is gathered when a step passes it to a torch operation. In hooks, in a custom autograd.Function "
-    "and in compiled code outside its block, it is a shard (a DTensor).\nUse it in the step, pass weight.clone() to "
-    "the function, leave its module out of FSDP2Strategy(blocks=...), or call weight.full_tensor() on every rank."
+    "and in compiled code outside its block, it is a shard (a DTensor). So is a copy that a hook made of any weight.\n"
+    "Use it in the step, pass weight.clone() to the function, leave its module out of FSDP2Strategy(blocks=...), or "
+    "call weight.full_tensor() on every rank."
 )
 SHARD_IN_LOSS = f"The loss was computed from a sharded weight. {_READ_SHARD}"
 

@@ -185,8 +185,9 @@ class Runtime:
         if self.in_step_code:
             if self.phase is Phase.IDLE:
                 self._begin_direct_call()
+            has_begun = self.phase is Phase.FORWARD and not self._watched_modules
             with unobserved():
-                gathered = self.phase is Phase.FORWARD and self.model.register_root_copies()
+                gathered = has_begun and self.model.register_root_copies()
             if not gathered:
                 try:
                     self._begin_forward()
@@ -238,7 +239,12 @@ class Runtime:
     def gather_for_use(self, group: PlannedGroup) -> None:
         """See Note [Gather on use]."""
         if self.phase is Phase.BEFORE_FORWARD:
+            watching = bool(self._watched_modules)
             self._begin_forward()
+            if self.in_step_code:  # a loop over `parameters()` that began with shards goes on with them
+                with unobserved():
+                    self.model.register_shards()
+                self._watch_root_reads(watching)
         with unobserved():
             if self.resident is not None:
                 self._use_resident([group])

@@ -9,6 +9,7 @@ Note [Gather on use]
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +20,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_mixedprec.compat.autograd import before_func_grad, in_custom_function, unobserved
 from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.dtensors import whole
+from lightning_mixedprec.distributed.mesh import spans
+from lightning_mixedprec.fsdp.gathered_value import as_shard_of, gather_if_kept, is_kept_shard, marked
 from lightning_mixedprec.fsdp.operations import call_as_base_class, map_operands, name_of, written_by
 from lightning_mixedprec.fsdp.param import PlannedParam
 from lightning_mixedprec.fsdp.phase import Caller, Phase
@@ -31,7 +34,7 @@ _QUERIES = (
     "size dim ndimension numel nelement stride element_size data_ptr untyped_storage storage_offset get_device "
     "is_contiguous is_floating_point is_complex is_inference is_pinned is_shared requires_grad_ retain_grad "
     "register_hook register_post_accumulate_grad_hook backward item tolist numpy new new_empty new_zeros new_ones "
-    "new_full new_tensor empty_like zeros_like ones_like full_like rand_like randn_like __hash__ __len__ __repr__ "
+    "new_full new_tensor empty_like zeros_like ones_like full_like __hash__ __len__ __repr__ "
     "__format__ __dir__ __set__ __delete__ __reduce_ex__ __deepcopy__ __bool__ __float__ __int__"
 )
 _ON_SHARDS = frozenset(_QUERIES.split())
@@ -64,17 +67,25 @@ class ShardUses:
         operands = tensors_in((args, kwargs))
         shards = [tensor for tensor in operands if type(tensor) is self._class]
         with torch._C.DisableTorchFunction():
-            written = [tensor for tensor in written_by(name, args, kwargs) if type(tensor) is self._class]
+            written = [tensor for tensor in written_by(name, args, kwargs) if isinstance(tensor, DTensor)]
             gathers = not written and self._needs_gather(name, operands, shards)
             for shard in written:
                 self.note_edit(shard)
         if function is torch.autograd.grad and self._runtime.can_gather:
             args, kwargs = map_operands(self._as_graph_input, (args, kwargs))
+        elif name == "__set__":
+            args = map_operands(partial(as_shard_of, args[0]), args)
+        elif gathers and any(map(is_kept_shard, operands)):
+            args, kwargs = map_operands(self._exact_operand, (args, kwargs))
         elif gathers:
             alone = len(shards) == len(operands)
             args, kwargs = map_operands(lambda tensor: self._operand(tensor, alone), (args, kwargs))
         result = call_as_base_class(shards, function, args, kwargs)
-        if gathers or written or name in _ON_SHARDS:
+        if gathers:
+            return marked(result, operands)
+        if name.startswith("new_") and self._runtime.can_gather and _is_replicated(result):
+            return marked(result.to_local().clone(), shards)  # such as a recurrent state, or the start of a sum
+        if written or name in _ON_SHARDS:
             return result
         return self._watch_result(result, name, lambda weight: function(weight, *args[1:], **kwargs), shards[0])
 
@@ -119,8 +130,23 @@ class ShardUses:
         if runtime.in_step_code and runtime.caller is Caller.TRAINING_STEP and not torch.is_grad_enabled():
             return self._whole(tensor)  # such as a moving average, which must not be rounded
         gathered = self._gathered(tensor)
-        # A penalty is summed in the dtype that it has under DDP.
-        return gathered.to(tensor.dtype) if alone and runtime.in_step_code else gathered
+        if not (alone and runtime.in_step_code):
+            return gathered
+        # A penalty is summed as under DDP: over the whole weight, and in its storage dtype.
+        if isinstance(gathered, DTensor) and not spans(gathered.device_mesh, "expert"):
+            gathered = gathered.full_tensor()
+        return gathered.to(tensor.dtype)
+
+    def _exact_operand(self, tensor: Tensor) -> Tensor:
+        """Beside a kept copy of a weight, from which the weight may differ by less than 16 bits can tell."""
+        if type(tensor) is not self._class:
+            return gather_if_kept(tensor)
+        exact = self._whole(tensor)
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return exact
+        copy = self._gathered(tensor)
+        copy = copy.full_tensor() if isinstance(copy, DTensor) else copy
+        return exact + (copy - copy.detach())
 
     def _gathered(self, shard: Tensor) -> Tensor:
         param, view = self._source(shard)
@@ -131,7 +157,7 @@ class ShardUses:
 
     def _whole(self, shard: Any) -> Tensor:
         with unobserved():
-            if all(placement.is_replicate() for placement in shard.placements):
+            if _is_replicated(shard):
                 return shard.to_local()
             self._runtime.require_all_ranks("combined a value computed from shards with an ordinary tensor")
         return call_as_base_class([shard], whole, (shard,), {})
@@ -143,6 +169,10 @@ class ShardUses:
         if param.group.is_unsharded and self._runtime.phase is Phase.FORWARD:
             self._runtime.hold(param.group)
         return param.working_copy
+
+
+def _is_replicated(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and all(placement.is_replicate() for placement in tensor.placements)
 
 
 def _watched_class(reference: "weakref.ref[ShardUses]") -> Any:

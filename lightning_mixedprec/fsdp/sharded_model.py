@@ -21,6 +21,7 @@ from lightning_mixedprec.core.dtypes import widest
 from lightning_mixedprec.core.names import first_paths, lineage, modules_by_path, parameter_names
 from lightning_mixedprec.fsdp.block import Block
 from lightning_mixedprec.fsdp.checks import CheckedReduction, check_gathered, check_internals
+from lightning_mixedprec.fsdp.gathered_value import GatheredValue
 from lightning_mixedprec.fsdp.param import PlannedParam
 from lightning_mixedprec.fsdp.param_group import PlannedGroup
 from lightning_mixedprec.fsdp.shard_edits import ShardEdits, list_of
@@ -169,7 +170,7 @@ class ShardedModel:
         ]
 
         def detached(tensor: Tensor) -> Tensor:
-            is_copy = type(tensor) in (Tensor, nn.Parameter) or "_slot" in vars(tensor)
+            is_copy = type(tensor) in (Tensor, nn.Parameter, GatheredValue) or "_slot" in vars(tensor)
             plain = is_copy and tensor.layout == torch.strided
             return tensor.clone() if plain and tensor.untyped_storage() in gathered else tensor
 

@@ -160,6 +160,52 @@ class GatheredByHand(Task):
         return super().loss(x, y, index) + 0.1 * weight.square().sum()
 
 
+class ComputedThenGathered(Task):
+    """Written for shards: it calls `full_tensor()` on whatever it has computed from a block's weights."""
+
+    def loss(self, x, y, index):
+        weights = list(self.model.layers.parameters())
+        up, scale = self.model.layers[0].up.weight, torch.tensor(0.5, device=x.device)
+        norms = [weight.norm() for weight in self.parameters()]
+        loss = super().loss(x, y, index)
+        with torch.no_grad():
+            constant = scale * up.norm()
+        values = [
+            up.norm(),
+            up.float(),
+            up.T.abs().max(0).values,
+            up.norm().detach(),
+            scale * torch.stack([weight.square().sum() for weight in weights]).mean(),
+            constant,
+            *norms,
+        ]
+        values = [value.full_tensor() for value in values] if isinstance(up, DTensor) else values
+        assert {type(value) for value in values} <= {torch.Tensor, nn.Parameter}
+        return loss * (1 + 0.01 * sum(value.mean() for value in values))
+
+
+class Anchored(Task):
+    """Elastic weight consolidation. Its anchors are made outside a step, from the shards."""
+
+    def configure_optimizers(self):
+        self.anchors = [(weight.detach().clone(), weight.detach().abs()) for weight in self.parameters()]
+        return super().configure_optimizers()
+
+    def loss(self, x, y, index):
+        pairs = zip(self.parameters(), self.anchors, strict=True)
+        self.drift = sum((importance * (weight - anchor).square()).sum() for weight, (anchor, importance) in pairs)
+        return super().loss(x, y, index) * (1 + self.drift)
+
+
+class MadeLikeAWeight(Task):
+    def loss(self, x, y, index):
+        torch.manual_seed(index)
+        weight = self.model.layers[0].up.weight
+        total = weight.new_zeros(())
+        total += (x * weight.new_ones(x.shape[1]) @ (weight + torch.randn_like(weight)).T).tanh().mean()
+        return super().loss(x, y, index) + total
+
+
 class Borrowing(Task):
     """A block reads the weights of the one before it, and the loss looks rows up in a block's matrix."""
 
@@ -175,6 +221,9 @@ class Borrowing(Task):
 
 USES = [
     GatheredByHand,
+    ComputedThenGathered,
+    Anchored,
+    MadeLikeAWeight,
     Borrowing,
     Penalties,
     GradientNorm,

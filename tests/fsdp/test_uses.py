@@ -1,5 +1,6 @@
 """Weights that are used or edited outside their block, and containers that a block changes."""
 
+import io
 from functools import partial
 
 import pytest
@@ -38,6 +39,38 @@ def test_a_use_outside_the_block_in_bf16_with_recomputation(ranks, make):
     data, strategy = batches(2), {"activation_checkpointing": make is not habits.FastWeights}
     results = ranks(2, fit, make, data, strategy=strategy, precision="bf16-mixed")
     assert_same_training(results, plain_loop(make, data, size=2), weights(make()), 0.2)
+
+
+def test_a_distance_from_a_kept_copy_is_not_rounded_and_is_saved_as_a_plain_tensor(ranks):
+    def run():
+        make_trainer("bf16-mixed").fit(module := habits.Anchored(), loader(batches(1)))
+        torch.save(module.drift.detach(), file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True).item()
+
+    assert ranks(2, run) == [0, 0]
+
+
+@MODES
+def test_what_is_computed_from_a_weight_may_be_written_to_a_shard(ranks, reshard):
+    class Decaying(Task):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            penalty = self.model.layers[1].up.weight.sum()
+            with torch.no_grad():
+                self.model.stem.weight.mul_(0.9)
+            self.manual_backward(self.loss(*batch, index) + 0.01 * penalty)
+            for weight in self.parameters():
+                weight.grad = weight.grad + 0.1 * weight.sign()
+                weight.grad.add_(weight, alpha=0.1)
+                weight.grad += 0.1 * weight
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    results = ranks(2, fit, Decaying, batches(2), strategy={"reshard_after_forward": reshard})
+    assert_close(results, fit(Decaying, batches(2), strategy="auto"))
 
 
 def test_a_protected_block_gets_the_callers_containers(ranks):

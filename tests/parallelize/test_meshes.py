@@ -109,6 +109,25 @@ def test_tensor_parallel_weights_train_in_16_bits_with_masters_and_accumulation(
     assert_same_training([result[0] for result in results], expected, weights(Task()), share=0.25)
 
 
+@pytest.mark.parametrize("name", ["replicas", "tensor", "experts"])
+def test_resident_mode_with_an_optimizer_on_whole_tensors(ranks, name):
+    data, optimizer = batches(2), partial(torch.optim.Rprop if name == "experts" else torch.optim.Adafactor, lr=1e-2)
+    results = ranks(4, train, name, data, optimizer=optimizer, strategy={"reshard_after_forward": False})
+    assert_close([result[0] for result in results], oracle(name, data, optimizer))
+
+
+def test_a_penalty_may_sum_over_tensor_parallel_weights(ranks):
+    class Penalized(TensorParallel):
+        def loss(self, x, y, index):
+            return super().loss(x, y, index) + 0.01 * sum(weight.square().sum() for weight in self.parameters())
+
+    def run():
+        make_trainer(strategy={"tensor_parallel_size": 2}).fit(module := Penalized(), Dealt(batches(2)))
+        return weights(module)
+
+    assert_close(ranks(4, run), plain_loop(Penalized, batches(2)))
+
+
 class OverflowOnLastRank(L.Callback):
     def on_after_backward(self, trainer, module):
         if trainer.global_rank == 3 and trainer.global_step == 0:

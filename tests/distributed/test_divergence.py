@@ -18,6 +18,7 @@ from lightning_mixedprec.distributed import collective_check as collective_check
 from lightning_mixedprec.distributed import watchdog
 from lightning_mixedprec.distributed.abort import is_lost_contact
 from lightning_mixedprec.distributed.collective_log import CollectiveLog, LogTail
+from lightning_mixedprec.strategy import connection
 from tests.device import CUDA
 from tests.ranks import RankError, rank
 from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop

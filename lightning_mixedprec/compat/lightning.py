@@ -1,6 +1,7 @@
 """The binding: every name of Lightning's enters the package here. See Note [Two namespaces]."""
 
 import lightning
+from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.distributed import (
     DistributedSamplerWrapper,
@@ -31,7 +32,6 @@ from lightning.pytorch.plugins import (
     Precision,
     TransformerEnginePrecision,
 )
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import (
     DDPStrategy,

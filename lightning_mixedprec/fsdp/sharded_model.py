@@ -51,7 +51,10 @@ class ShardedModel:
             self.blocks[path] = Block(module, runtime, None if nested else list_of(path, modules))
         names = parameter_names(root)
         self.groups: list[PlannedGroup] = []
-        for path, state in [("", self._root), *((path, block.state) for path, block in self.blocks.items())]:
+        states = {"": self._root, **{path: block.state for path, block in self.blocks.items()}}
+        # First, because Lightning's teardown after the error would trip over groups that are half set up.
+        check_internals(self._root, [group for state in states.values() for group in groups_of(state)])
+        for path, state in states.items():
             for group in groups_of(state):
                 group.__class__ = PlannedGroup
                 group.runtime, group.path, group.index = runtime, path, len(self.groups)
@@ -61,7 +64,6 @@ class ShardedModel:
                     p.group, p.name = group, names[p.sharded_param]
                     p.compute_dtype = plan[p.name].compute
         self._root_groups = [group for group in self.groups if not group.path]
-        check_internals(self._root, self.groups)
         self._root._lazy_init()
         require(self._root._comm_ctx, "all_gather_state")
         rows = plan.groups

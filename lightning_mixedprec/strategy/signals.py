@@ -41,7 +41,7 @@ class Preemption:
         patches = ExitStack()
         patches.callback(self._flag.reset)
         patches.enter_context(self._handlers.replace(self._on_sigterm, self._on_requeue_signal))
-        patches.enter_context(hook_safe_points(self._trainer, self._agree, self._after_batch, self._act))
+        patches.enter_context(hook_safe_points(self._trainer, self._agree, self._after_batch, self._after_loop))
         return patches
 
     def _on_sigterm(self, number: int, frame: Any) -> None:
@@ -64,12 +64,15 @@ class Preemption:
         self._step = step
         no_optimizer_steps = self._batches_since_step > self._trainer.accumulate_grad_batches
         if self._agreed or no_optimizer_steps or self._poll is None:
-            self._act()
+            self._act("ending a batch")
 
-    def _act(self) -> None:
+    def _after_loop(self) -> None:
+        self._act("ending an epoch")
+
+    def _act(self, activity: str) -> None:
         self._agreed, self._batches_since_step = False, 0
         word = sum(self._received)
-        words = [word] if self._poll is None else self._poll("asking whether a signal has come", word)
+        words = [word] if self._poll is None else self._poll(activity, word)
         if any(said & _REQUEUE for said in words) and not self._requeued:
             self._requeued = True
             with self._in_foreground():

@@ -95,7 +95,7 @@ def test_ranks_that_run_different_blocks_name_both_and_make_no_update(ranks, pol
     [
         (True, lambda module, path: module.trainer.strategy.barrier(), "waiting at a barrier"),
         (True, lambda module, path: dist.barrier(), "in a collective that the strategy did not start"),
-        (True, lambda module, path: -1, "ending training"),
+        (True, lambda module, path: -1, "ending an epoch"),
         (False, lambda module, path: module.trainer.save_checkpoint(path), "saving a checkpoint"),
     ],
     ids=["barrier", "torch_barrier", "ended_epoch", "save"],

@@ -91,6 +91,7 @@ class NonFiniteTracer(CheckedCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         self._notices_before = len(self.notices)
 
     @override

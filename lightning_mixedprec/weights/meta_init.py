@@ -77,10 +77,10 @@ class Initializers:
 
     def _own(self, module: nn.Module) -> Iterator[Callable[[], Any]]:
         # A transformers model's `init_weights` would redo its whole subtree, and tie weights anew.
-        names = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weights")
-        for name in names[:2] if hasattr(type(module), "post_init") else names:
-            if _takes(module, name, 0):
-                yield getattr(module, name)
+        names: Sequence[str] = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weights")
+        names = names[:2] if hasattr(type(module), "post_init") else names
+        # One method may have two names: importing Lightning's demos gives MultiheadAttention's a second.
+        yield from dict.fromkeys(getattr(module, name) for name in names if _takes(module, name, 0))
         for path in reversed(lineage(self._paths[module])):
             above: Any = self.modules[path]
             if _takes(above, "_init_weights", 1):

@@ -86,6 +86,18 @@ def test_values_follow_the_seed_and_not_the_number_of_ranks(ranks):
     assert torch.equal(alone["mask"], Tied().mask) and torch.equal(alone["positions"], Tied().positions)
 
 
+def test_an_initialiser_with_two_names_runs_once():
+    class Plain(Tied):
+        def reset_parameters(self):
+            super().reset_parameters()
+            self.scale.data.uniform_()
+
+    class Aliased(Plain):
+        _reset_parameters = Plain.reset_parameters
+
+    assert_identical([filled(on_meta(Aliased))], filled(on_meta(Plain)))
+
+
 @pytest.mark.parametrize("name", ZOO)
 def test_transformers_models_get_their_own_initialisation(ranks, name):
     result, other = ranks(2, filled, on_meta(lambda: build(name)))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_mixedprec.compat.autograd import reachable_nodes
 from lightning_mixedprec.core.transfers import Download
 from lightning_mixedprec.errors import SetupError
 
@@ -53,14 +54,9 @@ class TokenWeights:
 
 def _zero_all_gradients(loss: Tensor) -> None:
     """A mean over nothing has NaN gradients even times zero. Its backward pass must still run, for the collectives."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen or not node.next_functions:
-            continue
-        seen.add(node)
-        node.register_hook(_zeros)
-        waiting.extend(earlier for earlier, _ in node.next_functions)
+    for node in reachable_nodes(loss):
+        if node.next_functions:
+            node.register_hook(_zeros)
 
 
 def _zeros(gradients: tuple[Tensor | None, ...], *unused: Any) -> tuple[Tensor | None, ...]:

@@ -220,8 +220,6 @@ class ShardedModel:
 
     def release(self, whole: Callable[[Tensor], nn.Parameter]) -> None:
         """Undo `fully_shard`, putting `whole(shard)` in the place of each shard."""
-        self._root._pre_forward_hook_handle.remove()
-        self._root._post_forward_hook_handle.remove()
         for group in self.groups:
             for p in group.fsdp_params:
                 FSDPParam._setattr_on_modules(p, whole(p.sharded_param))

@@ -24,7 +24,7 @@ from machine import Memory, describe, hardware, join_ranks, keep_freed_memory, t
 from race import race
 from turns import Loop, spread
 
-WARM_UP = 3  # on NCCL ours polls the ranks in its first two steps; on gloo in all
+WARM_UP = 3  # ours polls the ranks before each collective of its first two steps
 HAND, LIGHTNING = "hand-written", "ModelParallelStrategy"
 LOSS_TOLERANCE = 0.01
 # The most that our update, with its norm, may take of the hand-written one: with fused AdamW, and with MasterAdamW.

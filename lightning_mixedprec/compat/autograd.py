@@ -1,9 +1,10 @@
 """What autograd and `torch.func` know of the pass that is running, and have no public name for."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
+from heapq import heappop, heappush
 from operator import methodcaller
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,19 @@ def reachable_nodes(loss: Tensor) -> set[Node]:
     return found
 
 
+def earliest_first(loss: Tensor) -> Iterator[tuple[int, Node]]:
+    """Each node that `loss` depends on, with its number. The walk goes on from the earliest that it has seen."""
+    seen = set() if loss.grad_fn is None else {loss.grad_fn}
+    heap = [(node_number(node), id(node), node) for node in seen]
+    while heap:
+        number, _, earliest = heappop(heap)
+        yield number, earliest
+        for node, _ in earliest.next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                heappush(heap, (node_number(node), id(node), node))
+
+
 def leaves_of(nodes: set[Node]) -> list[Tensor]:
     return [node.variable for node in nodes if type(node) is torch._C._functions.AccumulateGrad]  # type: ignore[attr-defined]
 
@@ -55,11 +69,20 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """For FSDP2's own tensor operations, which no transform, function mode or tensor subclass must see."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
-        yield
+class unobserved:
+    """For FSDP2's own tensor operations, which no transform, function mode or tensor subclass must see.
+
+    Reading an attribute of a tensor subclass is also twice as fast in here.
+    """
+
+    def __enter__(self) -> None:
+        self._functions, self._transforms = torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch()
+        self._functions.__enter__()
+        self._transforms.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._transforms.__exit__(*exception)
+        self._functions.__exit__(*exception)
 
 
 def before_func_grad(prepare: Callable[[Tensor], Tensor]) -> Callable[[], Patch]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -57,3 +57,14 @@ def mixing_with_plain_tensors(allowed: bool) -> Iterator[None]:
 def local_part(tensor: Any) -> Any:
     """A DTensor's local tensor, outside autograd and faster than `to_local`. Anything else is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def layout_of(tensor: Any) -> tuple[DeviceMesh, tuple[Placement, ...]] | None:
+    """A DTensor's mesh and placements, in one call."""
+    spec = getattr(tensor, "_spec", None)
+    return None if spec is None else (spec.mesh, spec.placements)
+
+
+def laid_out_alike(one: Any, other: Any) -> bool:
+    """FSDP2 gives a gradient its parameter's own spec, so there is seldom anything to compare."""
+    return getattr(one, "_spec", None) is getattr(other, "_spec", None) or layout_of(one) == layout_of(other)

@@ -43,19 +43,19 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
             # On a CPU a dot product is both faster and more accurate than a norm.
             large = [tensor for tensor in bucket if tensor.numel() > _SMALL]
             bucket = [tensor for tensor in bucket if tensor.numel() <= _SMALL]
-            if large:
-                sums.append(torch.stack([values.dot(values) for values in _flat_pieces(large, dtype)]).sum())
+            if dots := [values.dot(values) for values in _flat_pieces(large, dtype)]:
+                sums.append(dots[0] if len(dots) == 1 else torch.stack(dots).sum())
         if bucket:
             norms = torch.stack(torch._foreach_norm(bucket, 2, dtype=dtype))
             sums.append(norms.dot(norms))
-    sums = [total.to(device) for total in sums]
+    sums = [total if total.device == device else total.to(device) for total in sums]
     return sum(sums[1:], sums[0])
 
 
 def _flat_pieces(tensors: list[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
     """The values in `dtype`. 16-bit ones are widened a piece at a time, so that the wide copy stays in cache."""
     for tensor in tensors:
-        values = tensor.reshape(-1)
+        values = tensor if tensor.ndim == 1 else tensor.reshape(-1)
         if values.dtype == dtype:
             yield values
         else:

@@ -5,6 +5,7 @@ backward pass. `Current` uses those, and `Before215` does the same through inter
 """
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.distributed.fsdp._fully_shard import _fsdp_param
+from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
 
 from lightning_mixedprec.compat.patch import Patch
@@ -23,6 +24,7 @@ from lightning_mixedprec.compat.versions import require
 
 # The real `.grad`, for tensor classes that override it.
 TENSOR_GRAD: Any = torch._C.TensorBase.grad
+_NO_LABEL = nullcontext()
 
 
 class Current:
@@ -51,8 +53,12 @@ class Current:
     def set_gradient(self, param: Any, gradient: Tensor | None) -> None:
         TENSOR_GRAD.__set__(param._unsharded_param, gradient)
 
-    def reduce(self, group: Any, stock: Callable[[], None]) -> None:
-        """Reduce a gradient for every trainable parameter, zeros if need be. `stock` is its `post_backward`."""
+    def reduce(self, group: Any, gradients: dict[Any, Tensor | None], stock: Callable[[], None]) -> None:
+        """Reduce the gradient of every trainable parameter, or zeros. `stock` is the group's `post_backward`.
+
+        `gradients` is emptied, so that FSDP2 can free them.
+        """
+        gradients.clear()
         stock()
 
     def wait_for_reductions(self, root: Any) -> None:
@@ -79,36 +85,42 @@ class Before215(Current):
         pass
 
     def gradient(self, param: Any) -> Tensor | None:
+        if param.unsharded_accumulated_grad is None:
+            return TENSOR_GRAD.__get__(param._unsharded_param)
         param.accumulate_unsharded_grad_if_needed()
-        accumulated = param.unsharded_accumulated_grad
-        return super().gradient(param) if accumulated is None else accumulated
+        return param.unsharded_accumulated_grad
 
     def set_gradient(self, param: Any, gradient: Tensor | None) -> None:
-        super().set_gradient(param, None)
+        TENSOR_GRAD.__set__(param._unsharded_param, None)
         param.unsharded_accumulated_grad = gradient
 
-    def reduce(self, group: Any, stock: Callable[[], None]) -> None:
+    def reduce(self, group: Any, gradients: dict[Any, Tensor | None], stock: Callable[[], None]) -> None:
         """A reduction takes one dtype in and one out, so each pair has its own. Widening all would triple memory."""
-        kinds: dict[tuple[torch.dtype, torch.dtype], dict[Any, Tensor | None]] = {}
-        for param in group.fsdp_params:
-            if param.sharded_param.requires_grad:
-                kind = param._unsharded_param.dtype, param.orig_dtype
-                kinds.setdefault(kind, {})[param] = self.gradient(param)
+        kinds: defaultdict[tuple[torch.dtype, torch.dtype], list[Any]] = defaultdict(list)
+        with torch._C.DisableTorchFunctionSubclass():
+            for param in gradients:
+                kinds[param._unsharded_param.dtype, param.orig_dtype].append(param)
+        order = list(kinds)
+        if len(order) > 1:
+            for param in gradients:
                 self.set_gradient(param, None)
-        # Each waits for the one before, so the largest goes last and overlaps the rest of the backward pass.
-        for kind in sorted(kinds, key=lambda kind: sum(param._orig_size.numel() for param in kinds[kind])):
-            self._set_alike(kinds.pop(kind), kind[0], group._reduce_dtype)
-            group._orig_dtype = kind[1]
+            # Each waits for the one before, so the largest goes last and overlaps the rest of the backward pass.
+            order.sort(key=lambda kind: sum(param._orig_size.numel() for param in kinds[kind]))
+        for compute, storage in order:
+            self._set_alike(kinds[compute, storage], gradients, compute, group._reduce_dtype)
+            group._orig_dtype = storage
             stock()
 
-    def _set_alike(self, gradients: dict[Any, Tensor | None], compute: torch.dtype, reduce: torch.dtype) -> None:
+    def _set_alike(
+        self, params: list[Any], gradients: dict[Any, Tensor | None], compute: torch.dtype, reduce: torch.dtype
+    ) -> None:
+        taken = list(map(gradients.pop, params))
         # Those that were held back under accumulation are in the reduce dtype already.
-        fresh = all(gradient is None or gradient.dtype == compute for gradient in gradients.values())
-        dtype = compute if fresh else reduce
-        for param, gradient in gradients.items():
+        fresh = {gradient.dtype for gradient in taken if gradient is not None} <= {compute}
+        for param, gradient in zip(params, taken, strict=True):
             if gradient is None:
-                gradient = torch.zeros_like(param._unsharded_param, dtype=dtype)
-            self.set_gradient(param, gradient.to(dtype))
+                gradient = torch.zeros_like(param._unsharded_param, dtype=compute)
+            self.set_gradient(param, gradient if fresh else gradient.to(reduce))
 
     def wait_for_reductions(self, root: Any) -> None:
         root._get_fsdp_state()._root_post_backward_final_callback()
@@ -120,6 +132,15 @@ def sharding_integers() -> AbstractContextManager[None]:
         return nullcontext()
     frozen_at_first = SimpleNamespace(**{**vars(nn), "Parameter": partial(nn.Parameter, requires_grad=False)})
     return Patch(_fsdp_param, "nn", frozen_at_first)
+
+
+def labelling_on_demand() -> AbstractContextManager[None]:
+    """FSDP2 labels a dozen ranges for each block of a step, at a sixth of its host time, even with no profiler."""
+    return Patch(_fsdp_param_group, "record_function", _label)
+
+
+def _label(name: str) -> AbstractContextManager[Any]:
+    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else _NO_LABEL
 
 
 def commonest_cast(computes: Mapping[Tensor, torch.dtype]) -> torch.dtype | None:

@@ -3,9 +3,14 @@
 Note [Polls]
     A collective says nothing of what it is for, so ranks that start different ones swap halves of different layers,
     or hang. In a poll the ranks compare their logs first, and all raise if they differ. That costs a host round
-    trip. Gloo always pays it, because it aborts the process when sizes differ. NCCL pays it in a run's first steps,
-    in evaluation, for checkpoints and between runs. Otherwise an announcement is only an entry in the log: the
-    signature in the step's all-reduce finds ranks that got through, and the watchdog those that are stuck.
+    trip. It is paid in a run's first steps, in evaluation, for checkpoints and between runs. Otherwise an announcement
+    is only an entry in the log: the signature in the step's all-reduce finds ranks that got through, and the watchdog
+    those that are stuck.
+
+    Gloo aborts the process when sizes differ, so there two ranks must never start different collectives. It skips the
+    poll only for the one that the log foresees. Equal logs foresee the same one, so a rank that strays waits in a poll
+    while the others wait in the collective, and the watchdog names both. That holds on groups that the user's own
+    collectives do not share.
 """
 
 from collections.abc import Iterator, Sequence
@@ -89,9 +94,10 @@ class CollectiveCheck:
         if self._runs and (verdict := self._runs[-1].verdict):
             raise OutOfStepError(verdict)
 
-    def announce(self, activity: str) -> None:
+    def announce(self, activity: str, on_own_groups: bool = False) -> None:
         """`activity` completes "rank 0 was ...", and must be the same on all ranks."""
-        if self._backend in _POLLED_BACKENDS or self._polled_updates_left > 0 or not self._runs:
+        may_abort = self._backend in _POLLED_BACKENDS and not (on_own_groups and self.log.foresees(activity))
+        if may_abort or self._polled_updates_left > 0 or not self._runs:
             self.poll(activity)
         else:
             self.check()

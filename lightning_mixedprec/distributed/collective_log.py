@@ -82,6 +82,11 @@ class CollectiveLog:
         last, counted = self.last, self._count()
         digest = zlib.crc32(activity.encode(), last.digest)
         self._entries.append(Entry(last.number + 1, activity, counted, counted - last.counted, digest))
+        self._following[self._latest], self._latest = activity, (last.activity, activity)
+
+    def foresees(self, activity: str) -> bool:
+        """Whether `activity` is what came after the latest two, the last time that they came."""
+        return self._following.get(self._latest) == activity
 
     def note_update(self) -> None:
         """By the time of the next update, all ranks have finished the collectives noted so far."""
@@ -90,6 +95,8 @@ class CollectiveLog:
     def start_afresh(self, number: int) -> None:
         """For ranks that have all learnt of their difference, and may now go on together."""
         self._entries = deque([Entry(number, "starting", self._count(), 0, 0)], _KEPT)
+        self._following: dict[tuple[str, str], str] = {}
+        self._latest: tuple[str, str] = ("", "")
 
     def tail(self, with_gap: bool = True) -> LogTail:
         # In this order, a note by another thread can only make the gap too small, which accuses nobody.

@@ -4,8 +4,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from lightning_mixedprec.compat.modules import without_torch_function
 
 
 class EarlyNorm:
@@ -18,32 +19,31 @@ class EarlyNorm:
         self.take(())
         self._measure = measure
 
-    @torch.no_grad()
     def after_reduction(self, group: Any) -> None:
         # Offloaded gradients are still on their way to the host.
         if self._measure is None or not group.reduce_grads or group.fsdp_params[0].offload_to_cpu:
             return
-        gradients = [p.sharded_param.grad for p in group.fsdp_params if p.sharded_param.grad is not None]
+        with without_torch_function():
+            gradients = [gradient for p in group.fsdp_params if (gradient := p.sharded_param.grad) is not None]
         if not gradients:
             return
         stream = group.comm_ctx.all_reduce_stream
         stream.wait_stream(group.comm_ctx.reduce_scatter_stream)
         with group.device_handle.stream(stream):
             total = self._measure(gradients)
-        self._sums[group] = total, [weakref.ref(gradient) for gradient in gradients]
+        self._sums[group] = total, list(map(weakref.ref, gradients))
 
-    def take(self, parameters: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """The sums that cover only gradients which `parameters` still have, and the parameters that are left."""
+    def take(self, gradients: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """The sums that cover nothing but some of `gradients`, and the gradients that are left."""
         found, self._sums, self._measure = self._sums, {}, None
         if not found:
-            return [], parameters
+            return [], gradients
         group = next(iter(found))
         group.device_handle.current_stream().wait_stream(group.comm_ctx.all_reduce_stream)
-        sums, left = [], {id(p.grad): p for p in parameters if p.grad is not None}
+        sums, left = [], set(map(id, gradients))
         for total, references in found.values():
             keys = {id(reference()) for reference in references}
-            if keys <= left.keys():
+            if keys <= left:
                 sums.append(total)
-                for key in keys:
-                    del left[key]
-        return sums, list(left.values())
+                left -= keys
+        return sums, [gradient for gradient in gradients if id(gradient) in left] if left else []

@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from lightning_mixedprec.compat.autograd import in_dispatch
 from lightning_mixedprec.compat.dtensor import own_slices
-from lightning_mixedprec.compat.fsdp2 import FSDP2, TENSOR_GRAD
+from lightning_mixedprec.compat.fsdp2 import TENSOR_GRAD
 from lightning_mixedprec.compat.modules import TENSOR_DATA
 from lightning_mixedprec.core.dtensors import laid_out_as, local
 from lightning_mixedprec.core.packing import PACKING
@@ -94,16 +94,13 @@ class PlannedParam(FSDPParam):
     group: Any  # its `PlannedGroup`
     name: str
     compute_dtype: torch.dtype
-    _seen: tuple[int, int] = (0, 0)
+    has_copy = False
+    _seen = 0  # the copy's version when it last equalled the shard
     _attributes: dict[str, Any]  # as the shard and the copy last had them in common
-    _private_names: frozenset[str] = frozenset()  # among the attributes of either
+    _private_count = 0  # of the attributes of both, when last none was public
     _trainable = True
     _relaying = False
     _upload: Any = None  # the event after the latest copy of an offloaded shard to the device
-
-    @property
-    def has_copy(self) -> bool:
-        return hasattr(self, "_unsharded_param")
 
     @property
     def working_copy(self) -> Tensor:
@@ -115,17 +112,23 @@ class PlannedParam(FSDPParam):
 
     @override
     def _setattr_on_modules(self, param: nn.Parameter) -> None:
-        # A weight that `functional_call` has put there stays.
-        info = self._module_info
-        present = dict.get(info.module._parameters, info.param_name)
-        if present is self.sharded_param or present is getattr(self, "_unsharded_param", None):
-            # An edit of the shard that is kept over fewer ranks would be lost.
-            is_temporary = param is getattr(self, "_sharded_post_forward_param", None)
-            FSDPParam._setattr_on_modules(self, self.sharded_param if is_temporary else param)
+        info, shard, copy = self._module_info, self.sharded_param, self._unsharded_param if self.has_copy else None
+        table = info.module._parameters
+        present = dict.get(table, info.param_name)
+        if present is not shard and present is not copy:
+            return  # a weight that `functional_call` has put there stays
+        if param is not copy and param is getattr(self, "_sharded_post_forward_param", None):
+            param = shard  # an edit of the shard that is kept over fewer ranks would be lost
+        if info.shared_modules or type(info.module).__setattr__ is not nn.Module.__setattr__:
+            FSDPParam._setattr_on_modules(self, param)
+        else:
+            table[info.param_name] = param
 
     @property
     @override
     def all_gather_inputs(self) -> list[Tensor]:
+        if self.has_copy and self.group.is_whole and not (self.offload_to_cpu or self.gathers_itself):
+            return [self._sharded_param_data]  # FSDP2 only copies it, and the copy casts
         inputs = super().all_gather_inputs
         if self.offload_to_cpu:
             self.wait_for_upload()
@@ -146,62 +149,65 @@ class PlannedParam(FSDPParam):
 
     @override
     def init_unsharded_param(self) -> None:
-        first = not self.has_copy
         super().init_unsharded_param()
-        if first and (packing := vars(self.sharded_param).get(PACKING)):  # see Note [Packed weights]
-            self._unsharded_param = nn.Parameter(packing.unpack(self._unsharded_param.detach()), requires_grad=False)
-        copy = self._unsharded_param
-        if first:
-            vars(copy).update(
-                {name: value for name, value in vars(self.sharded_param).items() if name not in vars(copy)}
-            )
-            if type(copy) is nn.Parameter:
-                copy.__class__ = WorkingCopy
-                copy._slot = self  # type: ignore[attr-defined]
-            inherit_noted_class(copy)
-            self._attributes = dict(vars(self.sharded_param))
-        self._sync_attributes()
-        self._seen, self._trainable = self._versions(), self.sharded_param.requires_grad
-        if self.sharded_param._backward_hooks and self._trainable and not self._relaying:
+        if not self.has_copy:
+            self._adopt_copy()
+        shard, copy = self.sharded_param, self._unsharded_param
+        if len(shard.__dict__) + len(copy.__dict__) != self._private_count:
+            self._sync_attributes()
+        self._seen, self._trainable = self._copy_version(), shard.requires_grad
+        if self._trainable and shard._backward_hooks and not self._relaying:
             self._relaying = True
             # Weakly, because the collector cannot see through a tensor's hooks.
-            copy.requires_grad_(True).register_hook(partial(_relay, weakref.ref(self.sharded_param)))
+            copy.requires_grad_(True).register_hook(partial(_relay, weakref.ref(shard)))
 
-    def _versions(self) -> tuple[int, int]:
+    def _adopt_copy(self) -> None:
+        shard, self.has_copy = self.sharded_param, True
+        if packing := vars(shard).get(PACKING):  # see Note [Packed weights]
+            self._unsharded_param = nn.Parameter(packing.unpack(self._unsharded_param.detach()), requires_grad=False)
+        copy = self._unsharded_param
+        vars(copy).update({name: value for name, value in vars(shard).items() if name not in vars(copy)})
+        if type(copy) is nn.Parameter:
+            copy.__class__ = WorkingCopy
+            copy._slot = self  # type: ignore[attr-defined]
+        inherit_noted_class(copy)
+        self._attributes = dict(vars(shard))
+
+    def _copy_version(self) -> int:
         copy = self._unsharded_param
         alias = copy.__dict__.get("_alias")
-        return copy._version, 0 if alias is None else alias._version
+        return copy._version if alias is None else copy._version + alias._version
 
     def _sync_attributes(self) -> None:
         """A public attribute that was set on the shard or on the copy passes to the other."""
-        shard, copy, private = self.sharded_param.__dict__, self._unsharded_param.__dict__, self._private_names
-        if private.issuperset(shard) and private.issuperset(copy):  # as for nearly every parameter, four times a step
+        shard, copy, known = vars(self.sharded_param), vars(self._unsharded_param), self._attributes
+        public = [(name, value) for side in (copy, shard) for name, value in side.items() if not name.startswith("_")]
+        if not (public and isinstance(self._unsharded_param, WorkingCopy)):
+            self._private_count = len(shard) + len(copy)
             return
-        self._private_names = private = frozenset(name for name in (*shard, *copy) if name.startswith("_"))
-        if not isinstance(self._unsharded_param, WorkingCopy):
-            return
-        known = self._attributes
-        for side in (copy, shard):
-            for name in side.keys() - private:
-                if name not in known or known[name] is not side[name]:
-                    shard[name] = copy[name] = known[name] = side[name]
+        self._private_count = -1
+        changed = {name: value for name, value in reversed(public) if name not in known or known[name] is not value}
+        for side in (shard, copy, known):
+            side.update(changed)
 
-    def sync_trainable(self) -> None:
-        """Whichever of the shard and the copy had `requires_grad` changed passes it to the other."""
+    def sync_trainable(self) -> bool:
+        """Whichever of the shard and the copy had `requires_grad` changed passes it to the other. Returns it."""
         shard, copy = self.sharded_param, self._unsharded_param
-        if shard.requires_grad != copy.requires_grad:
-            wanted = not self._trainable
-            shard.requires_grad_(wanted)
-            copy.requires_grad_(wanted)
-        self._trainable = shard.requires_grad
+        if (trainable := shard.requires_grad) != copy.requires_grad:
+            trainable = not self._trainable
+            shard.requires_grad_(trainable)
+            copy.requires_grad_(trainable)
+        self._trainable = trainable
+        return trainable
 
     def keep_edits(self) -> None:
         """What was written to the copy alone goes to the shard. See Note [Edits of working copies]."""
         self.sync_trainable()
-        self._sync_attributes()
-        if self._versions() == self._seen:
-            return
         copy = self._unsharded_param
+        if len(self.sharded_param.__dict__) + len(copy.__dict__) != self._private_count:
+            self._sync_attributes()
+        if self._copy_version() == self._seen:
+            return
         with self._editing_shard():
             shard, edited = local(self.sharded_param), local(laid_out_as(self.sharded_param, copy.detach()))
             shard.copy_(_merged(shard, edited))
@@ -232,12 +238,7 @@ class PlannedParam(FSDPParam):
             yield
             torch.autograd.graph.increment_version(self.sharded_param)  # also where this rank's part is empty
             self.group.gathered_version += version_of([self]) - before
-            self._seen = self._versions()
-
-    @property
-    def gradient(self) -> Tensor | None:
-        """This rank's whole gradient, not yet reduced."""
-        return FSDP2.gradient(self) if self.has_copy else None
+            self._seen = self._copy_version()
 
 
 def version_of(params: Iterable[PlannedParam]) -> int:

@@ -1,14 +1,19 @@
 """FSDP2's parameter group, made to follow the plan and to reduce the same parameters on every rank."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from typing_extensions import override
 
 from lightning_mixedprec.compat.fsdp2 import FSDP2
+from lightning_mixedprec.compat.modules import without_torch_function
 from lightning_mixedprec.fsdp.param import PlannedParam, version_of
 from lightning_mixedprec.fsdp.phase import Caller, Phase
 
@@ -21,6 +26,7 @@ class PlannedGroup(FSDPParamGroup):
     runtime: "Runtime"
     path: str
     index: int
+    has_own_process_groups: bool  # apart from the default one
     gathered_version = 0  # of the shards that the working copies are from
     _shards_registered = False  # on the modules, though the group is gathered
     _copied_out: Any = None  # the event after which a gather in the background is complete
@@ -37,6 +43,11 @@ class PlannedGroup(FSDPParamGroup):
     def _stays_gathered(self) -> bool:
         return self.runtime.resident is not None or self in self.runtime.held
 
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether each rank's shard is all of it."""
+        return self.mesh_info.shard_mesh_size == 1  # type: ignore[attr-defined]
+
     def describe(self, reducing: bool) -> str:
         return f"{'reducing' if reducing else 'gathering'} {self.path or 'the root group'}"
 
@@ -50,17 +61,15 @@ class PlannedGroup(FSDPParamGroup):
             self.runtime.announce(self, reducing=False)
             if self.is_sharded_post_forward and self.is_stale:
                 self.free()
-            self.gathered_version = self.version
-            if self.runtime.in_backward:
-                self.runtime.model.edits.before_backward_gather(self, self.gathered_version)
-            with torch.inference_mode(False), torch.no_grad():
+            with without_torch_function(), _outside_inference():
+                self.gathered_version = self.version
+                self.runtime.model.edits.before_gather(self, self.gathered_version)
                 super().unshard(async_op)
 
     @override
     def wait_for_unshard(self) -> None:
         if self._all_gather_result is not None:
-            # The working copies outlive this call, and training cannot use tensors made in inference mode.
-            with torch.inference_mode(False), torch.no_grad():
+            with without_torch_function(), _outside_inference():
                 super().wait_for_unshard()
             self.wait_for_uploads()
         elif self.is_unsharded:
@@ -97,12 +106,18 @@ class PlannedGroup(FSDPParamGroup):
 
     @property
     def holds_gradients(self) -> bool:
-        return any(p.gradient is not None for p in self.fsdp_params)
+        return any(p.has_copy and FSDP2.gradient(p) is not None for p in self.fsdp_params)
 
     def wait_for_uploads(self) -> None:
         if self.fsdp_params[0].offload_to_cpu:
             for p in self.fsdp_params:
                 p.wait_for_upload()
+
+    def discard_if_stale(self) -> None:
+        """The copies, or the gather that is on its way."""
+        if (self.is_unsharded or self._all_gather_result is not None) and self.is_stale:
+            self.discard_prefetch()
+            self.free()
 
     def discard_prefetch(self) -> None:
         result, self._all_gather_result = self._all_gather_result, None
@@ -116,7 +131,7 @@ class PlannedGroup(FSDPParamGroup):
         self._sharded_state, self._all_gather_result = ShardedState.SHARDED, None
         for p in self.fsdp_params:
             p.sharded_state = ShardedState.SHARDED
-        with self.use_training_state(TrainingState.IDLE), torch.inference_mode(False), torch.no_grad():
+        with self.use_training_state(TrainingState.IDLE), _outside_inference():
             super().unshard(False)
         self._sharded_state, self._all_gather_result, states = saved
         for p, state in zip(self.fsdp_params, states, strict=True):
@@ -156,8 +171,9 @@ class PlannedGroup(FSDPParamGroup):
 
     def _keep_edits(self) -> None:
         if self.is_unsharded and self.runtime.phase is not Phase.FAILED:
-            for p in self.fsdp_params:
-                p.keep_edits()
+            with without_torch_function():
+                for p in self.fsdp_params:
+                    p.keep_edits()
 
     def register_shards(self) -> None:
         if not self.is_sharded and not self._shards_registered:
@@ -205,29 +221,42 @@ class PlannedGroup(FSDPParamGroup):
             return
         if not self.reduce_grads:
             super().post_backward()
-        elif self._settle_gradients(even_if_unused or not self.path):
+        elif gradients := self._settle_gradients(even_if_unused or not self.path):
             self.runtime.announce(self, reducing=True)
-            FSDP2.reduce(self, super().post_backward)
+            FSDP2.reduce(self, gradients, super().post_backward)
             self.runtime.early_norm.after_reduction(self)
         else:
             self._training_state = TrainingState.POST_BACKWARD
             self.reshard()
 
-    def _settle_gradients(self, even_if_unused: bool) -> bool:
-        """Leave dense gradients on trainable parameters only. Returns whether the group is to be reduced."""
-        used = {}
-        for p in self.fsdp_params:
-            p.sync_trainable()
-            gradient = p.gradient
-            if p.sharded_param.requires_grad:
-                used[p.sharded_param] = gradient is not None
+    def _settle_gradients(self, even_if_unused: bool) -> dict[PlannedParam, Tensor | None]:
+        """Leave dense gradients on trainable parameters only. Returns them, or nothing if there is no reduction."""
+        gradients: dict[PlannedParam, Tensor | None] = {}
+        with without_torch_function():
+            for p in self.fsdp_params:
+                gradient = FSDP2.gradient(p)
+                if not p.sync_trainable():
+                    if gradient is not None:
+                        FSDP2.set_gradient(p, None)
+                    continue
                 if gradient is not None and gradient.is_sparse:
-                    FSDP2.set_gradient(p, gradient.to_dense())
-            elif gradient is not None:
-                FSDP2.set_gradient(p, None)
+                    FSDP2.set_gradient(p, gradient := gradient.to_dense())
+                gradients[p] = gradient
+        unused = [p.sharded_param for p, gradient in gradients.items() if gradient is None]
         # Whether a block ran is in the signature. The root runs on every rank, whatever each one used of it.
-        if not used or not (even_if_unused or any(used.values())):
-            return False
-        for shard, was_used in used.items():
-            self.runtime.unused.note(shard, was_used)
-        return True
+        if len(unused) == len(gradients) and not even_if_unused:
+            return {}
+        used = (p.sharded_param for p, gradient in gradients.items() if gradient is not None)
+        self.runtime.unused.note(used, unused)
+        return gradients
+
+
+@contextmanager
+def _leaving_inference() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _outside_inference() -> AbstractContextManager[None]:
+    """The working copies outlive a gather, and training cannot use tensors made in inference mode."""
+    return _leaving_inference() if torch.is_inference_mode_enabled() else nullcontext()

@@ -23,6 +23,7 @@ from torch.autograd import Variable
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.autograd import unobserved
+from lightning_mixedprec.compat.fsdp2 import labelling_on_demand
 from lightning_mixedprec.compat.modules import never_compiled, watch_parameter_reads
 from lightning_mixedprec.core.autocast import computing_in
 from lightning_mixedprec.distributed.mesh import spans
@@ -126,7 +127,7 @@ class Runtime:
             self.model.set_synced_generation(False)
         try:
             self._shard_uses.watch(True)
-            with self._shard_uses.watch_transforms(), fused_loss_in_fp32():
+            with self._shard_uses.watch_transforms(), fused_loss_in_fp32(), labelling_on_demand():
                 yield
             self._watch_root_reads(False)
             self._shard_uses.watch(False)
@@ -217,6 +218,7 @@ class Runtime:
         self._watch_root_reads(False)
         if self.resident is not None:
             self._gather_resident()
+        self.model.edits.note_versions()
         self.model.gather_root()
         self.phase = Phase.FORWARD
 
@@ -278,13 +280,13 @@ class Runtime:
         """Comes before each gather and reduction."""
         activity = group.describe(reducing)
         if self.caller is Caller.NONE or self.phase in (Phase.BACKWARD, Phase.FINALIZING):
-            self.agreement.collective_check.announce(activity)
+            self.agreement.collective_check.announce(activity, group.has_own_process_groups)
         elif self._evaluating and self.resident is None:
             self.agreement.wait_for_turn(group)
         elif self.caller is Caller.DIRECT_CALL and not self._evaluating:
             self.agreement.require_all_ranks(self.timeout, "called the sharded model outside a step", activity)
         else:
-            self.agreement.collective_check.announce(activity)
+            self.agreement.collective_check.announce(activity, group.has_own_process_groups)
 
     def require_all_ranks(self, activity: str) -> None:
         """Raise promptly, rather than hang, unless every rank has come to do the same."""
@@ -350,9 +352,10 @@ class Runtime:
             if self.resident is not None:
                 self._gather_resident()
             self.model.gather_root()
-            self._begin_backward(loss)
-            yield
-            self._end_backward()
+            with labelling_on_demand():
+                self._begin_backward(loss)
+                yield
+                self._end_backward()
         except BaseException:
             self._recover()
             raise

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_mixedprec.compat.autograd import unobserved
 from lightning_mixedprec.core.names import lineage
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -32,37 +33,30 @@ class ShardEdits:
         self._list: str | None = None
         self._ran: set[Any] = set()
 
-    def wait(self, *, discard_stale: bool = False) -> None:
-        """Later gathers see everything that is queued so far. `discard_stale` drops prefetches of edited shards."""
-        before, self._versions = self._versions, {group: group.version for group in self._groups}
-        if discard_stale:
-            for group, version in self._versions.items():
-                if version != before.get(group):
-                    group.discard_prefetch()
+    def wait(self) -> None:
+        """Later gathers see everything that is queued so far."""
         self._follow_compute()
         self._list, self._ran = None, set()
+
+    def note_versions(self) -> None:
+        """The gather streams must wait next. Versions that are out of date cost only a needless wait."""
+        with unobserved():
+            self._versions = {group: group.version for group in self._groups}
 
     def before_forward(self, groups: Sequence[Any], in_list: str | None) -> None:
         """`in_list` is None for a block inside another."""
         for group in groups:
-            if group.is_unsharded and group.is_stale:
-                group.free()
-        starts_pass = in_list is not None and (in_list != self._list or not self._ran.isdisjoint(groups))
-        if starts_pass or any(map(self._is_edited, groups)):
-            outer = self._list
-            self.wait(discard_stale=True)
-            self._list = outer if in_list is None else in_list
+            group.discard_if_stale()
+        if in_list is not None and (in_list != self._list or not self._ran.isdisjoint(groups)):
+            self.wait()
+            self._list = in_list
         self._ran.update(groups)
 
-    def before_backward_gather(self, group: Any, version: int) -> None:
-        """A block that edits its own weight does so again when it is recomputed."""
+    def before_gather(self, group: Any, version: int) -> None:
         if version != self._versions.get(group):
+            self.note_versions()
             self._follow_compute()
-            self._versions[group] = version
 
     def _follow_compute(self) -> None:
         context, compute = self._root._comm_ctx, self._root._device_handle.current_stream()
         context.all_gather_copy_in_stream.wait_stream(compute)  # the gather's own stream follows this one
-
-    def _is_edited(self, group: Any) -> bool:
-        return group.version != self._versions.get(group)

@@ -48,20 +48,28 @@ class ShardUses:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
         self._params = [p for group in runtime.model.groups for p in group.fsdp_params]
-        self._by_shard: dict[int, PlannedParam] = {}
+        self._watching = False
+        self._shard_ids: dict[int, PlannedParam] | None = None
         self._views: Any = WeakIdKeyDictionary()
         # Weakly, because torch's caches keep classes alive.
         self._class = _watched_class(weakref.ref(self))
         self.watch_transforms = before_func_grad(lambda t: self._gathered(t) if type(t) is self._class else t)
 
     def watch(self, on: bool) -> None:
-        if on == bool(self._by_shard):
+        if on == self._watching:
             return
-        self._by_shard = {id(p.sharded_param): p for p in self._params} if on else {}
+        self._watching, self._shard_ids = on, None
         before, after = (DTensor, self._class) if on else (self._class, DTensor)
         for p in self._params:
-            if type(p.sharded_param) is before:
-                p.sharded_param.__class__ = after
+            if type(shard := p.sharded_param) is before:
+                shard.__class__ = after
+
+    @property
+    def _by_shard(self) -> dict[int, PlannedParam]:
+        """Most steps never ask."""
+        if self._shard_ids is None:
+            self._shard_ids = {id(p.sharded_param): p for p in self._params} if self._watching else {}
+        return self._shard_ids
 
     def call(self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands = tensors_in((args, kwargs))

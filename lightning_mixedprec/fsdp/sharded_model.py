@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
@@ -58,6 +59,7 @@ class ShardedModel:
             for group in groups_of(state):
                 group.__class__ = PlannedGroup
                 group.runtime, group.path, group.index = runtime, path, len(self.groups)
+                group.has_own_process_groups = dist.group.WORLD not in group.mesh_info.mesh.get_all_groups()
                 self.groups.append(group)
                 for p in group.fsdp_params:
                     p.__class__ = PlannedParam
@@ -92,8 +94,7 @@ class ShardedModel:
         with unobserved():
             self.edits.wait()
             for group in self._root_groups:
-                if group.is_unsharded and group.is_stale:
-                    group.free()
+                group.discard_if_stale()
                 group.gather()
                 self.watch_gradients(group)
         if not self._root_checked:

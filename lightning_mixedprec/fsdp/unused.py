@@ -1,7 +1,7 @@
 """The gradients that exist only because this rank had to join a reduction."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -11,12 +11,13 @@ class UnusedParameters:
     def __init__(self) -> None:
         self._gradients: dict[Tensor, weakref.ref[Tensor] | None] = {}
 
-    def note(self, parameter: Tensor, used: bool) -> None:
-        """Before its reduction."""
-        if used:
+    def note(self, used: Iterable[Tensor], unused: Iterable[Tensor]) -> None:
+        """Before their reduction."""
+        for parameter in used if self._gradients else ():
             self._gradients.pop(parameter, None)
-        elif parameter.grad is None:
-            self._gradients[parameter] = None
+        for parameter in unused:
+            if parameter.grad is None:
+                self._gradients[parameter] = None
 
     def after_backward(self) -> None:
         for parameter, gradient in self._gradients.items():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_mixedprec.compat.dtensor import local_part
+from lightning_mixedprec.compat.dtensor import laid_out_alike, local_part
 from lightning_mixedprec.compat.patch import Patch
 
 
@@ -28,10 +28,6 @@ def on_shards(optimizer: Optimizer) -> ExitStack:
 
 def _on_local_tensors(kernel: Callable[..., None], *lists: list[Tensor], **settings: Any) -> None:
     parameters, gradients = lists[:2]
-    if _placements(parameters) == _placements(gradients):
+    if all(map(laid_out_alike, parameters, gradients)):
         lists = tuple(list(map(local_part, tensors)) for tensors in lists)
     kernel(*lists, **settings)
-
-
-def _placements(tensors: list[Tensor]) -> list[Any]:
-    return [getattr(tensor, "placements", None) for tensor in tensors]

@@ -17,6 +17,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +25,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec.compat.dtensor import local_part
+from lightning_mixedprec.compat.dtensor import layout_of, local_part
 from lightning_mixedprec.compat.foreach import multiply, sum_of_squares
+from lightning_mixedprec.compat.modules import without_torch_function
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.transfers import Download, upload
 from lightning_mixedprec.fsdp.runtime import Runtime
@@ -66,7 +68,9 @@ class GradientPass:
         replicas: int = 1,
     ) -> None:
         self._parameters, self._runtime, self._carried = parameters, runtime, carried
-        self._gradients = [parameter.grad for parameter in parameters]
+        with without_torch_function():
+            self._gradients = [parameter.grad for parameter in parameters]
+            self._dtypes = {parameter.dtype for parameter in parameters}
         self._signature: list[int] = []
         self._used: list[bool] = []
         self._means: list[tuple[Tensor, Tensor]] = []
@@ -104,16 +108,15 @@ class GradientPass:
     def _reduce_with_peers(self, runtime: Runtime, share: float | None) -> Tensor:
         """The header: squares, mean share, stop flag, the signature's bits, and the users of each parameter."""
         parameters, world = self._parameters, dist.get_world_size()
-        early, unread = runtime.early_norm.take(parameters)
         whole = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
-        shards = [p.grad for p in unread if p.grad is not None and isinstance(p, DTensor)]
+        pairs = zip(parameters, self._gradients, strict=True)
+        early, shards = runtime.early_norm.take([g for p, g in pairs if g is not None and isinstance(p, DTensor)])
         unused, signature = runtime.take_unused(parameters), runtime.take_signature()
         self._used = [gradient is not None for gradient in self._gradients]
         if unused:
             self._used = [used and p not in unused for p, used in zip(parameters, self._used, strict=True)]
         self._signature = [signature >> bit & 1 for bit in range(_SIGNATURE_BITS)]
-        wide = not {parameter.dtype for parameter in parameters}.isdisjoint((torch.float64, torch.complex128))
-        dtype = torch.float64 if wide else torch.float32
+        dtype = torch.float32 if self._dtypes.isdisjoint((torch.float64, torch.complex128)) else torch.float64
 
         own = upload([share or 0.0, runtime.stop.raised, *self._signature, *self._used], dtype, runtime.device)
         squares = torch.stack([_squares(shards, runtime.device, world), *early]).sum().to(dtype)
@@ -131,7 +134,7 @@ class GradientPass:
     @property
     def knows_gradients(self) -> bool:
         """Whether this rank can tell, before the read, which parameters have a gradient."""
-        if self._runtime is None:
+        if self._runtime is None or all(self._used):
             return True
         return all(
             used or (gradient is None and (isinstance(parameter, DTensor) or not parameter.requires_grad))
@@ -241,18 +244,16 @@ def _squares(gradients: Iterable[Tensor], device: torch.device, world: int, join
     same way in every run, resumed or not.
     """
     by_copies: defaultdict[int, list[Tensor]] = defaultdict(list)
-    layout: tuple[object, object] = (None, None)
-    for gradient in gradients:
-        if not isinstance(gradient, DTensor):
-            by_copies[world].append(_values(gradient))
+    for layout, run in groupby(gradients, layout_of):
+        if layout is None:
+            by_copies[world] += map(_values, run)
             continue
-        if gradient.device_mesh is not layout[0] or gradient.placements != layout[1]:
-            if any(placement.is_partial() for placement in gradient.placements):
-                by_copies[world].append(gradient.full_tensor())
-                continue
-            mesh, placements = layout = gradient.device_mesh, gradient.placements
-            copies = world // math.prod(mesh.size(dim) for dim, p in enumerate(placements) if not p.is_replicate())
-        by_copies[copies].append(local_part(gradient))
+        mesh, placements = layout
+        if any(placement.is_partial() for placement in placements):
+            by_copies[world] += (gradient.full_tensor() for gradient in run)  # type: ignore[attr-defined]
+        else:
+            parts = math.prod(mesh.size(dim) for dim, p in enumerate(placements) if not p.is_replicate())
+            by_copies[world // parts] += map(local_part, run)
     shares = []
     for copies, tensors in by_copies.items():
         total = sum_of_squares(_joined(tensors) if join else tensors, device)
@@ -262,7 +263,7 @@ def _squares(gradients: Iterable[Tensor], device: torch.device, world: int, join
 
 def _joined(tensors: list[Tensor]) -> list[Tensor]:
     """One view of them all, if they lie end to end in one buffer, as FSDP2 leaves a group's gradients."""
-    if any(type(tensor) is not Tensor for tensor in tensors):
+    if set(map(type, tensors)) != {Tensor}:
         return tensors
     first = tensors[0]
     dtype, start = first.dtype, first.data_ptr()

@@ -5,9 +5,9 @@ from collections.abc import Set
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.dtensor import local_part
 from lightning_mixedprec.compat.lightning import Trainer, rank_zero_warn
 from lightning_mixedprec.compat.modules import times_written
-from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.errors import SetupError
@@ -66,7 +66,7 @@ class MasterCheck:
 
 def _times_written(parameter: Tensor) -> int:
     """A shard and its local part count their edits separately."""
-    return times_written(parameter) + times_written(local(parameter))
+    return times_written(parameter) + times_written(local_part(parameter))
 
 
 def is_guarded(trainer: Trainer) -> bool:

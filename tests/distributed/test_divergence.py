@@ -6,12 +6,14 @@ import os
 import re
 import threading
 import time
+from collections import defaultdict
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
 
 from lightning_mixedprec.compat.process_groups import device_to_bind, new_host_group
 from lightning_mixedprec.distributed import collective_check as collective_check
@@ -21,7 +23,7 @@ from lightning_mixedprec.distributed.collective_log import CollectiveLog, LogTai
 from lightning_mixedprec.strategy import connection
 from tests.device import CUDA
 from tests.ranks import RankError, rank
-from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop
+from tests.training import Net, Task, assert_close, batches, fit, loader, make_trainer, plain_loop, weights
 
 STEP = 3  # past those that every backend polls
 PROMPTLY = 30  # seconds; the pool's collectives time out later
@@ -104,6 +106,58 @@ def test_what_one_rank_does_alone_is_named_on_both(ranks, tmp_path, polled, act,
     for message in messages(ranks, polled, act=lambda module: act(module, tmp_path / "alone.ckpt")):
         assert f"rank 0 was {doing}" in message and "rank 1 was starting a training step" in message
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("given_mesh", [False, True])
+def test_a_lone_gather_of_the_users_within_a_step_is_named_and_does_not_abort_gloo(ranks, given_mesh):
+    class Gathering(Task):
+        def loss(self, x, y, index):
+            loss = super().loss(x, y, index)
+            if index == STEP and rank() == 0:
+                dist.all_gather_into_tensor(torch.empty(2), torch.ones(1))
+            return loss
+
+    def run():
+        strategy = {"device_mesh": init_device_mesh("cpu", (2,))} if given_mesh else {}
+        with impatient(), pytest.raises(RuntimeError, match="rank 1 was gathering model.layers.1"):
+            make_trainer(strategy=strategy).fit(Gathering(), loader(batches(STEP + 1)))
+
+    try:
+        ranks(2, run)
+    finally:
+        ranks.pools[2].close()
+
+
+class Counting(Task):
+    """All ranks leave out the first block at one step."""
+
+    def loss(self, x, y, index):
+        x = self.model.stem(x)
+        for layer in self.model.layers[index == STEP + 1 :]:
+            x = layer(x)
+        return F.mse_loss(self.model.head(x), y)
+
+
+@pytest.mark.core
+def test_ranks_poll_only_around_a_step_until_they_all_take_another_path(ranks):
+    def run():
+        polls, stock, module = defaultdict(list), collective_check.CollectiveCheck.poll, Counting()
+
+        def poll(check, activity, *args, **kwargs):
+            polls[module.global_step].append(activity.split()[0])
+            return stock(check, activity, *args, **kwargs)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(collective_check.CollectiveCheck, "poll", poll)
+            make_trainer().fit(module, loader(batches(STEP + 3)))
+        return weights(module), polls[STEP], polls[STEP + 1]
+
+    results = ranks(2, run)
+    assert_close([result[0] for result in results], plain_loop(Counting, batches(STEP + 3)))
+    for _, ordinary, changed in results:
+        assert ordinary == ([] if CUDA else ["starting", "ending"])
+        assert ("gathering" in changed) != CUDA
 
 
 def test_a_save_on_one_rank_after_the_run_is_an_error_that_both_survive(ranks, tmp_path):

@@ -280,7 +280,7 @@ def test_ranks_that_build_different_models_are_told_where(ranks):
         assert "model.layers.2" in error
 
 
-@pytest.mark.parametrize(("from_step", "skipped"), [(0, (0, 1)), (0, (0, None)), (3, (0, 1))])
+@pytest.mark.parametrize(("from_step", "skipped"), [(0, (0, 1)), (0, (0, None)), (1, (0, 1))])
 def test_ranks_that_skip_different_blocks_stop_before_any_update(ranks, from_step, skipped):
     class Dropping(Task):
         def loss(self, x, y, index):

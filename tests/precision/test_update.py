@@ -56,7 +56,7 @@ class Events(TorchDispatchMode):
         original = getattr(owner, name)
 
         def noted(target, *args):
-            # Polls, which only gloo makes at every step, read integers.
+            # Polls read integers.
             if not isinstance(target, Tensor) or target.is_floating_point():
                 self.seen.append(event)
             return original(target, *args)

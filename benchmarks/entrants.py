@@ -17,14 +17,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from contenders import ADAMW
 from llama import quiet_trainer
-from machine import be_quiet
+from machine import be_quiet, play_eight_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from turns import spread
 
 from lightning_mixedprec import FSDP2Strategy, GradientMonitor, MasterAdamW, MasterWeightGuard, MixedPrecisionPlugin
 
-LINK = 100e9  # bytes a second
 WARM_UP, NEW_TOKENS = 5, 12
 LLAMA = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
 # Each work's config, its batch, and how many steps are timed.
@@ -227,34 +226,6 @@ def by_trainer(entry, model, batches, clock):
     if "infer" in options:
         trainer.validate(module, torch.utils.data.DataLoader(batches[:10], batch_size=None), verbose=False)
         trainer.predict(module, torch.utils.data.DataLoader(batches[:1], batch_size=None))
-
-
-def play_eight_ranks(device):
-    """A collective copies this rank's data, and holds its stream for as long as the bytes would take over the link."""
-    import torch.testing._internal.distributed.fake_pg
-
-    dist.init_process_group("fake", rank=0, world_size=8, store=dist.HashStore())
-    cycles_a_second = 1000 * torch.cuda.get_device_properties().clock_rate if device == "cuda" else 0
-
-    def hold(whole):
-        if cycles_a_second:
-            torch.cuda._sleep(int(whole.nbytes * 7 / 8 / LINK * cycles_a_second))
-
-    def gather(output_tensor, input_tensor, *unused, **options):
-        output_tensor.view(8, -1).copy_(input_tensor.view(1, -1).clone())
-        hold(output_tensor)
-
-    def scatter(output, input, *unused, **options):
-        output.copy_(input.view(8, -1)[0])
-        hold(input)
-
-    def all_reduce(tensor, op=dist.ReduceOp.SUM, *unused, **options):
-        if op == dist.ReduceOp.SUM:
-            tensor.mul_(8)
-
-    dist.all_gather_into_tensor = dist.all_gather_single = gather
-    dist.reduce_scatter_tensor = dist.reduce_scatter_single = scatter
-    dist.all_reduce = all_reduce
 
 
 def main(text, device, profile=""):

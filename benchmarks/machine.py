@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's options
+LINK = 100e9  # bytes a second
 
 
 def join_ranks(script, ranks, device_type):
@@ -37,6 +38,34 @@ def join_ranks(script, ranks, device_type):
     torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("nccl", device_id=device)
     return device
+
+
+def play_eight_ranks(device):
+    """A collective copies this rank's data, and holds its stream for as long as the bytes would take over the link."""
+    import torch.testing._internal.distributed.fake_pg
+
+    dist.init_process_group("fake", rank=0, world_size=8, store=dist.HashStore())
+    cycles_a_second = 1000 * torch.cuda.get_device_properties().clock_rate if device == "cuda" else 0
+
+    def hold(whole):
+        if cycles_a_second:
+            torch.cuda._sleep(int(whole.nbytes * 7 / 8 / LINK * cycles_a_second))
+
+    def gather(output_tensor, input_tensor, *unused, **options):
+        output_tensor.view(8, -1).copy_(input_tensor.view(1, -1).clone())
+        hold(output_tensor)
+
+    def scatter(output, input, *unused, **options):
+        output.copy_(input.view(8, -1)[0])
+        hold(input)
+
+    def all_reduce(tensor, op=dist.ReduceOp.SUM, *unused, **options):
+        if op == dist.ReduceOp.SUM:
+            tensor.mul_(8)
+
+    dist.all_gather_into_tensor = dist.all_gather_single = gather
+    dist.reduce_scatter_tensor = dist.reduce_scatter_single = scatter
+    dist.all_reduce = all_reduce
 
 
 def be_quiet():

@@ -3,9 +3,11 @@
     python benchmarks/setup_scaling.py
 
 The tensors are tiny, so all of a step is overhead. Growth is linear if the time for each tensor stays level.
+With --played no collective waits for another process, which leaves the host's own time.
 """
 
 import argparse
+import os
 import statistics
 from dataclasses import replace
 
@@ -13,10 +15,10 @@ import torch
 import torch.distributed as dist
 from contenders import CONTENDERS, Job
 from llama import SHAPES
-from machine import describe, hardware, join_ranks, table
-from turns import Loop
+from machine import be_quiet, describe, hardware, join_ranks, play_eight_ranks, table
+from turns import Loop, shown, spread
 
-PEER, WARM_UP, TENSORS_IN_LAYER = "hand-written", 2, 9
+PEER, WARM_UP, TENSORS_IN_LAYER = "hand-written", 3, 9
 NAMES = (PEER, "ours B")
 # DTensor takes a long time over the peer's first update, and far longer with more tensors.
 PEER_LIMIT = 300
@@ -28,8 +30,15 @@ def main():
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--tensors", type=int, nargs="+", default=[300, 1000, 3000])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--played", action="store_true", help="one process, as rank 0 of 8")
     options = parser.parse_args()
-    device, machine = join_ranks(__file__, options.ranks, options.device), hardware()
+    if options.played:
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        be_quiet()
+        torch.set_num_threads(1)
+        play_eight_ranks(options.device)
+    device = torch.device(options.device) if options.played else join_ranks(__file__, options.ranks, options.device)
+    machine = hardware()
     batches = list(torch.randint(64, (WARM_UP + options.rounds, 1, 3), device=device))
     rows = []
     for tensors in [30, *options.tensors]:  # the first pays for imports
@@ -43,12 +52,12 @@ def main():
             loop.finish()
             step, update = map(statistics.median, zip(*(times[name] for times in rounds), strict=True))
             each = {"set-up": loop.setup_seconds, "step": step, "update": update}
-            rows.append(
-                {"": name, "tensors": count, **{f"{k}, µs a tensor": round(v / count * 1e6) for k, v in each.items()}}
-            )
+            row = {"": name, "tensors": count, **{f"{k}, µs a tensor": round(v / count * 1e6) for k, v in each.items()}}
+            ratio = spread([times[name][0] / times[PEER][0] for times in rounds]) if PEER in loops else None
+            rows.append({**row, f"step to {PEER}": shown(ratio)})
     if dist.get_rank() == 0:
-        shown = sorted(rows[len(NAMES) :], key=lambda row: row[""])
-        print(f"{dist.get_world_size()} ranks. {describe(machine)}\n\n{table(shown)}")
+        rows = sorted(rows[len(NAMES) :], key=lambda row: row[""])
+        print(f"{dist.get_world_size()} ranks. {describe(machine)}\n\n{table(rows)}")
     dist.destroy_process_group()
 
 

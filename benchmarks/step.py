@@ -22,7 +22,7 @@ from counting import Collectives
 from llama import SHAPES
 from machine import Memory, describe, hardware, join_ranks, keep_freed_memory, table
 from race import race
-from turns import Loop, spread
+from turns import Loop, shown, spread
 
 WARM_UP = 3  # ours polls the ranks before each collective of its first two steps
 HAND, LIGHTNING = "hand-written", "ModelParallelStrategy"
@@ -120,12 +120,6 @@ def peak_bytes(job, name, memory):
         peak = memory.peak() - before
         loop.finish()
     return over_ranks(peak, job.device, dist.ReduceOp.MAX).item()
-
-
-def shown(figure, scale=1, digits=2):
-    if figure is None:
-        return ""
-    return "{} ({}-{})".format(*(f"{figure[key] * scale:.{digits}f}" for key in ("median", "low", "high")))
 
 
 def report(results):

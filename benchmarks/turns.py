@@ -97,3 +97,9 @@ def spread(values):
     """The median and the quartiles."""
     low, median, high = statistics.quantiles(values, n=4, method="inclusive") if len(values) > 1 else values * 3
     return {"median": median, "low": low, "high": high}
+
+
+def shown(figure, scale=1, digits=2):
+    if figure is None:
+        return ""
+    return "{} ({}-{})".format(*(f"{figure[key] * scale:.{digits}f}" for key in ("median", "low", "high")))

@@ -133,7 +133,19 @@ INLINE Pair NAMED(with_default_nan)(Pair x) {
     return x;
 }
 
-#if LANES == 8
+#if LANES == 16
+/* A Pair's first register holds every other group of four, and its second the rest. */
+INLINE Pair NAMED(from_fp16)(U16 narrow) {
+    const __m512i x = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), (__m512i)narrow);
+    return (Pair){{_mm512_cvtph_ps(_mm512_castsi512_si256(x)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64(x, 1))}};
+}
+
+INLINE U16 NAMED(to_fp16)(Pair x) {
+    const __m512i a = _mm512_castsi256_si512(_mm512_cvtps_ph(x.at[0], _MM_FROUND_TO_NEAREST_INT));
+    const __m512i b = _mm512_castsi256_si512(_mm512_cvtps_ph(x.at[1], _MM_FROUND_TO_NEAREST_INT));
+    return (U16)_mm512_permutex2var_epi64(a, _mm512_setr_epi64(0, 8, 1, 9, 2, 10, 3, 11), b);
+}
+#elif LANES == 8
 /* Every processor with AVX2 and FMA has F16C. Swapping the middle quarters gives a Pair's order, and undoes it. */
 INLINE Pair NAMED(from_fp16)(U16 narrow) {
     const __m256i x = _mm256_permute4x64_epi64((__m256i)narrow, 0xD8);

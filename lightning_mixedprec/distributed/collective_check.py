@@ -142,6 +142,10 @@ class CollectiveCheck:
                 "If they are only slow, set FSDP2Strategy(timeout=...)."
             ) from error
 
+    def all_reduce(self, vector: torch.Tensor) -> None:
+        """Over all ranks, and on gloo apart from the user's own collectives."""
+        dist.all_reduce(vector, group=self._side if self._backend == "gloo" else None)
+
     def broadcast(self, activity: str, value: T) -> T:
         """Rank 0's `value`."""
         self.poll(activity)

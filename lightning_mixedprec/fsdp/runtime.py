@@ -441,8 +441,12 @@ class Runtime:
     def take_signature(self) -> int:
         """A hash of the collectives that this rank has started."""
         collective_check = self.agreement.collective_check
-        collective_check.announce("ending its backward pass, at the all-reduce before the update")
+        collective_check.announce("ending its backward pass, at the all-reduce before the update", on_own_groups=True)
         return collective_check.log.last.digest
+
+    def all_reduce(self, vector: Tensor) -> None:
+        """Over all ranks. `take_signature` has announced it."""
+        self.agreement.collective_check.all_reduce(vector)
 
     def take_unused(self, parameters: Sequence[Tensor]) -> set[Tensor]:
         """Those whose gradient exists only because this rank had to join a reduction."""

@@ -122,7 +122,7 @@ class GradientPass:
         squares = torch.stack([_squares(shards, runtime.device, world), *early]).sum().to(dtype)
         flat = [_flat_gradient(parameter).to(runtime.device, dtype) / world for parameter in whole]
         vector = torch.cat([squares.view(1), own, *flat])
-        dist.all_reduce(vector)
+        runtime.all_reduce(vector)
         header, means = vector[: 1 + len(own)], vector[1 + len(own) :]
         if whole:
             header[0] += means.square().sum()

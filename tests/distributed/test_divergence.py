@@ -140,7 +140,7 @@ class Counting(Task):
 
 
 @pytest.mark.core
-def test_ranks_poll_only_around_a_step_until_they_all_take_another_path(ranks):
+def test_ranks_poll_at_most_once_a_step_until_they_all_take_another_path(ranks):
     def run():
         polls, stock, module = defaultdict(list), collective_check.CollectiveCheck.poll, Counting()
 
@@ -156,7 +156,7 @@ def test_ranks_poll_only_around_a_step_until_they_all_take_another_path(ranks):
     results = ranks(2, run)
     assert_close([result[0] for result in results], plain_loop(Counting, batches(STEP + 3)))
     for _, ordinary, changed in results:
-        assert ordinary == ([] if CUDA else ["starting", "ending"])
+        assert ordinary == ([] if CUDA else ["starting"])
         assert ("gathering" in changed) != CUDA
 
 

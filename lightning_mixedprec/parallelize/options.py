@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_mixedprec.distributed.mesh import Meshes
 from lightning_mixedprec.parallelize.user_layout import NO_LAYOUT, UserLayout
-from lightning_mixedprec.planning.fp8 import Fp8Settings
+from lightning_mixedprec.planning.fp8 import TORCHAO, Fp8Settings, may_choose_torchao
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.presets import Preset
@@ -53,7 +53,12 @@ class ParallelOptions:
         # Recomputation and Transformer Engine's state cannot be replayed.
         can_capture = self.device.type == "cuda" and not (self.activation_checkpointing or self.fp8)
         chosen = preset.choose(root, self.settings, self.mesh_shape, can_capture)
-        return replace(self, **chosen, preset_report=preset.describe(chosen))
+        options = replace(self, **chosen)
+        # The compiler fuses torchao's casts into their neighbours, and cannot see into Transformer Engine's kernels.
+        compiles = preset.name == "speed" and options.compile_blocks is not None
+        if compiles and self.fp8 and may_choose_torchao(self.fp8, root):
+            options, chosen["fp8_backend"] = replace(options, fp8=replace(self.fp8, backend=TORCHAO)), TORCHAO
+        return replace(options, preset_report=preset.describe(chosen))
 
     def plan_for(self, root: nn.Module, decisions: dict[str, bool]) -> Plan:
         return plan_for(root, self.precision, self.settings, self.mesh_shape, decisions, self.device)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -59,6 +60,11 @@ class Fp8Settings:
 def is_engine_layer(module: nn.Module) -> bool:
     """Whether the module is one of Transformer Engine's that multiplies by weights of its own."""
     return "fp8_meta" in vars(module) and any(p.ndim == 2 for p in module.parameters(recurse=False))
+
+
+def may_choose_torchao(settings: Fp8Settings, root: nn.Module) -> bool:
+    """Whether the back end is left open, and torchao could take it."""
+    return settings.backend is None and bool(find_spec("torchao")) and not any(map(is_engine_layer, root.modules()))
 
 
 def is_transposed_linear(module: nn.Module) -> bool:

@@ -102,6 +102,14 @@ def test_compiled_blocks_share_one_graph_and_round_as_eager_ones_do():
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize(("backend", "chosen"), [(None, True), ("torchao", False)])
+def test_the_speed_preset_takes_torchao_where_the_back_end_is_left_open(backend, chosen):
+    strategy = {"preset": "speed", "compile_blocks": {"backend": "eager"}}
+    trained, plan, _ = train(batches(2), plugin={"fp8_backend": backend}, strategy=strategy)
+    assert ("fp8_backend='torchao'" in plan.preset) == chosen
+    assert_close([trained], train(batches(2))[0], 1e-6)
+
+
 def test_tensor_parallel_layers_train(ranks):
     data = batches(6, 32)
     results = ranks(2, train, data, make=partial(TensorParallel, Wide), strategy={"tensor_parallel_size": 2})

@@ -77,16 +77,21 @@ class Entry:
         return cls(work, loop, frozenset(options), device)
 
     def model(self, layers=None):
-        from transformers import AutoConfig, AutoModelForCausalLM
-
         config = WORKS[self.work][0]
         if self.device == "cpu":
             config = {**config, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1024, "num_hidden_layers": 2}
             config |= {"num_attention_heads": 8}
-        config = {**config, "num_hidden_layers": layers or config["num_hidden_layers"]}
+        return self.build({**config, "num_hidden_layers": layers or config["num_hidden_layers"]})
+
+    def build(self, config):
+        from transformers import AutoConfig, AutoModelForCausalLM
+
         torch.manual_seed(0)
         with torch.device(self.device):
             return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32).train()
+
+    def train(self, model, batches, clock):
+        (by_hand if self.loop in ("hand", "expert") else by_trainer)(self, model, batches, clock)
 
     def batches(self, count):
         shape = WORKS[self.work][1] if self.device == "cuda" else (1, 16)
@@ -237,15 +242,14 @@ def main(text, device, profile=""):
         play_eight_ranks(device)
     else:
         dist.init_process_group("nccl" if device == "cuda" else "gloo", rank=0, world_size=1, store=dist.HashStore())
-    train = by_hand if entry.loop in ("hand", "expert") else by_trainer
     if device == "cuda":  # one block fills the compilers' caches, side by side with the other entrants
-        with_room(lambda: train(entry, entry.model(layers=1), entry.batches(2), Clock(device)), entry)
+        with_room(lambda: entry.train(entry.model(layers=1), entry.batches(2), Clock(device)), entry)
     print("ready", file=report, flush=True)
     sys.stdin.readline()
 
     steps = WARM_UP + (WORKS[entry.work][2] if device == "cuda" else 3) + 1
     clock = Clock(device, steps if profile else None)
-    train(entry, entry.model(), entry.batches(steps + 1), clock)
+    entry.train(entry.model(), entry.batches(steps + 1), clock)
     figures = {stage: clock.milliseconds(stage, WARM_UP if stage == "step" else 2) for stage in clock.marks}
     if profile:
         with open(profile, "w") as file:

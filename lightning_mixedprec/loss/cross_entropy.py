@@ -23,6 +23,7 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES
 
 _PIECE = 2**28  # logits at a time; with fewer, a GPU spends its time on rereading the weight's gradient
 _TILE = 64  # a GPU's fast matmuls need aligned sizes, which GPT-2's 50,257 is not
+_SLAB = 1024  # rows at a time on a CPU, which makes fp32 copies of what it multiplies
 _FP16_LIFT = 2.0**14
 
 
@@ -164,10 +165,17 @@ class _InPieces(torch.autograd.Function):
         factor, *sums = ctx.saved_tensors
         factor = factor * gradient
         gradients = [
-            None if total is None else torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+            None if total is None else _scaled(total, factor, dtype)
             for total, dtype in zip(sums, ctx.dtypes, strict=True)
         ]
         return *gradients, None, None, None, None, None
+
+
+def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    result, rows = torch.empty_like(total, dtype=dtype), _SLAB if total.is_cpu else len(total)
+    for source, target in zip(total.split(rows), result.split(rows), strict=True):
+        torch.mul(source, factor, out=target)
+    return result
 
 
 def _piece_size(tokens: int, classes: int) -> int:
@@ -186,8 +194,11 @@ def _in_whole_tiles(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
-    if not (total.is_cuda and left.dtype in HALF_DTYPES):  # only CUDA has a matmul that widens its result
-        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(add))
+    if left.dtype not in HALF_DTYPES:
+        total.addmm_(left, right, beta=int(add))
+    elif not total.is_cuda:  # only CUDA has a matmul that widens its result
+        for index, (columns, rows) in enumerate(zip(left.split(_SLAB, 1), right.split(_SLAB), strict=True)):
+            total.addmm_(columns.to(total.dtype), rows.to(total.dtype), beta=int(add or index > 0))
     elif add:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:

@@ -1,7 +1,7 @@
 """Private parts of Lightning's Trainer, loops and launchers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
@@ -15,7 +15,7 @@ from lightning_mixedprec.compat.lightning import (
     is_overridden,
     lightning,
 )
-from lightning_mixedprec.compat.patch import MethodPatch, Patch
+from lightning_mixedprec.compat.patch import MethodPatch, Patch, do_nothing
 from lightning_mixedprec.compat.versions import require, require_overrides, warn_if_untested
 
 
@@ -63,6 +63,16 @@ def still_logged(trainer: Trainer, key: str) -> bool:
     """Whether Lightning still has a value for `key`, which is "hook.name"."""
     results: Any = trainer._results
     return key in results and not results[key].has_reset
+
+
+def staying_on_host(trainer: Trainer, key: str) -> AbstractContextManager[None]:
+    """Surrounds the logging of a CPU value. Lightning would search its record of `key` for tensors to move.
+
+    That takes most of the call, at a time when the GPU has run out of work.
+    """
+    results: Any = trainer._results
+    is_there = key in results and results[key].is_tensor and results[key].value.is_cpu
+    return Patch(results[key], "to", do_nothing) if is_there else nullcontext()
 
 
 def unlog(trainer: Trainer, prefix: str) -> None:

@@ -128,10 +128,7 @@ def make_meshes(request: MeshRequest, device_type: str) -> Meshes:
         return _split_up(request.given)
     made, sizes = _made(), request.sizes_for(dist.get_world_size())
     if (key := (tuple(sizes.items()), device_type)) not in made:
-        # With a backend named, a dimension over all ranks does not share the default group. See Note [Polls].
-        apart: Any = dict.fromkeys(sizes, "gloo") if dist.get_backend() == "gloo" else None
-        shape, names = tuple(sizes.values()), tuple(sizes)
-        made[key] = _split_up(init_device_mesh(device_type, shape, mesh_dim_names=names, backend_override=apart))
+        made[key] = _split_up(init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)))
     return made[key]
 
 

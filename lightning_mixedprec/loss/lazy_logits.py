@@ -3,11 +3,13 @@
 Note [Lazy logits]
     Between its head and `F.cross_entropy` a model scales, caps, widens, slices and reshapes the logits. Each of those
     gives new lazy logits, and `F.cross_entropy` then runs in pieces. Any other use computes them, as the model would
-    have, so no model's code needs to be known.
+    have, so no model's code needs to be known. All that came from one call of the head are computed together, so that
+    views share memory and see each other's edits.
 """
 
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -43,6 +45,8 @@ class Projection:
     dtype: torch.dtype
     on_read: Callable[[str], None]
     with_graph: bool
+    made: list["weakref.ref[LazyLogits]"] = field(default_factory=list)
+    bypassed: bool = False  # a loss has been computed whose gradient does not pass through the logits
 
     def detach_from_model(self) -> None:
         """Copy the weights, which may be freed or updated before the logits are read."""
@@ -58,13 +62,16 @@ class _Recipe:
     squash: Squash
     steps: tuple[Step, ...] = ()  # all that has been done to the logits
 
-    def compute(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        dtype = self.projection.dtype
-        with torch.autocast(hidden.device.type, enabled=False):
-            logits = F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-            for step in self.steps:
-                logits = step(logits)
-        return logits
+    def compute(self, *inputs: Tensor, known: dict[tuple[Step, ...], Tensor] | None = None) -> Tensor:
+        """`known` holds, and gets, what the logits are after each list of steps."""
+        known = {} if known is None else known
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            if () not in known:
+                known[()] = F.linear(*(tensor.to(self.projection.dtype) for tensor in inputs))
+            for count, step in enumerate(self.steps, 1):
+                if self.steps[:count] not in known:
+                    known[self.steps[:count]] = step(known[self.steps[: count - 1]])
+        return known[self.steps]
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -77,7 +84,9 @@ def lazy_logits(projection: Projection) -> Tensor:
 
 
 def _from_recipe(recipe: _Recipe) -> Tensor:
-    return _InGraph.apply(recipe, *recipe.inputs)
+    logits = _InGraph.apply(recipe, *recipe.inputs)
+    recipe.projection.made.append(weakref.ref(logits))
+    return logits
 
 
 class _InGraph(torch.autograd.Function):
@@ -111,6 +120,11 @@ class LazyLogits(Tensor):
         if func in _DESCRIBING:
             with without_torch_function():
                 return func(*args, **kwargs)
+        if func in (Tensor.register_hook, Tensor.retain_grad) and args[0].recipe.projection.bypassed:
+            raise RuntimeError(
+                f"{func.__name__} was called on logits whose loss ran in pieces, so that loss gives them no gradient. "
+                "Use FSDP2Strategy(fused_loss=False), or compute the loss yourself after this call."
+            )
         if args and isinstance(args[0], LazyLogits) and args[0].computed is None:
             recipe = args[0].recipe
             if func is F.cross_entropy and (loss := _fused_loss(recipe, *args[1:], **kwargs)) is not None:
@@ -129,11 +143,14 @@ class LazyLogits(Tensor):
 
     def read(self, reader: str) -> Tensor:
         if self.computed is None:
-            recipe = self.recipe
-            recipe.projection.on_read(reader)
+            projection, known = self.recipe.projection, {}  # type: ignore[var-annotated]
+            projection.on_read(reader)
+            related = [logits for reference in projection.made if (logits := reference()) is not None]
             # Whoever reads first may want no gradient, and a later reader may.
-            with torch.inference_mode(False), torch.set_grad_enabled(recipe.projection.with_graph):
-                self.computed = recipe.compute(*recipe.inputs)
+            with torch.inference_mode(False), torch.set_grad_enabled(projection.with_graph):
+                for logits in related:
+                    logits.computed = logits.recipe.compute(*logits.recipe.inputs, known=known)
+        assert self.computed is not None
         return self.computed
 
 
@@ -195,5 +212,6 @@ def _fused_loss(
         return None
     head = recipe.projection
     with torch.set_grad_enabled(head.with_graph and torch.is_grad_enabled()):
+        head.bypassed |= torch.is_grad_enabled()
         arguments = target, head.dtype, recipe.squash, ignore_index, reduction == "mean"
         return loss_in_pieces(recipe.rows, head.weight, head.bias, *arguments)

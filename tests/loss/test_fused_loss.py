@@ -144,6 +144,29 @@ def test_code_that_reads_the_logits_gets_them_and_their_gradient_with_one_warnin
     assert len(said) == 1 and "were read" in said[0]
 
 
+@pytest.mark.parametrize("edited", ["view", "whole", "whole after a copy"])
+def test_views_of_the_logits_see_each_others_edits_and_copies_do_not(edited):
+    class Editing(LanguageTask):
+        def loss(self, tokens, labels, index):
+            whole = self.output(tokens, None).logits
+            view = (2 * whole if "copy" in edited else whole).view(-1, VOCABULARY)
+            (view if edited == "view" else whole).div_(4)
+            return F.cross_entropy(whole.flatten(0, 1) if edited == "view" else view, labels.flatten())
+
+    assert_close([train(Editing)[0]], plain_loop(Editing, texts(2)))
+
+
+@pytest.mark.parametrize("ask", [torch.Tensor.retain_grad, lambda logits: logits.register_hook(print)])
+def test_asking_for_the_gradient_of_logits_that_the_loss_bypassed_is_an_error(ask):
+    class Asking(LanguageTask):
+        def loss(self, tokens, labels, index):
+            ask((output := self.output(tokens, labels)).logits)
+            return output.loss
+
+    with pytest.raises(RuntimeError, match="gives them no gradient"):
+        train(Asking)
+
+
 def test_logits_that_are_read_after_the_update_are_those_from_before_it(pool):
     class Returning(LanguageTask):
         def training_step(self, batch, index):

@@ -12,7 +12,6 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from entrants import Entry
 from machine import describe, hardware, table
 
 # Each entry's peer, and the most that its time and its peak memory should be of the peer's.
@@ -36,8 +35,6 @@ LOSS_TOLERANCE, TURN_SECONDS = 0.05, 120
 def race(entries, device, profiles=None):
     """Prints each row as it comes. Returns the figures, and the entries that failed."""
     entries = entries or (ALL if device == "cuda" else WITHOUT_GPU)
-    for entry in entries:
-        Entry.parse(entry, device)
     print(f"Medians, with quartiles. {describe(hardware())}\n", flush=True)
     results = {}
     with ExitStack() as stack:

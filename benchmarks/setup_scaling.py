@@ -32,6 +32,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--played", action="store_true", help="one process, as rank 0 of 8")
     options = parser.parse_args()
+    if options.rounds < 1 or min(options.tensors) < TENSORS_IN_LAYER:
+        parser.error(f"it takes at least 1 round and {TENSORS_IN_LAYER} tensors")
     if options.played:
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
         be_quiet()

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from contenders import CONTENDERS, DTYPES, OURS, PEERS, VARIANTS, Job, Unavailable
 from counting import Collectives
+from entrants import Entry
 from llama import SHAPES
 from machine import Memory, describe, hardware, join_ranks, keep_freed_memory, table
 from race import race
@@ -53,6 +54,11 @@ def parse():
         options.race = []
     if options.profiles and options.race is None:
         parser.error("--profiles needs --race")
+    for entry in options.race or ():
+        try:
+            Entry.parse(entry, options.device)
+        except ValueError as error:
+            parser.error(str(error))
     return options
 
 

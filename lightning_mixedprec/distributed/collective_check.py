@@ -9,8 +9,8 @@ Note [Polls]
 
     Gloo aborts the process when sizes differ, so there two ranks must never start different collectives. It skips the
     poll only for the one that the log foresees. Equal logs foresee the same one, so a rank that strays waits in a poll
-    while the others wait in the collective, and the watchdog names both. That holds on groups that the user's own
-    collectives do not share.
+    while the others wait in the collective, and the watchdog names both. A collective of the user's is in no
+    log, so this is only for those that run on `private_group`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from lightning_mixedprec.compat.process_groups import outside_dispatch_modes
+from lightning_mixedprec.compat.process_groups import new_host_group, outside_dispatch_modes
 from lightning_mixedprec.distributed.abort import is_lost_contact
 from lightning_mixedprec.distributed.collective_log import (
     DIVERGED_ADVICE,
@@ -52,6 +52,7 @@ class CollectiveCheck:
         self._rank, self._size, self._backend = dist.get_rank(), host_group.size(), dist.get_backend()
         # Torch's fake backend plays one rank of many.
         self._alone = self._size == 1 or self._backend == "fake"
+        self.private_group = new_host_group(None) if self._backend == "gloo" and not self._alone else None
         self._runs: list[Watchdog] = []  # a callback may start a run within a run
         self._between_runs = CollectiveLog(self._rank)
         self._polled_updates_left = 0
@@ -94,9 +95,9 @@ class CollectiveCheck:
         if self._runs and (verdict := self._runs[-1].verdict):
             raise OutOfStepError(verdict)
 
-    def announce(self, activity: str, on_own_groups: bool = False) -> None:
+    def announce(self, activity: str, private: bool = False) -> None:
         """`activity` completes "rank 0 was ...", and must be the same on all ranks."""
-        may_abort = self._backend in _POLLED_BACKENDS and not (on_own_groups and self.log.foresees(activity))
+        may_abort = self._backend in _POLLED_BACKENDS and not (private and self.log.foresees(activity))
         if may_abort or self._polled_updates_left > 0 or not self._runs:
             self.poll(activity)
         else:
@@ -141,10 +142,6 @@ class CollectiveCheck:
                 f"{timeout.total_seconds():g} s. Make the call on every rank, never under `if trainer.is_global_zero`. "
                 "If they are only slow, set FSDP2Strategy(timeout=...)."
             ) from error
-
-    def all_reduce(self, vector: torch.Tensor) -> None:
-        """Over all ranks, and on gloo apart from the user's own collectives."""
-        dist.all_reduce(vector, group=self._side if self._backend == "gloo" else None)
 
     def broadcast(self, activity: str, value: T) -> T:
         """Rank 0's `value`."""

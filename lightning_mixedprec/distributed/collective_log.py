@@ -69,6 +69,8 @@ class LogTail:
 class CollectiveLog:
     """`count` is the backend's count of collectives. Through it, those that nobody notes show as gaps."""
 
+    _latest: tuple[str, str]  # the last two activities
+
     def __init__(self, rank: int, count: Callable[[], int] = int, exact_gaps: bool = False) -> None:
         self.rank, self._count, self._exact_gaps = rank, count, exact_gaps
         self._updates = deque([0, 0], 2)  # the numbers at which the last two began
@@ -82,7 +84,8 @@ class CollectiveLog:
         last, counted = self.last, self._count()
         digest = zlib.crc32(activity.encode(), last.digest)
         self._entries.append(Entry(last.number + 1, activity, counted, counted - last.counted, digest))
-        self._following[self._latest], self._latest = activity, (last.activity, activity)
+        self._following[self._latest] = activity
+        self._latest = (last.activity, activity)
 
     def foresees(self, activity: str) -> bool:
         """Whether `activity` is what came after the latest two, the last time that they came."""
@@ -96,7 +99,7 @@ class CollectiveLog:
         """For ranks that have all learnt of their difference, and may now go on together."""
         self._entries = deque([Entry(number, "starting", self._count(), 0, 0)], _KEPT)
         self._following: dict[tuple[str, str], str] = {}
-        self._latest: tuple[str, str] = ("", "")
+        self._latest = ("", "")
 
     def tail(self, with_gap: bool = True) -> LogTail:
         # In this order, a note by another thread can only make the gap too small, which accuses nobody.

@@ -151,8 +151,11 @@ class Watchdog:
 def _is_in_collective(thread: int) -> bool:
     if (frame := sys._current_frames().get(thread)) is None or frame.f_code.co_name in ("send", "recv"):
         return False
-    # A functional collective waits one call further down, in an operator.
-    return any(f and f.f_globals.get("__name__", "").startswith("torch.distributed") for f in (frame, frame.f_back))
+    modules = [caller.f_globals.get("__name__", "") for caller, _ in traceback.walk_stack(frame)]
+    # A functional collective, as in `full_tensor`, waits further down, in an operator.
+    in_torch = itertools.takewhile(lambda name: name.startswith("torch."), modules)
+    direct = any(name.startswith("torch.distributed") for name in modules[:2])
+    return direct or "torch.distributed._functional_collectives" in in_torch
 
 
 def _print(text: str) -> None:

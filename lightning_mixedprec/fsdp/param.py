@@ -200,14 +200,17 @@ class PlannedParam(FSDPParam):
         self._trainable = trainable
         return trainable
 
+    def sync_settings(self) -> None:
+        self.sync_trainable()
+        if len(self.sharded_param.__dict__) + len(self._unsharded_param.__dict__) != self._private_count:
+            self._sync_attributes()
+
     def keep_edits(self) -> None:
         """What was written to the copy alone goes to the shard. See Note [Edits of working copies]."""
-        self.sync_trainable()
-        copy = self._unsharded_param
-        if len(self.sharded_param.__dict__) + len(copy.__dict__) != self._private_count:
-            self._sync_attributes()
+        self.sync_settings()
         if self._copy_version() == self._seen:
             return
+        copy = self._unsharded_param
         with self._editing_shard():
             shard, edited = local(self.sharded_param), local(laid_out_as(self.sharded_param, copy.detach()))
             shard.copy_(_merged(shard, edited))

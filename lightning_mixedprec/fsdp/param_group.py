@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
@@ -26,7 +27,7 @@ class PlannedGroup(FSDPParamGroup):
     runtime: "Runtime"
     path: str
     index: int
-    has_own_process_groups: bool  # apart from the default one
+    is_private = False  # no collective of the user's shares its process group
     gathered_version = 0  # of the shards that the working copies are from
     _shards_registered = False  # on the modules, though the group is gathered
     _copied_out: Any = None  # the event after which a gather in the background is complete
@@ -47,6 +48,13 @@ class PlannedGroup(FSDPParamGroup):
     def is_whole(self) -> bool:
         """Whether each rank's shard is all of it."""
         return self.mesh_info.shard_mesh_size == 1  # type: ignore[attr-defined]
+
+    def move_to(self, private_group: dist.ProcessGroup) -> None:
+        """Gather and reduce there, if that is over the same ranks. See Note [Polls]."""
+        info: Any = self.mesh_info
+        if info.mesh.ndim == 1 and info.shard_process_group is dist.group.WORLD:
+            info.shard_process_group = private_group
+        self.is_private = info.shard_process_group is private_group
 
     def describe(self, reducing: bool) -> str:
         return f"{'reducing' if reducing else 'gathering'} {self.path or 'the root group'}"
@@ -185,7 +193,7 @@ class PlannedGroup(FSDPParamGroup):
     def register_copies(self) -> None:
         self.wait_for_copy_out()
         for p in self.fsdp_params:
-            p.sync_trainable()
+            p.sync_settings()
             if self._shards_registered:
                 p._setattr_on_modules(p._unsharded_param)
         self._shards_registered = False

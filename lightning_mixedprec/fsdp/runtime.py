@@ -69,6 +69,10 @@ class Runtime:
         self.resident = Resident(self) if resident else None
         self._shard_uses, self._root_owners = ShardUses(self), self.model.root_owners
         self.agreement = RankAgreement(self.model, host_group, device)
+        self.private_group = self.agreement.collective_check.private_group
+        if self.private_group is not None:
+            for group in self.model.groups:
+                group.move_to(self.private_group)
         give_whole_semantics(
             {p.device_mesh for p in root.parameters() if isinstance(p, DTensor)}, self.require_all_ranks
         )
@@ -280,13 +284,13 @@ class Runtime:
         """Comes before each gather and reduction."""
         activity = group.describe(reducing)
         if self.caller is Caller.NONE or self.phase in (Phase.BACKWARD, Phase.FINALIZING):
-            self.agreement.collective_check.announce(activity, group.has_own_process_groups)
+            self.agreement.collective_check.announce(activity, group.is_private)
         elif self._evaluating and self.resident is None:
             self.agreement.wait_for_turn(group)
         elif self.caller is Caller.DIRECT_CALL and not self._evaluating:
             self.agreement.require_all_ranks(self.timeout, "called the sharded model outside a step", activity)
         else:
-            self.agreement.collective_check.announce(activity, group.has_own_process_groups)
+            self.agreement.collective_check.announce(activity, group.is_private)
 
     def require_all_ranks(self, activity: str) -> None:
         """Raise promptly, rather than hang, unless every rank has come to do the same."""
@@ -438,15 +442,12 @@ class Runtime:
         """Under manual optimization the step goes on."""
         self._resume_watching()
 
-    def take_signature(self) -> int:
-        """A hash of the collectives that this rank has started."""
-        collective_check = self.agreement.collective_check
-        collective_check.announce("ending its backward pass, at the all-reduce before the update", on_own_groups=True)
-        return collective_check.log.last.digest
-
-    def all_reduce(self, vector: Tensor) -> None:
-        """Over all ranks. `take_signature` has announced it."""
-        self.agreement.collective_check.all_reduce(vector)
+    def take_signature(self, parameters: Sequence[Tensor]) -> int:
+        """A hash of the collectives that this rank has started, and of what it is about to update."""
+        first = self.model.name_of(parameters[0]) if parameters else "none"
+        activity = f"past its backward pass, at the all-reduce for {len(parameters)} parameters (the first: {first})"
+        self.agreement.collective_check.announce(activity, private=True)
+        return self.agreement.collective_check.log.last.digest
 
     def take_unused(self, parameters: Sequence[Tensor]) -> set[Tensor]:
         """Those whose gradient exists only because this rank had to join a reduction."""

@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._composable_state import _module_state_mapping
@@ -59,7 +58,6 @@ class ShardedModel:
             for group in groups_of(state):
                 group.__class__ = PlannedGroup
                 group.runtime, group.path, group.index = runtime, path, len(self.groups)
-                group.has_own_process_groups = dist.group.WORLD not in group.mesh_info.mesh.get_all_groups()
                 self.groups.append(group)
                 for p in group.fsdp_params:
                     p.__class__ = PlannedParam
@@ -178,6 +176,10 @@ class ShardedModel:
             return tensor.clone() if plain and tensor.untyped_storage() in gathered else tensor
 
         return map_tensors(detached, output)
+
+    def name_of(self, parameter: Tensor) -> str:
+        names = (p.name for group in self.groups for p in group.fsdp_params if p.sharded_param is parameter)
+        return next(names, "one that is not sharded")
 
     def working_copy(self, parameter: Tensor) -> Tensor:
         slots = (p for group in self.groups for p in group.fsdp_params if p.sharded_param is parameter and p.has_copy)

@@ -111,7 +111,7 @@ class GradientPass:
         whole = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
         pairs = zip(parameters, self._gradients, strict=True)
         early, shards = runtime.early_norm.take([g for p, g in pairs if g is not None and isinstance(p, DTensor)])
-        unused, signature = runtime.take_unused(parameters), runtime.take_signature()
+        unused, signature = runtime.take_unused(parameters), runtime.take_signature(parameters)
         self._used = [gradient is not None for gradient in self._gradients]
         if unused:
             self._used = [used and p not in unused for p, used in zip(parameters, self._used, strict=True)]
@@ -122,7 +122,7 @@ class GradientPass:
         squares = torch.stack([_squares(shards, runtime.device, world), *early]).sum().to(dtype)
         flat = [_flat_gradient(parameter).to(runtime.device, dtype) / world for parameter in whole]
         vector = torch.cat([squares.view(1), own, *flat])
-        runtime.all_reduce(vector)
+        dist.all_reduce(vector, group=runtime.private_group)
         header, means = vector[: 1 + len(own)], vector[1 + len(own) :]
         if whole:
             header[0] += means.square().sum()

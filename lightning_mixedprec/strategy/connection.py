@@ -54,14 +54,15 @@ class Connection:
             )
         with as_setup_error():
             self.meshes, self.host_group = make_meshes(request, device.type), host_group(self._timeout)
+        self.collective_check = CollectiveCheck.of(self.host_group, device)
         self._groups: list[Any] = []
         self.adopt_new_groups()
-        self.collective_check = CollectiveCheck.of(self.host_group, device)
         self.watchdog: Watchdog | None = self.collective_check.begin_run(self._groups, device)
 
     def adopt_new_groups(self) -> None:
         """Give the meshes' groups our time-out, and show them to the watchdog. Sharding may have added some."""
-        self._groups[:] = [dist.group.WORLD, self.host_group, *self.meshes.groups]
+        groups = dist.group.WORLD, self.host_group, self.collective_check.private_group, *self.meshes.groups
+        self._groups[:] = [group for group in groups if group is not None]
         for group in self._groups:
             backend = dist.get_backend(group)
             if self._sets_timeouts and ("gloo" in backend or "nccl" in backend):  # others cannot change theirs

@@ -13,7 +13,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.device_mesh import init_device_mesh
 
 from lightning_mixedprec.compat.process_groups import device_to_bind, new_host_group
 from lightning_mixedprec.distributed import collective_check as collective_check
@@ -109,24 +108,37 @@ def test_what_one_rank_does_alone_is_named_on_both(ranks, tmp_path, polled, act,
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("given_mesh", [False, True])
-def test_a_lone_gather_of_the_users_within_a_step_is_named_and_does_not_abort_gloo(ranks, given_mesh):
+def test_a_lone_gather_of_the_users_within_a_step_is_named_and_does_not_abort_gloo(ranks):
     class Gathering(Task):
-        def loss(self, x, y, index):
-            loss = super().loss(x, y, index)
-            if index == STEP and rank() == 0:
-                dist.all_gather_into_tensor(torch.empty(2), torch.ones(1))
-            return loss
+        def on_before_backward(self, loss):
+            if self.global_step == STEP and rank() == 0:
+                self.model.layers[0].up.weight.full_tensor()
 
     def run():
-        strategy = {"device_mesh": init_device_mesh("cpu", (2,))} if given_mesh else {}
-        with impatient(), pytest.raises(RuntimeError, match="rank 1 was gathering model.layers.1"):
-            make_trainer(strategy=strategy).fit(Gathering(), loader(batches(STEP + 1)))
+        with impatient(), pytest.raises(RuntimeError) as caught:
+            make_trainer().fit(Gathering(), loader(batches(STEP + 1)))
+        return str(caught.value)
 
     try:
-        ranks(2, run)
+        for message in ranks(2, run):
+            assert "rank 0 was in a collective that" in message and "rank 1 was gathering model.layers.1" in message
     finally:
         ranks.pools[2].close()
+
+
+def test_ranks_that_step_different_optimizers_are_told_which(ranks):
+    class Two(Task):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.manual_backward(self.loss(*batch, index))
+            self.optimizers()[rank()].step()
+
+        def configure_optimizers(self):
+            return [self.make_optimizer(layer.parameters()) for layer in self.model.layers]
+
+    for error in ranks.errors(2, fit, Two, batches(1)):
+        assert "the first: model.layers.0.norm.weight" in error and "the first: model.layers.1.norm.weight" in error
 
 
 class Counting(Task):

@@ -95,11 +95,13 @@ def test_a_prefetched_block_has_what_the_step_wrote_to_its_shards(ranks, make):
     assert_close(ranks(2, fit, make, data, strategy={"prefetch": 2}), plain_loop(make, data))
 
 
-def test_an_attribute_that_is_first_set_in_a_later_step_passes_between_shard_and_copy(ranks):
+@pytest.mark.parametrize("reshard", [True, False], ids=["resharding", "resident"])
+def test_an_attribute_that_is_first_set_in_a_later_step_passes_between_shard_and_copy(ranks, reshard):
     class Marking(Task):
-        def on_train_batch_start(self, batch, index):
+        def loss(self, x, y, index):
             if index:
                 self.model.layers[0].up.weight.from_shard = index
+            return super().loss(x, y, index)
 
     def run():
         module, seen = Marking(), []
@@ -110,7 +112,7 @@ def test_an_attribute_that_is_first_set_in_a_later_step_passes_between_shard_and
                 layer.bias.from_copy = len(seen)
 
         module.model.layers[0].up.register_forward_pre_hook(look)
-        make_trainer().fit(module, loader(batches(3)))
+        make_trainer(strategy={"reshard_after_forward": reshard}).fit(module, loader(batches(3)))
         return seen, module.model.layers[0].up.bias.from_copy
 
     assert ranks(2, run) == [([None, 1, 2], 3)] * 2

@@ -1,10 +1,10 @@
 """What autograd and `torch.func` know of the pass that is running, and have no public name for."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from heapq import heappop, heappush
 from operator import methodcaller
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,20 +69,11 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-class unobserved:
-    """For FSDP2's own tensor operations, which no transform, function mode or tensor subclass must see.
-
-    Reading an attribute of a tensor subclass is also twice as fast in here.
-    """
-
-    def __enter__(self) -> None:
-        self._functions, self._transforms = torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch()
-        self._functions.__enter__()
-        self._transforms.__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self._transforms.__exit__(*exception)
-        self._functions.__exit__(*exception)
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For FSDP2's own tensor operations, which no transform, function mode or tensor subclass must see."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
 
 
 def before_func_grad(prepare: Callable[[Tensor], Tensor]) -> Callable[[], Patch]:

@@ -48,14 +48,14 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
         if bucket:
             norms = torch.stack(torch._foreach_norm(bucket, 2, dtype=dtype))
             sums.append(norms.dot(norms))
-    sums = [total if total.device == device else total.to(device) for total in sums]
+    sums = [total.to(device) for total in sums]
     return sum(sums[1:], sums[0])
 
 
 def _flat_pieces(tensors: list[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
     """The values in `dtype`. 16-bit ones are widened a piece at a time, so that the wide copy stays in cache."""
     for tensor in tensors:
-        values = tensor if tensor.ndim == 1 else tensor.reshape(-1)
+        values = tensor.reshape(-1)
         if values.dtype == dtype:
             yield values
         else:

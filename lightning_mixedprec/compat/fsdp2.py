@@ -19,6 +19,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
 
+from lightning_mixedprec.compat.modules import without_torch_function
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.versions import require
 
@@ -97,7 +98,7 @@ class Before215(Current):
     def reduce(self, group: Any, gradients: dict[Any, Tensor | None], stock: Callable[[], None]) -> None:
         """A reduction takes one dtype in and one out, so each pair has its own. Widening all would triple memory."""
         kinds: defaultdict[tuple[torch.dtype, torch.dtype], list[Any]] = defaultdict(list)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             for param in gradients:
                 kinds[param._unsharded_param.dtype, param.orig_dtype].append(param)
         order = list(kinds)

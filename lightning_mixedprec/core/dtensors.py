@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from lightning_mixedprec.compat.dtensor import own_slices, wrap_where_it_is
+from lightning_mixedprec.compat.dtensor import laid_out_alike, own_slices, wrap_where_it_is
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -49,12 +49,7 @@ def laid_out_as(reference: Tensor, value: Tensor) -> Tensor:
     """
     device = value.device if reference.is_meta else reference.device
     if isinstance(value, DTensor):
-        same = (
-            isinstance(reference, DTensor)
-            and value.device_mesh == reference.device_mesh
-            and value.placements == reference.placements
-        )
-        value = value if same else whole(value)
+        value = value if laid_out_alike(value, reference) else whole(value)
     if isinstance(reference, DTensor) and not isinstance(value, DTensor):
         if value.shape == reference.shape and not any(placement.is_partial() for placement in reference.placements):
             # `distribute_tensor` would first move all of it to the mesh's device.

@@ -44,6 +44,10 @@ class Block:
         self.state._pre_forward_hook_handle.remove()
         self.state._post_forward_hook_handle.remove()
 
+    @property
+    def is_idle(self) -> bool:
+        return self.state._training_state is TrainingState.IDLE
+
     def before_forward(self, call: BlockCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         call.transformed = in_transform()
         with unobserved():

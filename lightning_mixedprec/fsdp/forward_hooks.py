@@ -2,9 +2,8 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.utils.hooks import RemovableHandle
 
 from lightning_mixedprec.compat.autograd import next_node_number
@@ -15,8 +14,6 @@ from lightning_mixedprec.fsdp.block import Block, BlockCall
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.planning.callable_modules import callable_modules
 from lightning_mixedprec.planning.plan import Plan
-
-_IDLE = TrainingState.IDLE
 
 
 def install_forward_hooks(root: nn.Module, plan: Plan, runtime: Runtime) -> list[RemovableHandle]:
@@ -50,7 +47,7 @@ def _outside_blocks(forward: Forward, runtime: Runtime, /, *args: Any, **kwargs:
 
 def _inside_block(forward: Forward, hooks: "_BlockHooks", /, *args: Any, **kwargs: Any) -> Any:
     """A module inside a block, called from outside the block, gathers the block for itself."""
-    if is_compiling() or hooks.block.state._training_state is not _IDLE:
+    if torch.compiler.is_compiling() or not hooks.block.is_idle:
         return forward(*args, **kwargs)
     output = None
     try:

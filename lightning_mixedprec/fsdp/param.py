@@ -97,7 +97,7 @@ class PlannedParam(FSDPParam):
     has_copy = False
     _seen = 0  # the copy's version when it last equalled the shard
     _attributes: dict[str, Any]  # as the shard and the copy last had them in common
-    _private_count = 0  # of the attributes of both, when last none was public
+    _private_names: frozenset[str] = frozenset()  # among the attributes of either
     _trainable = True
     _relaying = False
     _upload: Any = None  # the event after the latest copy of an offloaded shard to the device
@@ -153,8 +153,7 @@ class PlannedParam(FSDPParam):
         if not self.has_copy:
             self._adopt_copy()
         shard, copy = self.sharded_param, self._unsharded_param
-        if len(shard.__dict__) + len(copy.__dict__) != self._private_count:
-            self._sync_attributes()
+        self._sync_attributes()
         self._seen, self._trainable = self._copy_version(), shard.requires_grad
         if self._trainable and shard._backward_hooks and not self._relaying:
             self._relaying = True
@@ -180,15 +179,17 @@ class PlannedParam(FSDPParam):
 
     def _sync_attributes(self) -> None:
         """A public attribute that was set on the shard or on the copy passes to the other."""
-        shard, copy, known = vars(self.sharded_param), vars(self._unsharded_param), self._attributes
-        public = [(name, value) for side in (copy, shard) for name, value in side.items() if not name.startswith("_")]
-        if not (public and isinstance(self._unsharded_param, WorkingCopy)):
-            self._private_count = len(shard) + len(copy)
+        shard, copy, private = self.sharded_param.__dict__, self._unsharded_param.__dict__, self._private_names
+        if private.issuperset(shard) and private.issuperset(copy):  # as for nearly every parameter, four times a step
             return
-        self._private_count = -1
-        changed = {name: value for name, value in reversed(public) if name not in known or known[name] is not value}
-        for side in (shard, copy, known):
-            side.update(changed)
+        self._private_names = private = frozenset(name for name in (*shard, *copy) if name.startswith("_"))
+        if not isinstance(self._unsharded_param, WorkingCopy):
+            return
+        known = self._attributes
+        for side in (copy, shard):
+            for name in side.keys() - private:
+                if name not in known or known[name] is not side[name]:
+                    shard[name] = copy[name] = known[name] = side[name]
 
     def sync_trainable(self) -> bool:
         """Whichever of the shard and the copy had `requires_grad` changed passes it to the other. Returns it."""
@@ -202,8 +203,7 @@ class PlannedParam(FSDPParam):
 
     def sync_settings(self) -> None:
         self.sync_trainable()
-        if len(self.sharded_param.__dict__) + len(self._unsharded_param.__dict__) != self._private_count:
-            self._sync_attributes()
+        self._sync_attributes()
 
     def keep_edits(self) -> None:
         """What was written to the copy alone goes to the shard. See Note [Edits of working copies]."""

@@ -177,13 +177,16 @@ class ShardedModel:
 
         return map_tensors(detached, output)
 
+    def _slot_of(self, parameter: Tensor) -> PlannedParam | None:
+        return next((p for group in self.groups for p in group.fsdp_params if p.sharded_param is parameter), None)
+
     def name_of(self, parameter: Tensor) -> str:
-        names = (p.name for group in self.groups for p in group.fsdp_params if p.sharded_param is parameter)
-        return next(names, "one that is not sharded")
+        slot = self._slot_of(parameter)
+        return "one that is not sharded" if slot is None else slot.name
 
     def working_copy(self, parameter: Tensor) -> Tensor:
-        slots = (p for group in self.groups for p in group.fsdp_params if p.sharded_param is parameter and p.has_copy)
-        return next((p._unsharded_param for p in slots), parameter)
+        slot = self._slot_of(parameter)
+        return slot.working_copy if slot is not None and slot.has_copy else parameter
 
     def begin_backward(self, reduce: bool) -> None:
         """The root must be gathered."""

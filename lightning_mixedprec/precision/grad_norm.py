@@ -70,7 +70,6 @@ class GradientPass:
         self._parameters, self._runtime, self._carried = parameters, runtime, carried
         with without_torch_function():
             self._gradients = [parameter.grad for parameter in parameters]
-            self._dtypes = {parameter.dtype for parameter in parameters}
         self._signature: list[int] = []
         self._used: list[bool] = []
         self._means: list[tuple[Tensor, Tensor]] = []
@@ -116,7 +115,9 @@ class GradientPass:
         if unused:
             self._used = [used and p not in unused for p, used in zip(parameters, self._used, strict=True)]
         self._signature = [signature >> bit & 1 for bit in range(_SIGNATURE_BITS)]
-        dtype = torch.float32 if self._dtypes.isdisjoint((torch.float64, torch.complex128)) else torch.float64
+        with without_torch_function():
+            dtypes = {parameter.dtype for parameter in parameters}
+        dtype = torch.float32 if dtypes.isdisjoint((torch.float64, torch.complex128)) else torch.float64
 
         own = upload([share or 0.0, runtime.stop.raised, *self._signature, *self._used], dtype, runtime.device)
         squares = torch.stack([_squares(shards, runtime.device, world), *early]).sum().to(dtype)

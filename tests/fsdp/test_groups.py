@@ -96,11 +96,18 @@ def test_a_prefetched_block_has_what_the_step_wrote_to_its_shards(ranks, make):
 
 
 @pytest.mark.parametrize("reshard", [True, False], ids=["resharding", "resident"])
-def test_an_attribute_that_is_first_set_in_a_later_step_passes_between_shard_and_copy(ranks, reshard):
+@pytest.mark.parametrize("when", ["before the step", "in the step"])
+def test_an_attribute_that_is_first_set_in_a_later_step_passes_between_shard_and_copy(ranks, reshard, when):
     class Marking(Task):
-        def loss(self, x, y, index):
-            if index:
+        def mark(self, now, index):
+            if index and now == when:
                 self.model.layers[0].up.weight.from_shard = index
+
+        def on_train_batch_start(self, batch, index):
+            self.mark("before the step", index)
+
+        def loss(self, x, y, index):
+            self.mark("in the step", index)
             return super().loss(x, y, index)
 
     def run():

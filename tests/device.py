@@ -10,11 +10,14 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+import simulated_gpu
+
 # Test modules need it before pytest has parsed its options. Workers, ranks and subprocesses inherit the variable.
 _parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
 _parser.add_argument("--device", default=os.environ.get("TESTS_DEVICE", "cpu"))
 DEVICE = os.environ["TESTS_DEVICE"] = _parser.parse_known_args()[0].device
 CUDA = DEVICE == "cuda"
+SIMULATED = CUDA and simulated_gpu.ACTIVE
 
 # By default fp32 convolutions and RNNs keep only 10 bits, which no fp32 oracle could match.
 torch.backends.cudnn.allow_tf32 = False

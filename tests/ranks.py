@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_mixedprec import FSDP2Strategy
-from tests.device import CUDA, DEVICE, SIMULATED, shares_a_card
+from tests.device import CUDA, DEVICE, shares_a_card
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=40 if CUDA else 60)
 # After one rank fails the others may sit in a collective; they get this long to fail as well.
@@ -86,7 +86,6 @@ class Pool:
         context = multiprocessing.get_context("forkserver")
         # A new rank would otherwise spend seconds on the imports that its first optimizer and checkpoint make.
         lazy = ["torch._dynamo", "torch.distributed.checkpoint"]
-        lazy += ["simulated_gpu.compiled", "simulated_gpu.triton_kernels"] if SIMULATED else []
         context.set_forkserver_preload(["lightning_mixedprec.strategy.fsdp2", "tests.ranks", *lazy])
         port = free_port()
         for rank in range(self.size):

@@ -6,9 +6,11 @@ An entry is WORK:LOOP+OPTION+..., with the keys of `WORKS`, `LOOPS` and `OPTIONS
 import gc
 import json
 import os
+import re
 import sys
 import time
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import pairwise
 
 import lightning as L
@@ -17,7 +19,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from contenders import ADAMW
 from llama import quiet_trainer
-from machine import be_quiet, play_eight_ranks
+from machine import SIMULATED, be_quiet, play_eight_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from turns import spread
@@ -36,6 +38,11 @@ WORKS = {
     "wide": (
         {**LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 6, "vocab_size": 32000},
         (4, 2048),
+        15,
+    ),
+    "small": (
+        {**LLAMA, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4, "vocab_size": 32000},
+        (4, 512),
         15,
     ),
     "gpt2": ({"model_type": "gpt2", "num_hidden_layers": 12}, (8, 256), 40),
@@ -57,6 +64,7 @@ OPTIONS = {
     "engine": "Transformer Engine's FP8",
     "infer": "also time evaluation and generation",
 }
+LIBRARIES = {"fp8": "torchao", "engine": "transformer_engine"}
 
 
 @dataclass(frozen=True)
@@ -65,20 +73,27 @@ class Entry:
     loop: str
     options: frozenset
     device: str
+    tiny: bool
 
     @classmethod
-    def parse(cls, text, device):
+    def parse(cls, text, device, tiny=False):
         work, _, rest = text.partition(":")
         loop, *options = rest.split("+")
         if work not in WORKS or loop not in LOOPS or not OPTIONS.keys() >= set(options):
             raise ValueError(f"{text!r} is not WORK:LOOP+OPTION of {list(WORKS)}, {list(LOOPS)} and {list(OPTIONS)}.")
         if loop not in ("ours", "single") and set(options) - {"link", "infer"}:
             raise ValueError(f"{text!r}: that loop takes only the options link and infer.")
-        return cls(work, loop, frozenset(options), device)
+        return cls(work, loop, frozenset(options), device, tiny or device == "cpu")
+
+    def missing_library(self):
+        needed = ["transformers", *(library for option, library in LIBRARIES.items() if option in self.options)]
+        if self.device == "cuda" and (self.loop == "expert" or self.options & {"speed", "master"}):
+            needed.append("triton")
+        return next((library for library in needed if find_spec(library) is None), None)
 
     def model(self, layers=None):
         config = WORKS[self.work][0]
-        if self.device == "cpu":
+        if self.tiny:
             config = {**config, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1024, "num_hidden_layers": 2}
             config |= {"num_attention_heads": 8}
         return self.build({**config, "num_hidden_layers": layers or config["num_hidden_layers"]})
@@ -94,7 +109,7 @@ class Entry:
         (by_hand if self.loop in ("hand", "expert") else by_trainer)(self, model, batches, clock)
 
     def batches(self, count):
-        shape = WORKS[self.work][1] if self.device == "cuda" else (1, 16)
+        shape = (1, 16) if self.tiny else WORKS[self.work][1]
         return list(torch.randint(1024, (count, *shape), generator=torch.Generator().manual_seed(1)).to(self.device))
 
 
@@ -104,6 +119,7 @@ class Clock(L.Callback):
     def __init__(self, device, profile_at=None):
         self.on_gpu, self.marks, self.loss, self.peak = device == "cuda", {}, None, 0
         self.profile_at, self.profiler = profile_at, None
+        self.reserved, self.counts = 0, []
 
     def tick(self, stage):
         marks = self.marks.setdefault(stage, [])
@@ -113,9 +129,13 @@ class Clock(L.Callback):
         if stage != "step":
             return
         if self.on_gpu:
-            self.peak = torch.cuda.max_memory_allocated()
+            self.peak, self.reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
             if len(marks) == 2:  # after set-up, but before CUDA graphs, whose replays allocate nothing
                 torch.cuda.reset_peak_memory_stats()
+        if SIMULATED:
+            from simulated_gpu import counts
+
+            self.counts.append(counts()._asdict())
         if len(marks) == self.profile_at:
             self.profiler = torch.profiler.profile()
             self.profiler.start()
@@ -203,7 +223,7 @@ class Module(L.LightningModule):
 
     def configure_optimizers(self):
         if "master" in self.entry.options:
-            return MasterAdamW(self.parameters(), **ADAMW)
+            return MasterAdamW(self.parameters(), **ADAMW, fused=True)  # or its fallback could be timed unnoticed
         # Lightning's own plugin refuses to clip for a fused optimizer.
         return torch.optim.AdamW(self.parameters(), **ADAMW, fused=None if self.entry.loop == "stock" else True)
 
@@ -233,29 +253,35 @@ def by_trainer(entry, model, batches, clock):
         trainer.predict(module, torch.utils.data.DataLoader(batches[:1], batch_size=None))
 
 
-def main(text, device, profile=""):
+def main(text, device, size="real", profile=""):
     """Says "ready", waits for a line, and then runs alone and prints its figures."""
     report, sys.stdout = sys.stdout, sys.stderr
     be_quiet()
-    entry = Entry.parse(text, device)
+    entry = Entry.parse(text, device, size == "tiny")
     if "link" in entry.options:
         play_eight_ranks(device)
     else:
         dist.init_process_group("nccl" if device == "cuda" else "gloo", rank=0, world_size=1, store=dist.HashStore())
-    if device == "cuda":  # one block fills the compilers' caches, side by side with the other entrants
+    if (
+        device == "cuda" and not SIMULATED
+    ):  # one block fills the compilers' caches, side by side with the other entrants
         with_room(lambda: entry.train(entry.model(layers=1), entry.batches(2), Clock(device)), entry)
     print("ready", file=report, flush=True)
     sys.stdin.readline()
 
-    steps = WARM_UP + (WORKS[entry.work][2] if device == "cuda" else 3) + 1
+    steps = WARM_UP + (0 if SIMULATED else 3 if entry.tiny else WORKS[entry.work][2]) + 1
     clock = Clock(device, steps if profile else None)
     entry.train(entry.model(), entry.batches(steps + 1), clock)
-    figures = {stage: clock.milliseconds(stage, WARM_UP if stage == "step" else 2) for stage in clock.marks}
+    if SIMULATED:
+        figures = {name: clock.counts[-1][name] - clock.counts[-2][name] for name in clock.counts[-1]}
+    else:
+        figures = {stage: clock.milliseconds(stage, WARM_UP if stage == "step" else 2) for stage in clock.marks}
+        figures["loss"] = clock.loss.item()
     if profile:
         with open(profile, "w") as file:
             for key in ("self_device_time_total", "self_cpu_time_total"):
                 print(clock.profiler.key_averages().table(key, row_limit=45, max_name_column_width=90), file=file)
-    print(json.dumps({**figures, "peak": clock.peak, "loss": clock.loss.item()}), file=report, flush=True)
+    print(json.dumps({**figures, "peak": clock.peak, "reserved": clock.reserved}), file=report, flush=True)
     os._exit(0)  # at once: the next entrant is waiting
 
 
@@ -268,8 +294,8 @@ def with_room(warm_up, entry):
             try:
                 warm_up()
                 break
-            except torch.OutOfMemoryError:
-                if not attempts_left:
+            except Exception as error:  # cuBLAS and the compiler have their own words for it
+                if not attempts_left or not re.search("out of memory|ALLOC_FAILED|OutOfMemory", repr(error), re.I):
                     raise
             free_memory()
             time.sleep(3)

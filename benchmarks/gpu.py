@@ -1,9 +1,11 @@
 """Run the tests on the GPU and every benchmark that needs no network, and write the figures down with the hardware.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py                        # everything
+    python benchmarks/gpu.py --only race_speed      # one part, in ten minutes at most
 
-It uses all the GPUs that it sees. On one GPU the strategy still takes its sharded path. A part that fails does not
-stop the others, and makes the exit code 1.
+It uses all the GPUs that it sees. On one GPU the strategy still takes its sharded path. A smoke test comes first, and
+ends the run if it fails. Another part that fails does not stop the rest, and makes the exit code 1. What needs a
+missing library is skipped, with a line. Parts that ran earlier into the same folder stay in the report.
 """
 
 import argparse
@@ -11,33 +13,64 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import torch
-from machine import describe, hardware
 
 ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT))  # the project need not be installed
+
+from machine import describe, hardware  # noqa: E402
+from race import HEATS, entries_of  # noqa: E402
+
+SMOKE_SECONDS = 90
+# Folders of tests, by part. The last takes all the others.
+TESTS = {
+    "tests_strategy": ("strategy", "fsdp", "parallelize", "distributed"),
+    "tests_precision": ("precision", "optim", "loss", "callbacks"),
+    "tests_checkpoints": ("checkpoint", "weights", "released"),
+}
+TEST_LIBRARIES = ("pytest", "pytest_timeout", "xdist", "hypothesis", "cloudpickle")
+LIBRARIES = {"checkpoint_export": ("transformers", "safetensors"), "loading": ("transformers", "peft", "torchao")}
 
 
 def parts(folder, device, quick):
     """Each part's arguments to Python, the most telling first."""
     on, step = ["--device", device], ["benchmarks/step.py", "--device", device]
     small = ["--model=tiny", "--rounds=2", "--tokens=16", "--measure=time"] if quick else []
+    # Each worker keeps up to three processes on the GPU.
+    workers = min(8, max(1, len(os.sched_getaffinity(0)) // 2))
+    pytest = ["-m", "pytest", *on, "-q", "--tb=short", "--skip-missing", "-n", workers, *(["-m", "core"] * quick)]
+    tests = {name: [f"tests/{folder}" for folder in folders] for name, folders in TESTS.items()}
+    others = [f"--ignore={path}" for paths in tests.values() for path in paths]
+    racing = [*step, *(["--model=tiny"] * quick), "--race"]
     return {
-        "tests": ["-m", "pytest", *on, "-q", "--tb=short", *(["tests/test_smoke.py"] if quick else ["-n", "4"])],
-        "race": [*step, "--race", "--json", folder / "race.json"],
+        **{name: [*pytest, *paths] for name, paths in (tests | {"tests_others": others}).items()},
+        **{
+            f"race_{name}": [*racing, *entries_of(heat), "--json", folder / f"race_{name}.json"]
+            for name, heat in HEATS.items()
+        },
         "loss": ["benchmarks/loss.py", *on, *(["--tokens=64", "--rounds=2"] if quick else [])],
         "step": [*step, *small, "--json", folder / "step.json"],
         "variants": [*step, *small, "--variants", "--json", folder / "variants.json"],
         "optimizer": ["benchmarks/optimizer.py", *on, *(["--model=distilgpt2", "--repeats=2"] if quick else [])],
         "setup_scaling": ["benchmarks/setup_scaling.py", *on, *(["--tensors", "30", "90"] if quick else [])],
-        "convergence": ["benchmarks/convergence.py", *on, "--results", folder / "convergence.json"],
-        "fake_70b": ["benchmarks/fake_70b.py", *(["--layers=1", "--only=B"] if quick else [])],
+        "convergence": [
+            *("benchmarks/convergence.py", *on, "--results", folder / "convergence.json"),
+            *(["--steps=20"] if quick else ["--steps=500"]),
+        ],
+        "fake_70b": ["benchmarks/fake_70b.py", "--only=B", *(["--layers=1"] if quick else [])],
         "checkpoint": ["benchmarks/checkpoint.py"],
         "checkpoint_export": ["benchmarks/checkpoint_export.py"],
         "loading": ["benchmarks/loading.py"],
     }
+
+
+def missing_libraries(part):
+    needed = TEST_LIBRARIES if part.startswith("tests_") else LIBRARIES.get(part, ())
+    return [name for name in needed if find_spec(name) is None]
 
 
 def run(arguments, log, limit):
@@ -58,11 +91,25 @@ def run(arguments, log, limit):
                     member.kill()
 
 
+def run_part(name, arguments, folder, limit):
+    """Writes the part's section of the report. Returns whether it failed."""
+    log, started, arguments = folder / f"{name}.log", time.monotonic(), list(map(str, arguments))
+    missing = missing_libraries(name)
+    outcome = f"skipped: {', '.join(missing)} not installed" if missing else run(arguments, log, limit)
+    print(heading := f"{name}: {outcome} ({time.monotonic() - started:.0f} s)", flush=True)
+    lines = [f"## {heading}", f"{time.strftime('%Y-%m-%d')}; {describe(hardware())}", f"`python {' '.join(arguments)}`"]
+    lines += [] if missing else [log.read_text().strip()]
+    if failed := outcome.startswith("FAILED"):
+        lines.append(f"```\n{log.with_suffix('.err').read_text()[-4000:]}\n```")
+    log.with_suffix(".md").write_text("\n\n".join(lines) + "\n")
+    return failed
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu"), help="the folder for report.md and the logs")
-    parser.add_argument("--only", nargs="+", choices=parts(ROOT, "cuda", False))
-    parser.add_argument("--limit", type=int, default=1800, help="seconds for each part")
+    parser.add_argument("--only", nargs="+", choices=["smoke", *parts(ROOT, "cuda", False)])
+    parser.add_argument("--limit", type=int, default=500, help="seconds for each part after the smoke test")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu tries this command out")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, whose figures mean nothing")
     options = parser.parse_args()
@@ -70,19 +117,17 @@ def main():
         sys.exit("Torch sees no CUDA device. To try this command without one, add --device cpu --quick.")
     folder = options.out.resolve()
     folder.mkdir(parents=True, exist_ok=True)
+    commands = {"smoke": ["benchmarks/smoke.py", options.device], **parts(folder, options.device, options.quick)}
     report, failed = folder / "report.md", []
-    sections = [f"# Tests and benchmarks on {options.device}", f"{time.strftime('%Y-%m-%d')}; {describe(hardware())}"]
-    for name, arguments in parts(folder, options.device, options.quick).items():
-        if options.only and name not in options.only:
+    for name, arguments in commands.items():
+        if name != "smoke" and options.only and name not in options.only:
             continue
-        log, started = folder / f"{name}.log", time.monotonic()
-        outcome = run(list(map(str, arguments)), log, options.limit)
-        print(heading := f"{name}: {outcome} ({time.monotonic() - started:.0f} s)", flush=True)
-        sections += [f"## {heading}", f"`python {' '.join(map(str, arguments))}`", log.read_text().strip()]
-        if outcome != "passed":
+        if run_part(name, arguments, folder, SMOKE_SECONDS if name == "smoke" else options.limit):
             failed.append(name)
-            sections.append(f"```\n{log.with_suffix('.err').read_text()[-4000:]}\n```")
-        report.write_text("\n\n".join(sections) + "\n")
+        sections = [path.read_text() for part in commands if (path := folder / f"{part}.md").exists()]
+        report.write_text("\n".join([f"# Tests and benchmarks on {options.device}\n", *sections]))
+        if failed == ["smoke"]:
+            break
     print(f"Wrote {report}")
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 

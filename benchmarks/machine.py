@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's options
+SIMULATED = "SIMULATED_GPU" in os.environ
 LINK = 100e9  # bytes a second
 
 
@@ -111,10 +112,12 @@ class Memory:
     def works_on(device):
         return device.type == "cuda" or platform.libc_ver()[0] == "glibc"
 
-    def restart(self):
-        """Forget the peak, and return the bytes in use."""
+    def restart(self, workspaces_too=False):
+        """Forget the peak, and return the bytes in use. Only some contenders free cuBLAS's workspaces as they end."""
         gc.collect()
         if self._on_gpu:
+            if workspaces_too:
+                torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.reset_peak_memory_stats()
         else:
             self._libc.malloc_trim(0)

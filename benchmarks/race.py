@@ -1,46 +1,94 @@
 """Whole steps of transformers models on one device, beside the loops that a user could pick instead.
 
-`step.py --race` runs this. Real models do not fit side by side, so each entrant has a process. They compile together,
-and are then timed one at a time.
+`step.py --race` runs this. Real models do not fit side by side, so each entrant has a process. A few compile together,
+and are then timed one at a time. On the simulated GPU nothing is timed: launches and waits are counted.
 """
 
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from machine import describe, hardware, table
+from entrants import Entry
+from machine import SIMULATED, describe, hardware, table
 
 # Each entry's peer, and the most that its time and its peak memory should be of the peer's.
-TARGETS = {
-    "llama:ours+infer": ("llama:hand+infer", 1.0, 1.0),
-    "llama:ours+link": ("llama:hand+link", 1.0, 1.0),
-    "llama:single+speed+master": ("llama:expert", 0.92, 0.85),
-    "llama:ours+speed+master": ("llama:expert", 0.92, 0.85),
-    "llama:ours+speed+master+link": ("llama:expert+link", 0.92, 0.85),
-    "llama:single+memory": ("llama:stock", 1.15, 0.45),
-    "gpt2:single+speed": ("gpt2:stock", 0.45, None),
-    "wide:single+speed+fp8+auto": ("wide:single+speed", 0.75, None),
-    "llama:single+speed+fp8+auto": ("llama:single+speed", 1.0, None),
+HEATS = {
+    "defaults": {
+        "llama:ours+infer": ("llama:hand+infer", 1.0, 1.0),
+        "llama:ours+link": ("llama:hand+link", 1.0, 1.0),
+    },
+    "speed": {
+        "llama:single+speed+master": ("llama:expert", 0.92, 0.85),
+        "llama:ours+speed+master": ("llama:expert", 0.92, 0.85),
+        "llama:ours+speed+master+link": ("llama:expert+link", 0.92, 0.85),
+    },
+    "stock": {
+        "llama:single+memory": ("llama:stock", 1.15, 0.45),
+        "gpt2:single+speed": ("gpt2:stock", 0.45, None),
+    },
+    "fp8": {
+        "wide:single+speed+fp8+auto": ("wide:single+speed", 0.75, None),
+        "llama:single+speed+fp8+auto": ("llama:single+speed", 1.0, None),
+    },
 }
-ALL = list(dict.fromkeys(name for entry, (peer, *_) in TARGETS.items() for name in (peer, entry)))
+TARGETS = {entry: target for heat in HEATS.values() for entry, target in heat.items()}
 # Without a GPU the models are tiny, and the figures only show that the command works.
 WITHOUT_GPU = ["llama:hand+infer", "llama:ours+infer"]
-LOSS_TOLERANCE, TURN_SECONDS = 0.05, 120
+LOSS_TOLERANCE = 0.05
+# More do not fit an 80 GB card as they warm up.
+TOGETHER = 4
+WARM_UP_SECONDS, TURN_SECONDS = (300, 900) if SIMULATED else (300, 120)
 
 
-def race(entries, device, profiles=None):
+def entries_of(targets):
+    return list(dict.fromkeys(name for entry, (peer, *_) in targets.items() for name in (peer, entry)))
+
+
+def race(entries, device, profiles=None, tiny=False):
     """Prints each row as it comes. Returns the figures, and the entries that failed."""
-    entries = entries or (ALL if device == "cuda" else WITHOUT_GPU)
-    print(f"Medians, with quartiles. {describe(hardware())}\n", flush=True)
+    entries = entries or (entries_of(TARGETS) if device == "cuda" else WITHOUT_GPU)
+    heading = "Simulated, with no times: the counts are of one step." if SIMULATED else "Medians, with quartiles."
+    print(f"{heading} {describe(hardware())}\n", flush=True)
+    missing = {entry: library for entry in entries if (library := Entry.parse(entry, device).missing_library())}
+    for entry, library in missing.items():
+        print(f"    {entry:32}skipped: {library} is not installed")
+    entries, results = [entry for entry in entries if entry not in missing], {}
+    for first in range(0, len(entries), TOGETHER):
+        results |= run_together(entries[first : first + TOGETHER], device, profiles, tiny)
+    failed, rows = [entry for entry in entries if entry not in results], []
+    for entry, (peer, time_limit, memory_limit) in TARGETS.items():
+        if entry in results and peer in results:
+            ours, theirs, cells = results[entry], results[peer], {"Entry": entry, "Peer": peer}
+            if not SIMULATED:
+                cells["Time"] = verdict(ours["step"]["median"] / theirs["step"]["median"], time_limit)
+            if theirs["peak"]:
+                cells["Peak memory"] = verdict(ours["peak"] / theirs["peak"], memory_limit)
+                cells["Reserved"] = verdict(ours["reserved"] / theirs["reserved"], None)
+            rows.append(cells)
+            if not SIMULATED and "link" not in entry and not abs(ours["loss"] / theirs["loss"] - 1) < LOSS_TOLERANCE:
+                failed.append(f"{entry} (its loss is not its peer's)")
+    if rows:
+        print(f"\n{table(rows)}")
+    return results, failed
+
+
+def run_together(entries, device, profiles, tiny):
     results = {}
     with ExitStack() as stack:
-        started = {entry: start(entry, device, profiles, stack) for entry in entries}
-        for process, _ in started.values():
-            process.stdout.readline()
+        started = {entry: start(entry, device, profiles, tiny, stack) for entry in entries}
+        deadline = time.monotonic() + WARM_UP_SECONDS
+        for process, log in started.values():
+            if select.select([process.stdout], [], [], max(deadline - time.monotonic(), 0))[0]:
+                process.stdout.readline()
+            else:
+                process.kill()
+                print(f"It was still warming up after {WARM_UP_SECONDS} s.", file=log, flush=True)
         for entry, (process, log) in started.items():
             try:
                 results[entry] = json.loads(process.communicate("\n", timeout=TURN_SECONDS)[0])
@@ -49,27 +97,18 @@ def race(entries, device, profiles=None):
                 process.kill()
                 log.seek(0)
                 print(f"    {entry:32}FAILED\n{log.read()[-3000:]}", flush=True)
-    failed, rows = [entry for entry in entries if entry not in results], []
-    for entry, (peer, time, memory) in TARGETS.items():
-        if entry in results and peer in results:
-            ours, theirs = results[entry], results[peer]
-            times = verdict(ours["step"]["median"] / theirs["step"]["median"], time)
-            peaks = verdict(ours["peak"] / theirs["peak"], memory) if theirs["peak"] else ""
-            rows.append({"Entry": entry, "Peer": peer, "Time": times, "Peak memory": peaks})
-            if "link" not in entry and not abs(ours["loss"] / theirs["loss"] - 1) < LOSS_TOLERANCE:
-                failed.append(f"{entry} (its loss is not its peer's)")
-    if rows:
-        print(f"\n{table(rows)}")
-    return results, failed
+    return results
 
 
-def start(entry, device, profiles, stack):
-    command = [sys.executable, Path(__file__).with_name("entrants.py"), entry, device]
+def start(entry, device, profiles, tiny, stack):
+    command = [sys.executable, Path(__file__).with_name("entrants.py"), entry, device, "tiny" if tiny else "real"]
     if profiles is not None:
         profiles.mkdir(parents=True, exist_ok=True)
         command.append(profiles / f"{entry.replace(':', '_').replace('+', '_')}.txt")
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "LOCAL_RANK": "0"}
-    log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+    if SIMULATED:
+        environment["SIMULATED_GPU_LARGEST"] = "65536"
+    log = stack.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
     process = subprocess.Popen(command, env=environment, text=True, **pipes)
     stack.callback(process.kill)
@@ -77,8 +116,11 @@ def start(entry, device, profiles, stack):
 
 
 def row(figures):
+    memory = f"{figures['peak'] / 1e9:4.1f} GB allocated, {figures['reserved'] / 1e9:4.1f} reserved"
+    if SIMULATED:
+        return f"{memory}  {figures['launches']:5} launches  {figures['waits']} waits"
     text = "{median:6.1f} ms ({low:.1f}-{high:.1f})".format(**figures["step"])
-    text += f"  {figures['peak'] / 1e9:4.1f} GB" if figures["peak"] else ""
+    text += f"  {memory}" if figures["peak"] else ""
     others = (f"  {stage} {figures[stage]['median']:.1f} ms" for stage in ("evaluation", "token") if stage in figures)
     return f"{text}  loss {figures['loss']:.3f}{''.join(others)}"
 

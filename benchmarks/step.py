@@ -39,7 +39,9 @@ def parse():
     parser.add_argument("--race", nargs="*", metavar="ENTRY", help="all entries, or these; see entrants.py")
     parser.add_argument("--profiles", type=Path, help="a folder for a profile of each entrant of the race")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
-    parser.add_argument("--model", choices=SHAPES, default="350m" if on_gpu else "40m")
+    parser.add_argument(
+        "--model", choices=SHAPES, default="350m" if on_gpu else "40m", help="tiny shrinks the race too"
+    )
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument("--batch", type=int, default=4 if on_gpu else 1, help="sequences for each rank")
     parser.add_argument("--tokens", type=int, default=1024 if on_gpu else 2, help="in a sequence")
@@ -63,7 +65,7 @@ def parse():
 
 
 def run_race(options):
-    results, failed = race(options.race, options.device, options.profiles)
+    results, failed = race(options.race, options.device, options.profiles, tiny=options.model == "tiny")
     if options.json:
         options.json.write_text(json.dumps({"hardware": hardware(), **results}, indent=1))
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
@@ -119,7 +121,10 @@ def peak_bytes(job, name, memory):
     """The most that any rank holds during a step, over what it held before the model was built."""
     for shape in (SHAPES["tiny"], job.shape):  # the first run pays for imports and caches
         batches = [tokens % shape.vocabulary for tokens in job.batches[: WARM_UP + 1]]
-        before, loop = memory.restart(), Loop(CONTENDERS[name], replace(job, shape=shape, batches=batches))
+        before, loop = (
+            memory.restart(workspaces_too=True),
+            Loop(CONTENDERS[name], replace(job, shape=shape, batches=batches)),
+        )
         loop.advance(WARM_UP)
         memory.restart()
         loop.advance(1)

@@ -1,6 +1,6 @@
 """Fine-tune a pretrained causal language model on a text file, sharded over GPUs or over two CPU processes.
 
-    python examples/finetune.py [--model distilbert/distilgpt2] [--text my.txt] [--steps 200]
+    python examples/finetune.py [--model distilbert/distilgpt2] [--text my.txt] [--steps 200] [--preset speed]
 
 Nothing in the LightningModule knows of sharding or precision.
 """
@@ -89,6 +89,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal LM's Hub name or folder")
     parser.add_argument("--text", type=Path, help="a text file; by default Python's language reference")
     parser.add_argument("--precision", default="auto", help="such as bf16-mixed; by default the hardware's best")
+    parser.add_argument("--preset", choices=("speed", "memory"), help="speed compiles, which takes a minute")
     parser.add_argument("--devices", type=positive, default=gpus or 2)
     parser.add_argument("--steps", type=positive, default=100 if gpus else 10)
     parser.add_argument("--batch-size", type=positive, default=4 if gpus else 2, help="for each rank")
@@ -101,7 +102,7 @@ def main() -> None:
     L.seed_everything(0, verbose=False)
     checkpoint = ModelCheckpoint(options.out, "last", enable_version_counter=False)
     trainer = L.Trainer(
-        strategy=FSDP2Strategy(),
+        strategy=FSDP2Strategy(preset=options.preset),
         plugins=MixedPrecisionPlugin(options.precision),
         callbacks=[FreezeParameters(freeze_modules=options.freeze), MasterWeightGuard(), GradientMonitor(), checkpoint],
         accelerator="cuda" if gpus else "cpu",

@@ -19,32 +19,21 @@ from simulated_gpu.host import (
     without_values,
     zero_small,
 )
-from simulated_gpu.stand_ins import STAND_INS
+from simulated_gpu.stand_ins import STAND_INS, embedding_backward_for_few
 
 aten = torch.ops.aten
 _NARROW = (torch.bfloat16, torch.float16)
 # Their host code reads what their kernels wrote, or calls a library that the driver lacks. Each waits on a real GPU.
 _ONLY_ON_HOST = ("nonzero", "masked_select", "unique", "bincount", "repeat_interleave", "equal", "linalg", "fft")
-_NO_KERNELS = (
-    "empty",
-    "resize",
-    "set_",
-    "view",
-    "as_strided",
-    "_reshape_alias",
-    "record_stream",
-    "unfold",
-    "is_set_to",
-)
+_NO_KERNELS = ("empty", "resize", "set_", "view", "as_strided", "_reshape_alias", "record_stream", "unfold", "is_set")
 _MATMULS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_}
 _libraries = []  # a library's kernels last as long as it does
 
 
 def install() -> None:
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    names = [
-        name for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA") if name.startswith("aten::")
-    ]
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
+    names = [name for name in registered if name.startswith("aten::")]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel
         for name in (*names, "aten::copy_"):
@@ -102,6 +91,8 @@ def _fill(op: Any, args: Any, kwargs: Any, results: Any) -> None:
 
 def _compute(op: Any, args: Any, kwargs: Any) -> Any:
     """Returns the results, and writes to the arguments that `op` changes."""
+    if op is aten.embedding_dense_backward.default and args[0].dtype in _NARROW and args[1].numel() <= 3072:
+        return embedding_backward_for_few(*map(on_host, args))
     function = STAND_INS.get(op.name().removesuffix("_out").removesuffix(".out"), op)
     if function is op and not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
         from torch._decomp import decomposition_table

@@ -114,9 +114,27 @@ def _gru_cell_backward(gradient: Tensor, saved: Tensor, _: bool) -> tuple[Tensor
     return to_inputs, to_hidden, gradient * update, to_inputs.sum(0), to_hidden.sum(0)
 
 
-def _scaled_mm(left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, bias: Any = None, *_: Any, **__: Any) -> Tensor:  # fmt: skip
+def _scaled_mm(
+    left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, bias: Any = None, *_: Any, **__: Any
+) -> Tensor:
     product = (left.float() * left_scale) @ (right.float() * right_scale)
     return product if bias is None else product + bias
+
+
+def embedding_backward_for_few(
+    gradient: Tensor, indices: Tensor, count: int, padding: int, by_frequency: bool
+) -> Tensor:
+    """In the gradient's own 16 bits. CUDA's kernel for up to 3,072 indices sums 32 rows in fp32, and then rounds."""
+    rows, indices = gradient.reshape(indices.numel(), gradient.shape[-1]).float(), indices.flatten()
+    if by_frequency:  # another kernel
+        return torch.ops.aten.embedding_dense_backward(rows, indices, count, padding, True)
+    total = gradient.new_zeros(count, rows.shape[1])
+    for some, theirs in zip(indices.split(32), rows.split(32), strict=True):
+        distinct, places = some.unique(return_inverse=True)
+        total[distinct] += theirs.new_zeros(len(distinct), rows.shape[1]).index_add_(0, places, theirs).to(total.dtype)
+    if padding >= 0:
+        total[padding] = 0
+    return total
 
 
 STAND_INS: dict[str, Callable[..., Any]] = {

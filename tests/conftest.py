@@ -1,11 +1,13 @@
 import os
+import re
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.device import CUDA, DEVICE
+from tests.device import CUDA, DEVICE, SIMULATED
 from tests.ranks import Pool, Ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -17,6 +19,8 @@ MARKERS = {
     "core": "the strategy's core, which CI runs on other torch releases",
     "cpu_only": "is about a CPU, or touches no device; left out under --device cuda",
     "gpu_only": "skipped without --device cuda",
+    "simulated_only": "reads the simulated GPU's counters; skipped elsewhere",
+    "not_simulated(reason)": "the simulated GPU cannot judge it; skipped there",
 }
 RANKS = Ranks()
 SMOKE = "tests/test_smoke.py"
@@ -24,6 +28,7 @@ SMOKE = "tests/test_smoke.py"
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "cuda"), help="where the tests train: cpu (the default) or cuda")
+    parser.addoption("--skip-missing", action="store_true", help="skip what needs a library that is not installed")
 
 
 def pytest_configure(config):
@@ -54,6 +59,29 @@ def _is_for_a_cpu(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu_only") and not CUDA:
         pytest.skip("needs --device cuda")
+    if item.get_closest_marker("simulated_only") and not SIMULATED:
+        pytest.skip("needs the simulated GPU")
+    if SIMULATED and (marker := item.get_closest_marker("not_simulated")):
+        pytest.skip(f"the simulated GPU cannot judge it: {marker.args[0]}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skipped_if_missing((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skipped_if_missing((yield), item)
+
+
+def _skipped_if_missing(report, node):
+    """From the error's text, since it may have been raised on a rank or in a subprocess."""
+    if report.failed and node.config.option.skip_missing:
+        found = re.search(r"ModuleNotFoundError: No module named '(\w+)'", str(report.longrepr))
+        if found and find_spec(found[1]) is None:
+            report.outcome, report.longrepr = "skipped", (str(node.path), 0, f"{found[1]} is not installed")
+    return report
 
 
 @pytest.hookimpl(trylast=True)

@@ -101,6 +101,8 @@ class Saver:
         finally:
             if self._worker is not None:
                 self._worker.shutdown()
+            for staging in self._stagings:
+                staging.free()
             if self._rank_group.group is not None and dist.is_initialized():
                 dist.destroy_process_group(self._rank_group.group)
             self._worker, self._rank_group, self._stagings = None, checkpoint_ranks(), []

@@ -1,14 +1,11 @@
 """Private attributes of torch's modules and tensors."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
-
-from lightning_mixedprec.compat.patch import Patch
 
 # The real `.data`, for tensor classes that override it.
 TENSOR_DATA: Any = torch._C.TensorBase.data
@@ -24,33 +21,6 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value if unchanged else _pytree.tree_unflatten(mapped, structure)
 
 
-def allow_compilations(blocks: int) -> int:
-    """Blocks share one code object, and past its limit dynamo would run those that differ without compiling them.
-
-    Returns the limit to put back.
-    """
-    before = torch._dynamo.config.recompile_limit
-    limit_compilations(max(before, 8 + 2 * blocks))
-    return before
-
-
-def limit_compilations(limit: int) -> None:
-    torch._dynamo.config.recompile_limit = limit
-
-
-def keep_activations(share: float) -> float:
-    """The share of a graph's activations that the compiler may keep for backward. Returns the share to put back."""
-    config: Any = import_module("torch._functorch.config")
-    before, config.activation_memory_budget = config.activation_memory_budget, share
-    return before
-
-
-def forgetting_step_marks() -> Patch:
-    """After one `cudagraph_mark_step_begin`, torch expects marks from every user of CUDA graphs in the process."""
-    marks = import_module("torch._inductor.cudagraph_trees").MarkStepBox
-    return Patch(marks, "mark_step_counter", marks.mark_step_counter)
-
-
 def tensor_without_storage(kind: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
@@ -58,6 +28,11 @@ def tensor_without_storage(kind: Any, shape: tuple[int, ...], dtype: torch.dtype
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 # Raises on a CPU. On a GPU it stops the run as torch's own index checks do, with no wait for the device.
 assert_on_device = torch._assert_async
+
+
+def free_pinned_memory() -> None:
+    """Torch keeps what has been pinned once, and the system can neither use nor swap it."""
+    torch._C._host_emptyCache()  # type: ignore[attr-defined, unused-ignore]
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -1,8 +1,8 @@
 """Seeing each tensor operation and each autograd node, which torch allows only through private APIs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -137,3 +137,34 @@ def is_weight_copy(tensor: Tensor) -> bool:
     if node is not None and node.name().startswith("ToCopyBackward"):
         base = getattr(node.next_functions[0][0], "variable", base)
     return isinstance(base, nn.Parameter)
+
+
+_AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}  # type: ignore[attr-defined, unused-ignore]
+
+
+@cache
+def losses_in_fp32_on_cpu_only() -> list[Any]:
+    """The loss operators that autocast has a rule for on a CPU, and none on CUDA."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    names = set(registered("AutocastCPU")) - set(registered("AutocastCUDA"))
+    paths = [name.removeprefix("aten::").partition(".") for name in sorted(names) if "_loss" in name]
+    return [getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in paths]
+
+
+@contextmanager
+def autocast_rules(rules: Mapping[tuple[str, str], Callable[..., Any]]) -> Iterator[None]:
+    """Each rule runs, with autocast off, in place of its operator on its type of device, unless that has one."""
+
+    def run(rule: Callable[..., Any], key: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+            return rule(*args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for (name, device_type), rule in rules.items():
+            key = _AUTOCAST_KEYS[device_type]
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
+                library.impl(name, partial(run, rule, key), key.name)
+        yield
+    finally:
+        library._destroy()

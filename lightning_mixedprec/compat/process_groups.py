@@ -1,5 +1,6 @@
 """What torch keeps private about process groups."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
@@ -19,6 +20,18 @@ def device_to_bind(backend: str, device: torch.device) -> torch.device | None:
     """
     guesses = torch.__version__ >= "2.15"
     return device if backend == "nccl" or (guesses and "nccl" in backend and device.type == "cuda") else None
+
+
+def backend_for(device_type: str, group: dist.ProcessGroup | None = None) -> str | None:
+    """What carries the group's tensors of that type. `get_backend` says "undefined" where the maker named none."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return next((backend for device, _, backend in pairs if device == device_type), None)
+
+
+def host_of(store: dist.Store) -> str | None:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, dist.TCPStore) else None
 
 
 def default_store() -> dist.Store:
@@ -47,15 +60,15 @@ def outside_dispatch_modes() -> AbstractContextManager[None]:
 
 @contextmanager
 def naming_gloo_interface() -> Iterator[None]:
-    """Surrounds the making of a group. Gloo finds its own address, and may fail where NCCL works."""
+    """Surrounds the making of a group. Gloo may fail where NCCL works."""
     try:
         yield
     except RuntimeError as error:
         if "gloo" not in str(error).lower():
             raise
         raise RuntimeError(
-            "The ranks could not connect over gloo, which FSDP2Strategy uses between hosts, also beside NCCL. Gloo "
-            "ignores NCCL_SOCKET_IFNAME and takes the address of the host's name, which may be a loopback address.\n"
+            "The ranks could not connect over gloo, which FSDP2Strategy uses between hosts, also beside NCCL. It tried "
+            f"{os.environ.get('GLOO_SOCKET_IFNAME') or 'the address of this host'}.\n"
             "On every node, set GLOO_SOCKET_IFNAME to a network interface that the other nodes can reach, as in "
             f"GLOO_SOCKET_IFNAME=eth0; `ip addr` lists them.\nThe error was: {error}"
         ) from error
@@ -64,7 +77,7 @@ def naming_gloo_interface() -> Iterator[None]:
 def new_host_group(timeout: timedelta | None) -> dist.ProcessGroup:
     # Torch's fake backend plays one rank of many, and has no peers for gloo to connect to.
     with naming_gloo_interface():
-        return dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo", timeout=timeout)
+        return dist.new_group(backend="fake" if backend_for("cpu") == "fake" else "gloo", timeout=timeout)
 
 
 def broadcast_tensors(tensors: Sequence[Tensor]) -> None:

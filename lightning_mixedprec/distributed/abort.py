@@ -11,7 +11,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from lightning_mixedprec.compat.process_groups import all_groups
+from lightning_mixedprec.compat.process_groups import all_groups, backend_for
 
 _UNUSED_TAG = 2**20 + 1
 _ABORT_SECONDS = 20.0
@@ -32,7 +32,7 @@ def hang_up(groups: Iterable[dist.ProcessGroup]) -> None:
     """Gloo has no abort, but a receive that times out closes all the connections of its group."""
     for group in groups:
         with suppress(RuntimeError, ValueError):
-            if group.size() > 1 and "gloo" in dist.get_backend(group):
+            if group.size() > 1 and backend_for("cpu", group) == "gloo":
                 other = (group.rank() + 1) % group.size()
                 work = dist.irecv(torch.zeros(1, device="cpu"), group=group, group_src=other, tag=_UNUSED_TAG)
                 assert work is not None
@@ -42,7 +42,7 @@ def hang_up(groups: Iterable[dist.ProcessGroup]) -> None:
 def abort_nccl() -> None:
     """End the kernels that wait for other ranks. What they were to write is garbage."""
     # All at once: an abort waits for the device, and so for the kernels of the other communicators.
-    _finish_within(_ABORT_SECONDS, [group.abort for group in all_groups() if "nccl" in dist.get_backend(group)])
+    _finish_within(_ABORT_SECONDS, [group.abort for group in all_groups() if backend_for("cuda", group) == "nccl"])
 
 
 def drains(device: torch.device, seconds: float) -> bool:

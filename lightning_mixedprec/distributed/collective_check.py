@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from lightning_mixedprec.compat.process_groups import new_host_group, outside_dispatch_modes
+from lightning_mixedprec.compat.process_groups import backend_for, new_host_group, outside_dispatch_modes
 from lightning_mixedprec.distributed.abort import is_lost_contact
 from lightning_mixedprec.distributed.collective_log import (
     DIVERGED_ADVICE,
@@ -49,7 +49,7 @@ class CollectiveCheck:
     def __init__(self, host_group: dist.ProcessGroup, device: torch.device) -> None:
         self._side, self._device = host_group, device
         self._hosts = RankGroup(host_group)
-        self._rank, self._size, self._backend = dist.get_rank(), host_group.size(), dist.get_backend()
+        self._rank, self._size, self._backend = dist.get_rank(), host_group.size(), backend_for(device.type)
         # Torch's fake backend plays one rank of many.
         self._alone = self._size == 1 or self._backend == "fake"
         self.private_group = new_host_group(None) if self._backend == "gloo" and not self._alone else None
@@ -114,7 +114,7 @@ class CollectiveCheck:
         self.log.note(activity)
         if self._alone:
             return [value] * self._size
-        on_host = self._size <= _LARGEST_HOST_POLL or "nccl" not in self._backend
+        on_host = self._size <= _LARGEST_HOST_POLL or self._backend != "nccl"
         group, device = (self._side, torch.device("cpu")) if on_host else (dist.group.WORLD, self._device)
         # Polls are no part of the model's work, which a mode may count, trace or replay.
         with self.naming_lost_contact(), outside_dispatch_modes():

@@ -19,7 +19,7 @@ from contextlib import suppress
 import torch
 import torch.distributed as dist
 
-from lightning_mixedprec.compat.process_groups import collective_counter, default_store, forget_groups
+from lightning_mixedprec.compat.process_groups import backend_for, collective_counter, default_store, forget_groups
 from lightning_mixedprec.distributed.abort import abort_nccl, drains, hang_up, is_lost_contact
 from lightning_mixedprec.distributed.collective_log import CollectiveLog, LogTail, OutOfStepError
 
@@ -40,8 +40,8 @@ class Watchdog:
         self.verdict: str | None = None  # once set, the groups are broken and their results are garbage
         self._groups, self._device = groups, device
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
-        backend = dist.get_backend()
-        self._on_nccl = "nccl" in backend and device.type == "cuda"
+        backend = backend_for(device.type)
+        self._on_nccl = backend == "nccl"
         count = collective_counter(device) if self._on_nccl or backend == "gloo" else int
         self.log = CollectiveLog(self._rank, count, exact_gaps=self._on_nccl)
         self._store = dist.PrefixStore(f"lightning_mixedprec/run{next(_RUNS)}", default_store())

@@ -90,8 +90,13 @@ class PlannedGroup(FSDPParamGroup):
 
     def allocate(self) -> None:
         """On the compute stream, so that activations can have the memory once it is freed."""
-        for p in self.fsdp_params:
-            p.alloc_all_gather_outputs()
+        ranks = self.mesh_info.shard_mesh_size  # type: ignore[attr-defined]
+        with without_torch_function(), _outside_inference():
+            for p in self.fsdp_params:
+                if not p.all_gather_outputs:  # before the first gather
+                    sent = p.all_gather_inputs
+                    p.init_all_gather_outputs([t.numel() for t in sent], [t.dtype for t in sent], ranks, self.device)
+                p.alloc_all_gather_outputs()
 
     def copy_out_in_background(self) -> None:
         """Finish a gather that has been started, on a stream that the forward pass does not wait for until it must."""

@@ -7,10 +7,10 @@ Note [Gradients made in forward]
 """
 
 import math
+import warnings
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES
 
 _PIECE = 2**28  # logits at a time; with fewer, a GPU spends its time on rereading the weight's gradient
 _TILE = 64  # a GPU's fast matmuls need aligned sizes, which GPT-2's 50,257 is not
+_VECTOR = 16  # Triton reads a row in vectors only if its length is a multiple of this
 _SLAB = 1024  # rows at a time on a CPU, which makes fp32 copies of what it multiplies
 _FP16_LIFT = 2.0**14
 
@@ -136,12 +137,12 @@ class _InPieces(torch.autograd.Function):
         to_hidden = make(hidden.shape, dtype=wide) if wanted[0] else None
         to_weight = make(weight.shape, dtype=wide) if wanted[1] else None
         to_bias = hidden.new_zeros(len(weight), dtype=wide) if wanted[2] else None
-        score = _triton_score() if hidden.is_cuda and wide == torch.float32 else _score
+        score = _triton_score(hidden.device) if hidden.is_cuda and wide == torch.float32 else _score
         size = _piece_size(tokens, len(weight))
         for start in range(0, tokens, size):
             rows = slice(start, start + size)
             piece = F.linear(hidden[rows], weight, bias)
-            score(piece[:, :classes], labels[rows], losses[rows], squash, lift if any(wanted) else None)
+            score(piece, classes, labels[rows], losses[rows], squash, lift if any(wanted) else None)
             if to_hidden is not None:
                 _multiply_into(to_hidden[rows], piece, weight, add=False)
             if to_weight is not None:
@@ -184,11 +185,15 @@ def _piece_size(tokens: int, classes: int) -> int:
     return size if size < _TILE else size - size % 8
 
 
+def padded_classes(classes: int) -> int:
+    return classes if classes % _VECTOR == 0 else classes + -classes % _TILE
+
+
 def _in_whole_tiles(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Added classes have logits of zero, which nothing reads or changes, so they add nothing to a gradient."""
-    if not tensor.is_cuda or len(tensor) % 8 == 0:
+    """Added classes have logits of zero, which stay zero and are not counted, so they add nothing to a gradient."""
+    if not tensor.is_cuda or padded_classes(len(tensor)) == len(tensor):
         return tensor.to(dtype)
-    padded = tensor.new_zeros((len(tensor) + -len(tensor) % _TILE, *tensor.shape[1:]), dtype=dtype)
+    padded = tensor.new_zeros((padded_classes(len(tensor)), *tensor.shape[1:]), dtype=dtype)
     padded[: len(tensor)] = tensor
     return padded
 
@@ -205,8 +210,9 @@ def _multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> Non
         torch.mm(left, right, out_dtype=total.dtype, out=total)
 
 
-def _score(logits: Tensor, labels: Tensor, losses: Tensor, squash: Squash, lift: float | None) -> None:
-    """Fill `losses`. Given `lift`, overwrite `logits` with that times their gradient, less `squash`'s factors."""
+def _score(padded: Tensor, classes: int, labels: Tensor, losses: Tensor, squash: Squash, lift: float | None) -> None:
+    """Fill `losses`. Given `lift`, overwrite the logits with that times their gradient, less `squash`'s factors."""
+    logits = padded[:, :classes]
     counted, places = (labels >= 0)[:, None], labels.clamp(min=0)[:, None]
     values = logits.to(losses.dtype) * squash.inner
     steepness = None
@@ -221,5 +227,20 @@ def _score(logits: Tensor, labels: Tensor, losses: Tensor, squash: Squash, lift:
 
 
 @cache
-def _triton_score() -> Any:
-    return import_module("lightning_mixedprec.loss.triton_score").score if find_spec("triton") else _score
+def _triton_score(device: torch.device) -> Any:
+    """Tries the kernel once, since Triton can be there and yet lack a C compiler or support for the device."""
+    logits = torch.zeros(1, _VECTOR, dtype=torch.float32, device=device)
+    losses = logits.new_zeros(1)
+    try:
+        score = import_module("lightning_mixedprec.loss.triton_score").score
+        score(logits, _VECTOR, losses.long(), losses, Squash(), None)
+        if not math.isclose(losses.item(), math.log(_VECTOR), rel_tol=1e-4):
+            raise RuntimeError("its trial run gave a wrong result")
+    except Exception as error:
+        warnings.warn(
+            f"The fused loss is using plain tensor operations, which are slower and take more memory than its Triton "
+            f"kernel. That cannot run here ({error}). Install `triton` and a C compiler.",
+            stacklevel=2,
+        )
+        return _score
+    return score

@@ -10,9 +10,10 @@ from torch import Tensor
 _BLOCK = 16384
 
 
-def score(logits: Tensor, labels: Tensor, losses: Tensor, squash: Any, lift: float | None) -> None:
-    rows, classes = logits.shape
-    block = min(_BLOCK, triton.next_power_of_2(classes))
+def score(logits: Tensor, classes: int, labels: Tensor, losses: Tensor, squash: Any, lift: float | None) -> None:
+    """Loads and stores go by the padded width: a mask at any other place would make them scalar."""
+    rows, width = logits.shape
+    block = min(_BLOCK, triton.next_power_of_2(width))
     factors = float(squash.inner), float(squash.outer or 0), lift or 0.0
     with torch.cuda.device_of(logits):
         _score_row[(rows,)](
@@ -22,10 +23,12 @@ def score(logits: Tensor, labels: Tensor, losses: Tensor, squash: Any, lift: flo
             logits.stride(0),
             *factors,
             CLASSES=classes,
+            WIDTH=width,
             CAPPED=squash.outer is not None,
             GRADIENT=lift is not None,
             BLOCK=block,
             num_warps=max(1, block // 512),
+            enable_fp_fusion=True,  # Triton is changing its default
         )
 
 
@@ -51,6 +54,7 @@ def _score_row(  # type: ignore[no-untyped-def]
     outer,
     lift,
     CLASSES: tl.constexpr,
+    WIDTH: tl.constexpr,
     CAPPED: tl.constexpr,
     GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -63,9 +67,9 @@ def _score_row(  # type: ignore[no-untyped-def]
     # Finite, so that a block of classes that a bias of -inf rules out gives 0 and not NaN.
     largest = -3.0e38
     total = 0.0
-    for start in range(0, CLASSES, BLOCK):
+    for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        values, _flat = _squashed(tl.load(logits + columns, columns < CLASSES, 0.0), inner, outer, CAPPED)
+        values, _flat = _squashed(tl.load(logits + columns, columns < WIDTH, 0.0), inner, outer, CAPPED)
         values = tl.where(columns < CLASSES, values, -float("inf"))
         larger = tl.maximum(largest, tl.max(values, 0))
         total = total * tl.exp(largest - larger) + tl.sum(tl.exp(values - larger), 0)
@@ -76,8 +80,9 @@ def _score_row(  # type: ignore[no-untyped-def]
         tl.debug_barrier()  # every thread has read the label's logit
         weight = tl.where(label >= 0, lift, 0.0)
         share = weight / total
-        for start in range(0, CLASSES, BLOCK):
+        for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            values, steepness = _squashed(tl.load(logits + columns, columns < CLASSES, 0.0), inner, outer, CAPPED)
+            values, steepness = _squashed(tl.load(logits + columns, columns < WIDTH, 0.0), inner, outer, CAPPED)
             gradient = (tl.exp(values - largest) * share - tl.where(columns == label, weight, 0.0)) * steepness
-            tl.store(logits + columns, gradient.to(logits.dtype.element_ty), columns < CLASSES)
+            gradient = tl.where(columns < CLASSES, gradient, 0.0)
+            tl.store(logits + columns, gradient.to(logits.dtype.element_ty), columns < WIDTH)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_mixedprec.compat.modules import non_persistent
+from lightning_mixedprec.core import tf32
 from lightning_mixedprec.core.autocast import device_for
 from lightning_mixedprec.core.names import modules_by_path
 from lightning_mixedprec.core.overrides import override_forward
@@ -72,7 +73,7 @@ def _recomputed(
     # The second run must see the state that the first saw, and leave no trace.
     buffers = [(owner, name, getattr(owner, name).clone()) for owner, name in slots if owner.training]
     snapshots = {id(value): _fork(value) for value in (*args, *kwargs.values()) if _is_mutable(value)}
-    runs = 0
+    runs, tf32_as_before = 0, tf32.as_now()
 
     def run(*inputs: Any) -> Any:
         nonlocal runs
@@ -81,7 +82,7 @@ def _recomputed(
         if runs == 1:
             return forward(*args, **kwargs)
         forks = {key: _fork(snapshot) for key, snapshot in snapshots.items()}
-        with _lent(buffers):
+        with _lent(buffers), tf32_as_before():
             return forward(*(forks.get(id(v), v) for v in args), **{k: forks.get(id(v), v) for k, v in kwargs.items()})
 
     return recompute(run, *args, on_device)

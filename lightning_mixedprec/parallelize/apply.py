@@ -7,7 +7,7 @@ from lightning_mixedprec.compat.bitsandbytes import quantize_on
 from lightning_mixedprec.compat.launchers import report_device
 from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_info
 from lightning_mixedprec.compat.modules import parameter_table
-from lightning_mixedprec.core.overrides import remove_overrides
+from lightning_mixedprec.core.overrides import keep_overrides, remove_overrides
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.forward_hooks import install_forward_hooks
 from lightning_mixedprec.fsdp.module_methods import patch_module_methods
@@ -86,7 +86,8 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     fp8.install(root, plan)
     install_expert_averaging(root, options.own, meshes)
     install_regions(root, plan, device.type)
-    graphs = None if options.compile_blocks is None else apply_compile(root, plan, options.compile_blocks)
+    watched = device.type == "cuda" and rank_group.size > 1
+    graphs = None if options.compile_blocks is None else apply_compile(root, plan, options.compile_blocks, watched)
     apply_activation_checkpointing(checkpointed, fp8.checkpoint)
 
     # Store every tensor in its storage dtype, and fill those that have no values yet.
@@ -123,6 +124,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
             model.patches.enter_context(keep_attributes_in_conversions(module))
     if options.compile_blocks is not None:
         share_compiled_code(root, plan)
+    model.applied.overrides = keep_overrides(root)
     model.attach()
 
     # Carry over what an earlier layout held.

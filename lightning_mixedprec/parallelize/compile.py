@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_mixedprec.compat.compiler import compiling_blocks, launching_without_gil
 from lightning_mixedprec.compat.lightning import rank_zero_info
-from lightning_mixedprec.compat.modules import allow_compilations, keep_activations, limit_compilations, map_tensors
+from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.core.names import modules_by_path
 from lightning_mixedprec.core.overrides import Forward, make_methods, override_forward
 from lightning_mixedprec.core.parsing import parse_bool, parse_fields, parse_float
@@ -41,15 +42,18 @@ def parse_compile_options(value: object) -> dict[str, Any] | None:
     return options
 
 
-def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any]) -> GraphSteps | None:
-    """Returns what must surround each training step, if the blocks run as CUDA graphs."""
+def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any], watched: bool) -> GraphSteps | None:
+    """Returns what must surround each training step, if the blocks run as CUDA graphs.
+
+    `watched`: the watchdog's thread must be able to run while a launch is blocked. See Note [Stalls].
+    """
     if not plan.blocks:
         raise ValueError('compile_blocks found no blocks in this model. Name them, such as blocks=["EncoderLayer"].')
     modules = modules_by_path(root)
     blocks = dict.fromkeys(modules[path] for path in plan.blocks)
     # One compiled function for all, so that blocks which are alike share their code.
     if plan.mesh.sharded or options.get("mode") not in _WITHOUT_GRAPHS:
-        compiled = _Compiled(dict(options), len(plan.blocks))
+        compiled = _Compiled(launching_without_gil(options) if watched else dict(options), len(plan.blocks))
         for block in blocks:
             override_forward(block, compiled)
         return None
@@ -97,14 +101,8 @@ class _Compiled:
             if not self._advised:
                 self._advised = True
                 rank_zero_info("The model fills a key-value cache, so each block compiles anew. Pass use_cache=False.")
-        limit = allow_compilations(self._blocks)
-        budget = None if self._budget is None else keep_activations(self._budget)
-        try:
+        with compiling_blocks(self._blocks, self._budget):
             return self._function(forward, *args, **kwargs)
-        finally:
-            limit_compilations(limit)
-            if budget is not None:
-                keep_activations(budget)
 
 
 def share_compiled_code(root: nn.Module, plan: Plan) -> None:

@@ -111,6 +111,8 @@ def _averaged(
     """An expert's gradient sums over all the ranks that sent it tokens, where every other gradient is their mean."""
     with ExitStack() as patches:
         for name, as_plain in plain.items():
+            if name in vars(module):  # lent already, by this override around a `forward` that the user has wrapped
+                continue
             weight = getattr(module, name)
             lent: Tensor = weight.to_local() if as_plain else weight.view_as(weight)
             if lent.requires_grad:

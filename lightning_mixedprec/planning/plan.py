@@ -44,6 +44,7 @@ class Plan:
     rows: tuple[Row, ...]
     blocks: tuple[str, ...]
     regions: tuple[tuple[str, torch.dtype], ...]  # modules that compute in a dtype of their own, parents first
+    protected_modules: tuple[str, ...] = ()  # those among them that are protected, and so use no TF32
     fp8: tuple[str, ...] = ()  # linear layers whose matmuls are in FP8
     fused_loss: tuple[str, ...] = ()  # language models whose head and loss run in pieces
     preset: str = ""  # what a preset chose, in words

@@ -92,7 +92,8 @@ def plan_for(
     if mesh.sharded:
         rows = _keeping_shared_memory(rows, rules.modules, device)
     compute, autocast = rules.default.compute, settings.autocast(precision, mesh)
-    return Plan(precision, mesh, compute, autocast, settings.policy, tuple(rows), blocks, rules.regions())
+    protected = tuple(path for path in rules.modules if _nearest(rules.protected, [path]))
+    return Plan(precision, mesh, compute, autocast, settings.policy, tuple(rows), blocks, rules.regions(), protected)
 
 
 def _as_quantized(row: Row, quantized: Quantized | None) -> Row:

@@ -3,6 +3,7 @@
 from torch import nn
 
 from lightning_mixedprec.core.names import parameter_names
+from lightning_mixedprec.core.overrides import Overrides
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.master_seeds import MasterSeeds
 
@@ -10,6 +11,7 @@ from lightning_mixedprec.precision.master_seeds import MasterSeeds
 class AppliedPlan:
     def __init__(self, root: nn.Module, plan: Plan, seeds: MasterSeeds) -> None:
         self.plan, self.seeds, self.names = plan, seeds, parameter_names(root)
+        self.overrides: Overrides | None = None  # once all are in place
 
     def current(self) -> Plan:
         """The plan after any freezes and thaws since. They change no dtype."""

@@ -10,6 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lightning_mixedprec.compat.dtensor import AUTOCAST_DEVICE_TYPES
+from lightning_mixedprec.compat.modules import never_compiled
+from lightning_mixedprec.core.tf32 import true_fp32, without_tf32
 from lightning_mixedprec.precision.regions import cast_halves
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,13 +43,16 @@ class _FullPrecision:
     def __init__(self) -> None:
         self._entered: list[ExitStack] = []
 
+    @never_compiled
     def __enter__(self) -> None:
         self._entered.append(stack := ExitStack())
         for device_type in AUTOCAST_DEVICE_TYPES:
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
+        stack.enter_context(true_fp32())
         stack.enter_context(_Widen())
 
+    @never_compiled
     def __exit__(self, *exception: object) -> None:
         self._entered.pop().close()
 
@@ -56,7 +61,7 @@ class _FullPrecision:
         def in_fp32(*args: Any, **kwargs: Any) -> Any:
             args, kwargs = cast_halves((args, kwargs), torch.float32)
             with _FullPrecision():
-                return function(*args, **kwargs)
+                return without_tf32(function, *args, **kwargs)
 
         return cast(F, in_fp32)
 
@@ -66,7 +71,7 @@ def full_precision(function: F) -> F: ...
 @overload
 def full_precision() -> _FullPrecision: ...
 def full_precision(function: Callable[..., Any] | None = None) -> Any:
-    """Compute in fp32: autocast is off, and 16-bit operands, weights included, are widened. Results stay fp32.
+    """Compute in fp32: autocast and TF32 are off, and 16-bit operands, weights too, are widened. Results stay fp32.
 
     Use it as `@full_precision`, as `@full_precision()` or as `with full_precision():`. Weights that were gathered or
     stored in 16 bits keep that rounding; `keep_fp32` protects the weights too.

@@ -1,7 +1,7 @@
 """`MixedPrecisionPlugin`: Lightning's precision hooks, each a call into the modules beside this one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -23,9 +23,10 @@ from lightning_mixedprec.compat.lightning import (
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.compat.namespaces import right_import
 from lightning_mixedprec.compat.trainer import run_hooks_before_step
+from lightning_mixedprec.core import tf32
 from lightning_mixedprec.core.autocast import computing_in
 from lightning_mixedprec.core.names import canonical, parameter_names
-from lightning_mixedprec.core.overrides import remove_overrides
+from lightning_mixedprec.core.overrides import keep_overrides, remove_overrides
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_float
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.fsdp.runtime import Runtime
@@ -34,6 +35,7 @@ from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import best_precision, parse_precision
 from lightning_mixedprec.planning.rules import make_plan
 from lightning_mixedprec.precision.applied_plan import AppliedPlan
+from lightning_mixedprec.precision.autocast_rules import mended_autocast
 from lightning_mixedprec.precision.fp8 import Fp8
 from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
@@ -59,7 +61,7 @@ class MixedPrecisionPlugin(Precision):
         backoff_factor: Multiplies the scale after an overflow.
         growth_interval: See `growth_factor`. On a resume, these three keep their saved values unless you set them.
         matmul_precision: For `torch.set_float32_matmul_precision` during the run. By default TF32 is on under a
-            16-bit precision, and the setting is left alone otherwise.
+            16-bit precision, and the setting is left alone otherwise. Protected modules never use it.
         fp8_backend: Under "transformer-engine": "torchao", "transformer-engine", or by default whichever can run.
         fp8_recipe: How FP8 values are scaled: a name ("tensorwise" by default), or the back end's own object.
         fp8_exclude: Modules to keep out of FP8, beyond those that the plan leaves out.
@@ -112,7 +114,7 @@ class MixedPrecisionPlugin(Precision):
         self._runtime: Runtime | None = None
         self._updater: Updater | None = None
         self._stand_alone: nn.Module | None = None
-        self._matmul_before: str | None = None
+        self._until_teardown = ExitStack()
 
     def __repr__(self) -> str:
         return f"<{right_import(self)}>"
@@ -170,7 +172,9 @@ class MixedPrecisionPlugin(Precision):
         report_raised(plan)
         remove_overrides(module)
         install_regions(module, plan, self._device_type)
-        self.adopt(AppliedPlan(module, plan, seeds), None)
+        applied = AppliedPlan(module, plan, seeds)
+        applied.overrides = keep_overrides(module)
+        self.adopt(applied, None)
         self._stand_alone = module
         return module
 
@@ -184,7 +188,10 @@ class MixedPrecisionPlugin(Precision):
             tokens, self.token_weights = self.token_weights, None
             self._updater = Updater(module, optimizers, self._scale, self.counts, self._runtime, tokens)
             self._seed_masters(optimizers)
+        self._until_teardown.close()  # of a run that raised
+        self._until_teardown.enter_context(mended_autocast())
         self._set_matmul_precision()
+        self._until_teardown.callback(tf32.reset)
         return model, optimizers, lr_schedulers
 
     def _seed_masters(self, optimizers: list[Optimizer]) -> None:
@@ -201,14 +208,12 @@ class MixedPrecisionPlugin(Precision):
             raise
         default = "high" if self.plan.autocast and before == "highest" else None
         if wanted := self.matmul_precision or default:
-            self._matmul_before = self._matmul_before or before
+            self._until_teardown.callback(torch.set_float32_matmul_precision, before)
             torch.set_float32_matmul_precision(wanted)
 
     @override
     def teardown(self) -> None:
-        if self._matmul_before is not None:
-            torch.set_float32_matmul_precision(self._matmul_before)
-            self._matmul_before = None
+        self._until_teardown.close()
         if self._updater is not None:
             self._updater.close()
 
@@ -225,15 +230,18 @@ class MixedPrecisionPlugin(Precision):
 
     @override
     def forward_context(self) -> AbstractContextManager[Any]:
-        if self.plan is None:
+        if self._applied is None:
             raise RuntimeError("MixedPrecisionPlugin has no model yet. Call this during or after a Trainer's run.")
-        return computing_in(self.plan.forward_dtype, self._device_type)
+        if self._applied.overrides is not None:
+            self._applied.overrides.restore()
+        return computing_in(self._applied.plan.forward_dtype, self._device_type)
 
     @override
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
         assert self._updater is not None
         self._updater.begin_batch()
+        tf32.reset()
         with self.forward_context(), self.fp8.context():
             yield
         self._updater.end_batch()

@@ -11,8 +11,15 @@ import torch.distributed as dist
 
 from lightning_mixedprec.compat.launchers import init_process_group
 from lightning_mixedprec.compat.lightning import ClusterEnvironment, reset_seed
-from lightning_mixedprec.compat.process_groups import device_to_bind, naming_gloo_interface
+from lightning_mixedprec.compat.process_groups import (
+    backend_for,
+    default_store,
+    device_to_bind,
+    host_of,
+    naming_gloo_interface,
+)
 from lightning_mixedprec.distributed.collective_check import CollectiveCheck
+from lightning_mixedprec.distributed.host_network import choose_gloo_interface
 from lightning_mixedprec.distributed.mesh import MeshRequest, host_group, make_meshes
 from lightning_mixedprec.distributed.watchdog import Watchdog
 from lightning_mixedprec.errors import SetupError, as_setup_error
@@ -25,6 +32,22 @@ def default_backend(device: torch.device, cpu_offload: bool) -> str:
         return "gloo"
     # Offloaded shards are CPU tensors, and a reduction over one, such as `weight.norm()`, is a collective.
     return "cuda:nccl,cpu:gloo" if cpu_offload else "nccl"
+
+
+def _join_ranks(environment: ClusterEnvironment, backend: str, device: torch.device, timeout: timedelta) -> None:
+    """Make the default group, unless the user or an earlier run has."""
+    rank, size = environment.global_rank(), environment.world_size()
+    options: dict[str, Any] = {}
+    if not dist.is_initialized() and size > 1:
+        # The store comes first, because gloo must know its interface before it makes a group.
+        os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
+        store, *_ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+        options["store"] = dist.PrefixStore("default_pg", store)
+        choose_gloo_interface(store, rank, size, host_of(store))
+    elif dist.is_initialized() and dist.get_world_size() > 1 and backend_for("cpu") != "fake":
+        choose_gloo_interface(default_store(), dist.get_rank(), dist.get_world_size(), host_of(default_store()))
+    with naming_gloo_interface():
+        init_process_group(environment, backend, timeout=timeout, device_id=device_to_bind(backend, device), **options)
 
 
 class Connection:
@@ -43,10 +66,9 @@ class Connection:
         if "PL_GLOBAL_SEED" in os.environ:
             reset_seed()
         self._device, self._timeout = device, timeout or _DEFAULT_TIMEOUT
+        _join_ranks(environment, backend, device, self._timeout)
         # A mesh makes its groups with the backend's own time-out, which for NCCL is a third of ours.
-        self._sets_timeouts = timeout is not None or "nccl" in backend
-        with naming_gloo_interface():
-            init_process_group(environment, backend, timeout=self._timeout, device_id=device_to_bind(backend, device))
+        self._sets_timeouts = timeout is not None or backend_for(device.type) == "nccl"
         if dist.get_world_size() != environment.world_size():
             raise SetupError(
                 f"The process group has {dist.get_world_size()} ranks, but devices times num_nodes is "
@@ -64,8 +86,8 @@ class Connection:
         groups = dist.group.WORLD, self.host_group, self.collective_check.private_group, *self.meshes.groups
         self._groups[:] = [group for group in groups if group is not None]
         for group in self._groups:
-            backend = dist.get_backend(group)
-            if self._sets_timeouts and ("gloo" in backend or "nccl" in backend):  # others cannot change theirs
+            backends = {backend_for(device_type, group) for device_type in ("cpu", "cuda")}
+            if self._sets_timeouts and backends & {"gloo", "nccl"}:  # others cannot change theirs
                 group.set_timeout(self._timeout)
 
     @contextmanager

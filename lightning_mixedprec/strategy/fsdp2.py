@@ -18,6 +18,7 @@ from typing_extensions import override
 from lightning_mixedprec.checkpoint.errors import checkpoint_ranks
 from lightning_mixedprec.checkpoint.saving import FORMATS
 from lightning_mixedprec.checkpoint.state.weights import canonical_state
+from lightning_mixedprec.compat.compiler import forgetting_step_marks
 from lightning_mixedprec.compat.launchers import kill_launched_processes, reduce_tensor, set_launcher
 from lightning_mixedprec.compat.lightning import (
     _PATH,
@@ -34,9 +35,9 @@ from lightning_mixedprec.compat.lightning import (
     is_overridden,
     rank_zero_only,
 )
-from lightning_mixedprec.compat.modules import forgetting_step_marks
 from lightning_mixedprec.compat.namespaces import right_import
 from lightning_mixedprec.compat.patch import Patch
+from lightning_mixedprec.compat.process_groups import backend_for
 from lightning_mixedprec.compat.trainer import (
     check_lightning,
     hook_evaluation_loops,
@@ -603,7 +604,8 @@ class FSDP2Strategy(ParallelStrategy):
     def barrier(self, name: str | None = None) -> None:
         if self._connected:
             with self._collective("waiting at a barrier"):
-                dist.barrier(device_ids=[self.root_device.index] if "nccl" in dist.get_backend() else None)
+                on_nccl = backend_for(self.root_device.type) == "nccl"
+                dist.barrier(device_ids=[self.root_device.index] if on_nccl else None)
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:

@@ -63,6 +63,8 @@ def from_pretrained(
         require_torchao()
         if kwargs.get("quantization_config"):
             raise SetupError("from_pretrained takes quantization or quantization_config, not both. Leave one out.")
+    # On CUDA transformers would fetch kernels from the Hub, at each change of mode, and fail on a node with no network.
+    kwargs.setdefault("use_kernels", "kernel_config" in kwargs)
     location = os.path.expanduser(name_or_folder)
     chosen = _model_class(model_class, location, kwargs)
     # transformers refuses to load under `torch.device("meta")`, which `init_module(empty_init=True)` sets.

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from tests.device import shares_a_card
 from tests.distributed.launched import STEPS
-from tests.ranks import free_port
+from tests.ranks import free_port, rank_environment
 from tests.training import Task, assert_close, batches, loader, make_trainer, plain_loop
 
 ROOT = Path(__file__).parents[2]
@@ -59,6 +60,81 @@ def test_two_torchrun_launchers_shard_within_a_node_and_replicate_across(launch,
     ended = [torch.load(tmp_path / f"{rank}.pt") for rank in range(4)]
     assert_close([rank["weights"] for rank in ended], plain_loop(Task, batches(STEPS), clip=0.5))
     assert [(rank["node"], rank["shard_ranks"]) for rank in ended] == [(0, [0, 1])] * 2 + [(1, [2, 3])] * 2
+
+
+def by_hand(rank, port):
+    """The command and variables of one of two ranks, which may share a GPU."""
+    variables = rank_environment(rank, 2, port) | {"RANK": str(rank), "WORLD_SIZE": "2"}
+    return ["--devices=1", "--nodes=2"] if shares_a_card(2) else [], variables
+
+
+@pytest.mark.core
+def test_a_users_own_mesh_gets_the_time_out_and_ranks_that_stray_are_named(launch, tmp_path):
+    """`init_device_mesh` names no backend, and torch then calls it "undefined"."""
+
+    def run(*options):
+        port = free_port()
+        ranks = [by_hand(rank, port) for rank in range(2)]
+        return launch(*(([*SCRIPT, tmp_path, "--own-mesh", *own, *options], variables) for own, variables in ranks))
+
+    codes, log = run()
+    assert codes == [0, 0], log
+    ended = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    assert_close([rank["weights"] for rank in ended], plain_loop(Task, batches(STEPS), clip=0.5))
+    assert [rank["timeout"] for rank in ended] == [777, 777]
+    codes, log = run("--fault=skip")
+    assert all(codes[2:]) and "rank 0 was gathering model.layers.0; rank 1 was gathering model.layers.1" in log, log
+
+
+@pytest.fixture
+def two_hosts():
+    """Network namespaces with two cables between them, and on each host a bridge that leads nowhere, as Docker's does."""
+    hosts = [f"mixedprec{os.getpid()}-{node}" for node in range(2)]
+
+    def ip(*words):
+        return subprocess.run(["ip", *" ".join(words).split()], capture_output=True, check=True)
+
+    if shutil.which("ip") is None or subprocess.run(["ip", "netns", "add", hosts[0]], capture_output=True).returncode:
+        assert not os.environ.get("NETWORK_NAMESPACES"), "they were asked for, and cannot be made"
+        pytest.skip("needs iproute2 and the right to make network namespaces")
+    try:
+        ip("netns add", hosts[1])
+        for host in hosts:
+            ip("-n", host, "link add docker0 type veth peer name unused0")
+        for cable in ("eth0", "ib0"):
+            ip("-n", hosts[0], "link add", cable, "type veth peer name", cable, "netns", hosts[1])
+        for node, host in enumerate(hosts, 1):
+            for name, address in (("docker0", "172.17.0.1"), ("eth0", f"10.1.0.{node}"), ("ib0", f"10.2.0.{node}")):
+                ip("-n", host, f"address add {address}/24 dev", name)
+            for name in ("lo", "docker0", "unused0", "eth0", "ib0"):
+                ip("-n", host, "link set", name, "up")
+        yield hosts
+    finally:
+        for host in hosts:
+            subprocess.run(["ip", "netns", "delete", host], capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("own_address", "variables", "interface"),
+    [
+        ("10.1.0.1", {}, "eth0"),
+        ("127.0.1.1", {}, "eth0"),  # what Debian makes of the host's own name
+        ("10.1.0.1", {"NCCL_SOCKET_IFNAME": "^docker,eth"}, "ib0"),
+    ],
+)
+def test_two_hosts_connect_with_no_setting_for_gloo(two_hosts, launch, tmp_path, own_address, variables, interface):
+    def command(node):
+        address = "10.1.0.1" if node else own_address
+        place = {"MASTER_ADDR": address, "MASTER_PORT": "29500", "NODE_RANK": str(node), "LOCAL_RANK": "0"}
+        inside = ["netns", "exec", two_hosts[node], sys.executable]
+        return [*inside, *SCRIPT, tmp_path, "--nodes=2", "--devices=1"], place | {"NCCL_HOSTID": str(node)} | variables
+
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
+    codes, log = launch(command(0), command(1), program="ip")
+    assert codes == [0, 0], log
+    ended = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    assert_close([rank["weights"] for rank in ended], plain_loop(Task, batches(STEPS), clip=0.5))
+    assert [rank["interface"] for rank in ended] == [interface] * 2
 
 
 def slurm(node, port):

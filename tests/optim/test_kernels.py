@@ -123,5 +123,6 @@ def test_the_triton_kernel_agrees_with_the_reference_in_the_interpreter():
 
 
 @needs_triton
-def test_the_triton_kernel_compiles_to_vector_accesses(tmp_path):
-    run_triton_check("compile_for_hopper", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+def test_the_judge_of_machine_code_passes_padded_logits_and_fails_others():
+    """CI has it judge every form of both kernels."""
+    run_triton_check("judge_gpt2s_head", TRITON_INTERPRET="0")

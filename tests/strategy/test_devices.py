@@ -174,7 +174,7 @@ def test_a_step_waits_for_one_event_and_never_for_the_stream(pool, precision, op
         return places, sum(events)
 
     for places, events in pool.run(waits):
-        assert len(places) == 1 and "test_devices.py" in places[0], places
+        assert len(places) == 1, places  # the one that `Watch` makes
         assert events == 2
 
 

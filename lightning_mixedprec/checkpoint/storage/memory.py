@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_mixedprec.compat.modules import free_pinned_memory
+
 
 def host_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(tuple(shape), dtype=dtype, device="cpu")
@@ -37,6 +39,12 @@ class Staging:
             self._buffers[key] = buffer
         self._sources.add(tensor.device)
         return buffer.copy_(tensor, non_blocking=True)
+
+    def free(self) -> None:
+        pinned = any(buffer.is_pinned() for buffer in self._buffers.values()) if torch.cuda.is_initialized() else False
+        self._buffers.clear()
+        if pinned:
+            free_pinned_memory()
 
     def wait(self) -> None:
         while self._sources:

@@ -15,6 +15,7 @@ from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.compat.operations import Operation, readable, unobserved
 from lightning_mixedprec.compat.patch import MethodPatch
+from lightning_mixedprec.core import tf32
 from lightning_mixedprec.core.names import first_paths, lineage, parameter_names
 from lightning_mixedprec.diagnostics.replay.own_error import OwnErrors
 from lightning_mixedprec.diagnostics.replay.weights import WideWeights
@@ -23,7 +24,6 @@ from lightning_mixedprec.diagnostics.replay.widening import (
     is_half,
     run_with_fp32_draws,
     with_common_noise,
-    without_tf32,
 )
 from lightning_mixedprec.diagnostics.watch.operations import Author, Location, Watch, author
 
@@ -70,7 +70,7 @@ class Trial(Watch):
             if settings.keep_fp32 or settings.bf16:
                 stack.enter_context(self._weights.lent(lambda name: settings.bf16 or self._is_kept(name), self._add))
             if settings == FP32:
-                stack.enter_context(without_tf32())
+                stack.enter_context(tf32.switch_off())
             for module, path in first_paths(self.root).items():
                 if isinstance(module, torch.jit.ScriptModule) or not path:
                     continue

@@ -1,7 +1,6 @@
 """One operation in fp32, or with the random numbers that it would draw in fp32."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,23 +49,3 @@ def run_with_fp32_draws(operation: Operation) -> Any:
         return operation.run()
     drawn = in_fp32(operation).run()
     return operation.written[0].copy_(drawn) if operation.written else drawn.to(dtype)
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    cudnn: Any = torch.backends.cudnn
-    mkldnn: Any = torch.backends.mkldnn
-    backends = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
-    with ExitStack() as stack:
-        for backend in backends:
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-        # The older switches must agree with these. They cannot be read if the user has set only the newer ones.
-        with suppress(RuntimeError):
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-            cudnn.allow_tf32 = False
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        yield

@@ -15,6 +15,7 @@ from lightning_mixedprec.optim.kernels.batch import ROW, SCALARS, Batch, Rule, S
 BLOCK = 2048
 _WARPS = 8
 _SLOTS_PER_PROGRAM = 128
+_FUSING = {"enable_fp_fusion": True}  # Triton is changing its default, which would change the last bits
 
 
 def load(device: str = "cuda") -> Callable[[Batch, Rule], None]:
@@ -86,7 +87,7 @@ def _launch(batch: Batch, table: _Table, reals: Tensor, rule: Rule) -> None:
         for flag in (rule.grad_scale, rule.found_inf)
     )
     triton_adamw.prepare[(-(-table.slots // _SLOTS_PER_PROGRAM),)](
-        table.entries, reals, table.scalars, grad_scale, found_inf, table.slots, SLOTS=_SLOTS_PER_PROGRAM
+        table.entries, reals, table.scalars, grad_scale, found_inf, table.slots, SLOTS=_SLOTS_PER_PROGRAM, **_FUSING
     )
     if table.blocks:
         triton_adamw.update[(table.blocks,)](
@@ -97,4 +98,5 @@ def _launch(batch: Batch, table: _Table, reals: Tensor, rule: Rule) -> None:
             ALIGNED=table.aligned,
             BLOCK=BLOCK,
             num_warps=_WARPS,
+            **_FUSING,
         )

@@ -104,7 +104,10 @@ def make_trainer(options, callbacks, **strategy):
 
 def answer(folder, messages):
     """With transformers alone, as a server would."""
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(folder),
+        AutoModelForCausalLM.from_pretrained(folder, use_kernels=False),
+    )
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
     tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, prompt["input_ids"].shape[1] :]
     return tokenizer.decode(tokens, skip_special_tokens=True)

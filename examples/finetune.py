@@ -32,7 +32,8 @@ class LanguageModel(L.LightningModule):
     def __init__(self, name: str, learning_rate: float) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.model = AutoModelForCausalLM.from_pretrained(name).train()
+        # On a GPU transformers would otherwise fetch kernels from the Hub, which a cluster's nodes may not reach.
+        self.model = AutoModelForCausalLM.from_pretrained(name, use_kernels=False).train()
         self.perplexity = Perplexity()
 
     def training_step(self, tokens: torch.Tensor, index: int) -> torch.Tensor:

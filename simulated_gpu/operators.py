@@ -46,6 +46,7 @@ def install() -> None:
 def _kernel_for(op: Any) -> Callable[..., Any]:
     real, only_on_host = torch.library.get_kernel(op, "CUDA"), any(word in op.name() for word in _ONLY_ON_HOST)
 
+    @torch._disable_dynamo
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         with unobserved():
             if op is aten.pow.Scalar:  # its host code wraps the number in a way that cannot be handed to Python
@@ -56,7 +57,11 @@ def _kernel_for(op: Any) -> Callable[..., Any]:
                 return _run_on_host(op, args, kwargs)
             before = driver().launches_of_thread()
             with without_values():
-                results = real.call_boxed(keys, *_with_tensors(op, args, torch.result_type), **kwargs)
+                try:
+                    results = real.call_boxed(keys, *_with_tensors(op, args, torch.result_type), **kwargs)
+                except Exception as error:
+                    error.__traceback__ = None  # on a GPU the caller's frame is the last
+                    raise
             if wants_values() and driver().launches_of_thread() != before:
                 _fill(op, args, kwargs, results)
             return results

@@ -137,12 +137,60 @@ def embedding_backward_for_few(
     return total
 
 
+def _by_channel(values: Tensor | None, like: Tensor, otherwise: float = 0) -> Any:
+    return otherwise if values is None else values.view(-1, *[1] * (like.ndim - 2))
+
+
+def _channel_sums(values: Tensor) -> Tensor:
+    return values.transpose(0, 1).flatten(1).sum(1)
+
+
+def _norm_statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(x.transpose(0, 1).flatten(1), 1, correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+def _norm_statistics_of_ranks(
+    x: Tensor, means: Tensor, scales: Tensor, running_mean: Any, running_var: Any, momentum: float, eps: float,
+    counts: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    total = counts.sum()
+    mean = counts @ means / total
+    variance = counts @ (scales.pow(-2) - eps + (means - mean).square()) / total
+    if running_mean is not None:
+        running_mean.lerp_(mean, momentum)
+        running_var.lerp_(variance * total / (total - 1), momentum)
+    return mean, (variance + eps).rsqrt()
+
+
+def _normalize(x: Tensor, weight: Any, bias: Any, mean: Tensor, scale: Tensor, eps: float) -> Tensor:
+    return (x - _by_channel(mean, x)) * _by_channel(scale, x) * _by_channel(weight, x, 1) + _by_channel(bias, x)
+
+
+def _norm_backward_sums(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    plain, centred = _channel_sums(gradient), _channel_sums(gradient * (x - _by_channel(mean, x)))
+    return plain, centred, centred * scale, plain
+
+
+def _norm_backward(
+    gradient: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, plain: Tensor, centred: Tensor,
+    counts: Tensor,
+) -> Tensor:  # fmt: skip
+    shared = _by_channel(plain, x) + (x - _by_channel(mean, x)) * _by_channel(scale.square() * centred, x)
+    return (gradient - shared / counts.sum()) * _by_channel(scale, x) * _by_channel(weight, x, 1)
+
+
 STAND_INS: dict[str, Callable[..., Any]] = {
     "aten::mm.dtype": lambda a, b, dtype, out=None: a @ b,
     "aten::addmm.dtype": lambda c, a, b, dtype, out=None, **factors: torch.addmm(c, a, b, **factors),
     "aten::_softmax": lambda x, dim, widen, out=None: x.softmax(dim),
     "aten::_log_softmax": lambda x, dim, widen, out=None: x.log_softmax(dim),
     "aten::_conv_depthwise2d": lambda x, weight, size, *rest: torch.conv2d(x, weight, *rest, x.shape[1]),
+    "aten::batch_norm_stats": _norm_statistics,
+    "aten::batch_norm_gather_stats_with_counts": _norm_statistics_of_ranks,
+    "aten::batch_norm_elemt": _normalize,
+    "aten::batch_norm_backward_reduce": _norm_backward_sums,
+    "aten::batch_norm_backward_elemt": _norm_backward,
     "aten::_scaled_mm": _scaled_mm,
     "aten::_scaled_dot_product_flash_attention": _flash,
     "aten::_scaled_dot_product_flash_attention_backward": _flash_backward,

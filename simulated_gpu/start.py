@@ -1,6 +1,9 @@
 """What `import torch` calls, through the entry point that `run` writes."""
 
 import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,7 +14,15 @@ def start() -> None:
     # The driver does not answer for cuDNN, so torch takes its own kernels.
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.library.register_kernel = partial(_unless_bitsandbytes, torch.library.register_kernel)
     torch.cuda._lazy_call(_give_values)
+
+
+def _unless_bitsandbytes(register: Callable[..., Any], op: Any, device_types: Any, *args: Any, **kwargs: Any) -> Any:
+    """It launches its CUDA kernels itself. Without them it takes those that it has written in torch's operators."""
+    if str(op).startswith("bitsandbytes::") and device_types == "cuda":
+        return lambda function: function
+    return register(op, device_types, *args, **kwargs)
 
 
 def _give_values() -> None:

@@ -27,6 +27,7 @@ def _rewritten(function: Any) -> Any:
     return interpreter.InterpretedFunction(function).rewrite()
 
 
+@torch._disable_dynamo
 def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     compiled = _launch(self, *args, grid=grid, warmup=warmup, **kwargs)
     if not warmup and wants_values() and not (LARGEST and grid[0] > _MOST_PROGRAMS):

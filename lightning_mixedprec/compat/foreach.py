@@ -46,8 +46,7 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
             if dots := [values.dot(values) for values in _flat_pieces(large, dtype)]:
                 sums.append(dots[0] if len(dots) == 1 else torch.stack(dots).sum())
         if bucket:
-            norms = torch.stack(torch._foreach_norm(bucket, 2, dtype=dtype))
-            sums.append(norms.square().sum())  # for `dot`, cuBLAS would take a workspace on each stream
+            sums.append(torch.stack(torch._foreach_powsum(bucket, 2, dtype=dtype)).sum())
     sums = [total.to(device) for total in sums]
     return sum(sums[1:], sums[0])
 

@@ -34,6 +34,9 @@ IGNORE(cuCtxSetLimit)
 IGNORE(cudaDeviceEnablePeerAccess)
 IGNORE(cudaDeviceGetPCIBusId)
 
+// NVRTC, which compiles some of torch's kernels as they are first used, asks for the driver's private functions.
+STUB(cuGetExportTable, ()) { return cudaErrorNotSupported; }
+
 extern "C" {
 
 void give_values(bool wanted) { without_values = !wanted; }

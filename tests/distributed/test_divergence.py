@@ -223,6 +223,7 @@ def test_a_slow_rank_is_waited_for_and_only_a_stall_polls_or_publishes(ranks):
     assert_close(ranks(2, run), plain_loop(Task, batches(STEP + 3)))
 
 
+@pytest.mark.not_simulated("its NCCL blocks the host, so one rank cannot run ahead of another")
 def test_ranks_that_fail_in_different_blocks_all_print_why(ranks):
     def run():
         module, started = Straying(), time.monotonic()

@@ -88,7 +88,7 @@ def test_a_users_own_mesh_gets_the_time_out_and_ranks_that_stray_are_named(launc
 
 @pytest.fixture
 def two_hosts():
-    """Network namespaces with two cables between them, and on each host a bridge that leads nowhere, as Docker's does."""
+    """Network namespaces with two cables between them. Each also has an interface that leads nowhere, as Docker does."""
     hosts = [f"mixedprec{os.getpid()}-{node}" for node in range(2)]
 
     def ip(*words):

@@ -197,7 +197,9 @@ def test_weight_averaging_with_validation(ranks, average):
     def make():
         return Task(lambda: nn.Sequential(nn.BatchNorm1d(8), Net()))
 
-    assert_same_as_ddp(ranks, make, lambda: {"callbacks": [average()], "num_sanity_val_steps": 1})
+    # On CUDA torch's equal average cannot take an integer buffer, under any strategy.
+    options = {"use_buffers": False} if CUDA and average is stock.WeightAveraging else {}
+    assert_same_as_ddp(ranks, make, lambda: {"callbacks": [average(**options)], "num_sanity_val_steps": 1})
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -294,8 +294,12 @@ def test_masters_are_the_weights_of_an_fp32_optimizer_given_the_same_gradients(r
     for step in gradients:
         for parameter, gradient in zip(module.parameters(), step, strict=True):
             parameter.grad = gradient.to(DEVICE)
-        with torch.compiler.set_stance("force_eager"):
-            config["optimizer"].step()
+        torch.set_float32_matmul_precision("high")  # as in the run, for Adafactor's matmul
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                config["optimizer"].step()
+        finally:
+            torch.set_float32_matmul_precision("highest")
         config["lr_scheduler"]["scheduler"].step()
     assert_close([result, resumed], weights(module), 1e-6)
 

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_mixedprec import FSDP2Strategy, MasterAdamW
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.optim.masters import master_of
 from tests.device import CUDA
 from tests.loss.models import LanguageTask, texts
 from tests.training import (
@@ -25,6 +26,7 @@ from tests.training import (
     make_trainer,
     plain_loop,
     weights,
+    whole,
 )
 
 GRAPHS = {"mode": "reduce-overhead"}
@@ -202,5 +204,7 @@ def test_speed_replays_real_graphs_with_accumulation_validation_and_kept_outputs
     trainer.fit(module, loader(data), loader(data[:1]))
     assert "reduce-overhead" in trainer.strategy.plan.preset and list(get_manager(0).get_roots())
     expected = plain_loop(make, data, accumulate=accumulate)
-    assert_same_training([weights(module)], expected, weights(make()), 1e-3 if precision == "32-true" else 0.25)
+    state = trainer.optimizers[0].state  # a bf16 weight near 1 is too coarse to show so small a move
+    masters = {name: whole(master_of(weight, state[weight])) for name, weight in module.named_parameters()}
+    assert_same_training([masters], expected, weights(make()), 1e-3 if precision == "32-true" else 0.25)
     assert len(module.kept) == 14 and all(torch.equal(kept, copy) for kept, copy in module.kept)

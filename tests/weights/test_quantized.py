@@ -31,7 +31,7 @@ def linear_layers(model):
 def by_hand_in_nf4(folder):
     from torchao.quantization import to_nf4
 
-    model = AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False).to(DEVICE)
     for layer in linear_layers(model):
         blocks = layer.weight.numel() // 64
         layer.weight = nn.Parameter(to_nf4(layer.weight, 64, min(blocks & -blocks, 256)), requires_grad=False)
@@ -41,7 +41,7 @@ def by_hand_in_nf4(folder):
 def in_int8(folder):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
     quantize_(model.model, Int8WeightOnlyConfig())
     return model
 
@@ -50,7 +50,9 @@ def with_bitsandbytes(folder, **options):
     from transformers import BitsAndBytesConfig
 
     config = BitsAndBytesConfig(**options)
-    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map={"": DEVICE})
+    return AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map={"": DEVICE}, use_kernels=False
+    )
 
 
 BASES = {

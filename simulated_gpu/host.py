@@ -72,14 +72,17 @@ def wants_values() -> bool:
 
 @contextmanager
 def without_values(copies_too: bool = False) -> Iterator[None]:
-    """For launches whose values come from elsewhere."""
+    """Surrounds every launch, and the caller sees to the values. Any other launch would leave garbage, so it raises."""
     before, _thread.without_values = not wants_values(), True
+    if not before and not LARGEST and driver().launches_of_thread() != getattr(_thread, "launches", 0):
+        _thread.without_values, _thread.launches = before, driver().launches_of_thread()
+        raise RuntimeError("A kernel has just been launched whose values the simulated GPU does not know.")
     if copies_too:
         driver().give_values(False)
     try:
         yield
     finally:
-        _thread.without_values = before
+        _thread.without_values, _thread.launches = before, driver().launches_of_thread()
         if copies_too:
             driver().give_values(True)
 

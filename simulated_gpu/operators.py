@@ -31,16 +31,18 @@ _libraries = []  # a library's kernels last as long as it does
 
 
 def install() -> None:
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
-    names = [name for name in registered if name.startswith("aten::")]
+    libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "fsdp")}
+    _libraries.extend(libraries.values())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel
-        for name in (*names, "aten::copy_"):
-            packet, _, overload = name.removeprefix("aten::").partition(".")
-            if not packet.startswith(_NO_KERNELS) or packet.endswith("backward"):
-                op = getattr(getattr(aten, packet), overload or "default")
-                library.impl(op, _kernel_for(op), "CUDA", with_keyset=True)
+        for name in (*registered, "aten::copy_"):
+            namespace, _, path = name.partition("::")
+            packet, _, overload = path.partition(".")
+            if namespace in libraries and (not packet.startswith(_NO_KERNELS) or packet.endswith("backward")):
+                op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+                libraries[namespace].impl(op, _kernel_for(op), "CUDA", with_keyset=True)
+    torch.cuda._sleep = without_values()(torch.cuda._sleep)
 
 
 def _kernel_for(op: Any) -> Callable[..., Any]:
@@ -96,6 +98,8 @@ def _fill(op: Any, args: Any, kwargs: Any, results: Any) -> None:
 
 def _compute(op: Any, args: Any, kwargs: Any) -> Any:
     """Returns the results, and writes to the arguments that `op` changes."""
+    if op.namespace == "fsdp":  # copies, of bytes too
+        return op(*map_leaves(on_host, args), **map_leaves(on_host, kwargs))
     if op is aten.embedding_dense_backward.default and args[0].dtype in _NARROW and args[1].numel() <= 3072:
         return embedding_backward_for_few(*map(on_host, args))
     function = STAND_INS.get(op.name().removesuffix("_out").removesuffix(".out"), op)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from simulated_gpu import driver
+
 
 def start() -> None:
     # A graph from this cache would not pass through `compiled`.
@@ -31,3 +33,10 @@ def _give_values() -> None:
     operators.install()
     triton_kernels.install()
     compiled.install()
+    abort = torch.distributed.ProcessGroup.abort
+
+    def unblock_and_abort(group: Any) -> None:
+        driver().abort_communicators()
+        abort(group)
+
+    torch.distributed.ProcessGroup.abort = unblock_and_abort

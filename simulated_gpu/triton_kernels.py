@@ -10,7 +10,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from simulated_gpu import LARGEST
-from simulated_gpu.host import on_host, unobserved, wants_values
+from simulated_gpu.host import on_host, unobserved, wants_values, without_values
 
 _MOST_PROGRAMS = 4  # where large tensors have no values
 _launch, _convert_float = JITFunction.run, interpreter._convert_float
@@ -29,7 +29,8 @@ def _rewritten(function: Any) -> Any:
 
 @torch._disable_dynamo
 def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-    compiled = _launch(self, *args, grid=grid, warmup=warmup, **kwargs)
+    with without_values():
+        compiled = _launch(self, *args, grid=grid, warmup=warmup, **kwargs)
     if not warmup and wants_values() and not (LARGEST and grid[0] > _MOST_PROGRAMS):
         patches = interpreter._patch_lang(tl.sigmoid.fn)  # for the functions that Triton writes in Triton
         try:

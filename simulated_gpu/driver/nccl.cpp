@@ -30,11 +30,14 @@ struct Id {
   char text[128];
 };
 
+// How often `abort_communicators` has been called.
+static std::atomic<int> aborts{0};
+
 struct Communicator {
   std::string id;
   int rank, size, splits = 0;
   std::map<int, long> sent, received;  // how many messages, by the other rank
-  std::atomic<bool> aborted{false};
+  int born = aborts;
 };
 
 static thread_local int group_depth;
@@ -56,7 +59,7 @@ static int post(Communicator* comm, int to, const void* data, size_t size) {
 
 static int fetch(Communicator* comm, int from, void* data, size_t size) {
   std::string path = path_of(comm, from, comm->rank, comm->received[from]++);
-  for (time_t start = time(nullptr); !comm->aborted; usleep(300)) {
+  for (time_t start = time(nullptr); comm->born == aborts; usleep(300)) {
     if (FILE* file = fopen(path.c_str(), "r")) {
       bool fits = fread(data, 1, size, file) == size && fgetc(file) == EOF;
       fclose(file);
@@ -112,6 +115,7 @@ static int reduce(Communicator* comm, const void* in, bool scatter, void* out, s
   return SUCCESS;
 }
 
+IGNORE(ncclCommAbort)
 IGNORE(ncclCommDestroy)
 IGNORE(ncclCommFinalize)
 IGNORE(ncclRedOpDestroy)
@@ -150,10 +154,8 @@ int ncclCommSplit(Communicator* comm, int color, int key, Communicator** part, v
   return SUCCESS;
 }
 
-int ncclCommAbort(Communicator* comm) {
-  if (comm) comm->aborted = true;
-  return SUCCESS;
-}
+// Python calls this before it asks torch to abort, because torch holds a lock for as long as a call here blocks.
+void abort_communicators() { aborts++; }
 
 int ncclCommGetAsyncError(Communicator*, int* error) { return *error = SUCCESS; }
 
@@ -217,6 +219,18 @@ int ncclAllReduce(void* in, void* out, size_t count, int type, int operation, Co
 
 int ncclReduceScatter(void* in, void* out, size_t count, int type, int operation, Communicator* comm) {
   return reduce(comm, in, true, out, count, type, operation);
+}
+
+// In these two only the root has an `out`.
+
+int ncclReduce(void* in, void* out, size_t count, int type, int operation, int root, Communicator* comm) {
+  std::vector<char> unused(count * BYTES_OF[type]);
+  return ncclAllReduce(in, comm->rank == root ? out : unused.data(), count, type, operation, comm);
+}
+
+int ncclGather(void* in, void* out, size_t count, int type, int root, Communicator* comm) {
+  std::vector<char> unused(count * BYTES_OF[type] * comm->size);
+  return ncclAllGather(in, comm->rank == root ? out : unused.data(), count, type, comm);
 }
 
 int ncclBroadcast(void* in, void* out, size_t count, int type, int root, Communicator* comm) {

@@ -88,7 +88,7 @@ def test_a_users_own_mesh_gets_the_time_out_and_ranks_that_stray_are_named(launc
 
 @pytest.fixture
 def two_hosts():
-    """Network namespaces with two cables between them. Each also has an interface that leads nowhere, as Docker does."""
+    """Network namespaces with two cables between them. Each also has one that leads nowhere, as with Docker."""
     hosts = [f"mixedprec{os.getpid()}-{node}" for node in range(2)]
 
     def ip(*words):

@@ -14,6 +14,7 @@ from torch import nn
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, MetricCollection
 
 from lightning_mixedprec import GradientMonitor, MasterAdamW, MasterWeightGuard
+from tests.device import CUDA
 from tests.training import (
     Net,
     Task,

@@ -11,7 +11,7 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES
 
 _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "bernoulli", "exponential")
 # The arguments that turn a kernel's dropout off.
-_NO_DROPOUT = {"native_dropout": {"p": 0.0}, "native_dropout_backward": {"scale": 1.0}}
+_NO_DROPOUT = {"native_dropout": {"p": 0.0, "train": False}, "native_dropout_backward": {"scale": 1.0}}
 _NO_FUSED_DROPOUT = {"dropout_p": 0.0, "dropout": 0.0}
 
 
@@ -35,7 +35,10 @@ def in_fp32(operation: Operation, widen_tensor: Callable[[Tensor], Tensor] = _fl
 
 
 def with_common_noise(operation: Operation) -> Operation:
-    """CUDA's fused kernels draw another dropout mask for each dtype, so they draw none."""
+    """CUDA's fused kernels draw another dropout mask for each dtype, and move the generator on by another step.
+
+    So they draw none.
+    """
     return operation.with_arguments(_NO_DROPOUT.get(operation.name, _NO_FUSED_DROPOUT))
 
 

@@ -40,3 +40,4 @@ nav:
   - Project:
       - results.md
       - architecture.md
+      - simulated-gpu.md

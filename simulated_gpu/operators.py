@@ -39,7 +39,9 @@ def install() -> None:
         for name in (*registered, "aten::copy_"):
             namespace, _, path = name.partition("::")
             packet, _, overload = path.partition(".")
-            if namespace in libraries and (not packet.startswith(_NO_KERNELS) or packet.endswith("backward")):
+            in_python = f"{namespace}/{path}/CUDA" in torch.library._impls and namespace != "aten"
+            has_kernels = not in_python and (not packet.startswith(_NO_KERNELS) or packet.endswith("backward"))
+            if namespace in libraries and has_kernels:
                 op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
                 libraries[namespace].impl(op, _kernel_for(op), "CUDA", with_keyset=True)
     torch.cuda._sleep = without_values()(torch.cuda._sleep)

@@ -48,6 +48,7 @@ def from_pretrained(
         torch_dtype: The deprecated spelling of `dtype`, used only where that is None.
         quantization: "nf4" freezes the linear layers, and has torchao quantize each to 4 bits as it is read.
         kwargs: For transformers' `from_pretrained`: `revision`, `attn_implementation`, config overrides and so on.
+            `use_kernels` is False unless you set it.
     """
     if find_spec("transformers") is None:
         raise ModuleNotFoundError('from_pretrained needs transformers: pip install "lightning-mixedprec[hf]".')

@@ -1,10 +1,12 @@
 """What autograd and `torch.func` know of the pass that is running, and have no public name for."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from heapq import heappop, heappush
 from operator import methodcaller
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,3 +89,34 @@ def before_func_grad(prepare: Callable[[Tensor], Tensor]) -> Callable[[], Patch]
 
     require(eager_transforms, "_wrap_for_grad")
     return partial(Patch, eager_transforms, "_wrap_for_grad", wrap)
+
+
+def accumulator_of(leaf: Tensor) -> Any:
+    """The node that adds to its `.grad`, found with no operator, so that it works below autograd too."""
+    with torch.inference_mode(False), torch._C.DisableTorchFunction():
+        return _Edge.apply(leaf).grad_fn.next_functions[0][0]
+
+
+class _Edge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return torch.empty(())
+
+
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """As by a node of a graph, or by a view."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined, unused-ignore]
+
+
+def before_custom_functions(prepare: Callable[[Any], Any]) -> Callable[[], Patch]:
+    """An `autograd.Function` takes its arguments with no word to `__torch_function__` either. Returns a patcher."""
+
+    def patch() -> Patch:
+        stock = inspect.getattr_static(torch.autograd.Function, "apply")
+
+        def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+            return stock.__get__(None, kind)(*map(prepare, args), **kwargs)
+
+        return Patch(torch.autograd.Function, "apply", classmethod(apply))
+
+    return patch

@@ -1,24 +1,87 @@
-"""What torch knows of device types, and has no public name for."""
+"""What torch keeps private about DTensors and meshes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.utils import _foreach_utils
+
+from lightning_mixedprec.compat.versions import require
 
 AUTOCAST_DEVICE_TYPES = tuple(torch._C._autocast_supported_devices())
 
 
 def wrap_where_it_is(reference: DTensor, part: Tensor) -> DTensor:
-    """`DTensor.from_local`, without its move to the mesh's device and outside autograd."""
-    whole = TensorMeta(reference.shape, reference.stride(), part.dtype)
-    spec = DTensorSpec(reference.device_mesh, reference.placements, tensor_meta=whole)
+    """`DTensor.from_local`, without its move to the mesh's device and outside autograd. A shard gives a shard."""
+    spec = changed_spec(reference._spec, dtype=part.dtype)
+    if hasattr(type(reference), "with_part"):
+        return type(reference).with_part(part.detach(), spec)  # type: ignore[attr-defined]
     return DTensor(part.detach(), spec, requires_grad=False)
+
+
+def changed_spec(
+    spec: Any,
+    placements: Sequence[Placement] | None = None,
+    shape: Sequence[int] | None = None,
+    stride: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """A DTensor's layout, shape and dtype. It is `spec` itself where nothing changes, which is quick to compare."""
+    old = spec.tensor_meta
+    new = TensorMeta(
+        old.shape if shape is None else torch.Size(shape),
+        old.stride if stride is None else tuple(stride),
+        dtype or old.dtype,
+    )
+    if placements is None and new == old:
+        return spec
+    return DTensorSpec(spec.mesh, spec.placements if placements is None else tuple(placements), tensor_meta=new)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(make_contiguous_strides_for(tuple(shape)))
+
+
+def sharded_dim(placement: Placement) -> int | None:
+    """Also for the placement that sharding gives a tensor-parallel weight, which is no `Shard`."""
+    return getattr(placement, "dim", None)
+
+
+def on_dim(placement: Any, dim: int) -> Placement:
+    factor = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+    return type(placement)(dim, **factor)
+
+
+def as_stock(tensor: Tensor) -> Tensor:
+    """A DTensor of a subclass as torch's own, with the same memory."""
+    is_subclass = isinstance(tensor, DTensor) and type(tensor) is not DTensor
+    return DTensor(tensor._local_tensor, tensor._spec, requires_grad=False) if is_subclass else tensor  # type: ignore[attr-defined]
+
+
+def set_layout(tensor: DTensor, part: Tensor, spec: Any) -> None:
+    """Give `tensor` other values, and with them perhaps another shape, dtype or device."""
+    tensor._local_tensor, tensor._spec = part, spec
+    with torch._C.DisableTorchFunction():
+        torch._C.TensorBase.data.__set__(tensor, DTensor(part, spec, requires_grad=False))  # type: ignore[attr-defined]
+
+
+def mark_as_alias(view: Tensor, base: Tensor) -> None:
+    """Torch's C++ code tells a view from a copy by their storages, though a DTensor's holds nothing."""
+    torch._functionalize_unsafe_set(view, base)
+
+
+def register_for_foreach(kind: type) -> None:
+    """As DTensor registers itself. Optimizers and clipping take their multi-tensor paths only for listed classes."""
+    for module in (import_module("torch.optim.optimizer"), _foreach_utils):
+        require(module, "_foreach_supported_types")
+        module._foreach_supported_types.append(kind)
 
 
 def own_slices(tensor: DTensor) -> tuple[slice, ...]:
@@ -40,18 +103,6 @@ def drop_values(parameter: Tensor) -> None:
         del parameter._local_tensor
     elif not hasattr(parameter, "__tensor_flatten__"):  # such a wrapper's values are among its attributes
         parameter.data = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
-
-
-@contextmanager
-def mixing_with_plain_tensors(allowed: bool) -> Iterator[None]:
-    """Whether plain tensors count as replicated. Unlike torch's `implicit_replication`, this nests."""
-    dispatcher = DTensor._op_dispatcher
-    before = dispatcher._allow_implicit_replication
-    dispatcher._allow_implicit_replication = allowed
-    try:
-        yield
-    finally:
-        dispatcher._allow_implicit_replication = before
 
 
 def local_part(tensor: Any) -> Any:

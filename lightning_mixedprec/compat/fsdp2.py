@@ -19,12 +19,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
 
-from lightning_mixedprec.compat.modules import without_torch_function
+from lightning_mixedprec.compat.modules import TENSOR_GRAD, without_torch_function
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.versions import require
 
-# The real `.grad`, for tensor classes that override it.
-TENSOR_GRAD: Any = torch._C.TensorBase.grad
 _NO_LABEL = nullcontext()
 
 

@@ -1,14 +1,16 @@
 """Private attributes of torch's modules and tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-# The real `.data`, for tensor classes that override it.
+# The real ones, for tensor classes that override them.
 TENSOR_DATA: Any = torch._C.TensorBase.data
+TENSOR_GRAD: Any = torch._C.TensorBase.grad
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -40,7 +42,16 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def times_written(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    """It grows with each edit. A DTensor and its local part count theirs separately."""
+    part = getattr(tensor, "_local_tensor", None)
+    return (0 if tensor.is_inference() else tensor._version) + (0 if part is None else times_written(part))
+
+
+@contextmanager
+def outside_inference() -> Iterator[None]:
+    """For tensors that outlive the call. Below autograd this also has views share their base's version counter."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def non_persistent(module: nn.Module) -> set[str]:

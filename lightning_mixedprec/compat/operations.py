@@ -66,6 +66,34 @@ def spread(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in spread(item)] if isinstance(value, (list, tuple)) else [value]
 
 
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """All that a call may change. A collective's schema names none of it, nor batch norm's its statistics."""
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return spread([given.get(name) for name in _written_names(op)])
+
+
+@cache
+def _written_names(op: Any) -> list[str]:
+    info = torch._C._SchemaInfo(op._schema)
+    return [a.name for a in op._schema.arguments if op.namespace == "c10d" or info.is_mutable(a.name)]
+
+
+def decomposed(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of an operator that is written in others, or `NotImplemented`. Inference mode lets those through."""
+    return op.decompose(*args, **kwargs) if _is_composite(op) else NotImplemented
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has("CompositeImplicitAutograd") and not has("CPU") and not has("CompositeExplicitAutograd")
+
+
+def is_being_traced() -> bool:
+    """By the compiler, at any of its stages."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 @cache
 def _describe(kernel: Any) -> tuple[str, bool, bool, dict[int, str]]:
     name = kernel.__name__.partition(".")[0]

@@ -1,10 +1,20 @@
 """Moving values between whole tensors and the shards of a DTensor."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from lightning_mixedprec.compat.dtensor import laid_out_alike, own_slices, wrap_where_it_is
+from lightning_mixedprec.compat.dtensor import as_stock, laid_out_alike, own_slices, wrap_where_it_is
+
+# Gloo or NCCL lacks these. A gather copies bits, so any type of the same size will do.
+_CARRIED_AS = {
+    torch.int16: torch.bfloat16,
+    torch.uint16: torch.bfloat16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+}
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -22,12 +32,10 @@ def whole(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     with torch.no_grad():
-        moved = tensor.detach().to(tensor.device_mesh.device_type)
-        assert isinstance(moved, DTensor)
-        if tensor.dtype != torch.int16:
-            return moved.full_tensor()
-        # Neither gloo nor NCCL carries int16; a gather copies bits, so any 16-bit type will do.
-        return like(moved, moved.to_local().view(torch.bfloat16)).full_tensor().view(torch.int16)  # type: ignore[attr-defined]
+        part = local(tensor).to(tensor.device_mesh.device_type)
+        carried = _CARRIED_AS.get(tensor.dtype, tensor.dtype)
+        stock: Any = as_stock(like(tensor, part if carried == tensor.dtype else part.view(carried)))
+        return stock.full_tensor() if carried == tensor.dtype else stock.full_tensor().view(tensor.dtype)
 
 
 def whole_on_cpu(tensor: Tensor) -> Tensor:

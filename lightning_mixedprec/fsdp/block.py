@@ -1,7 +1,6 @@
 """One module that has its own FSDP2 state, and what happens around each call of it."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,35 +10,20 @@ from torch.utils._pytree import tree_leaves
 from lightning_mixedprec.compat.autograd import in_transform, next_node_number, node_number, unobserved
 from lightning_mixedprec.compat.fsdp2 import groups_of
 from lightning_mixedprec.compat.modules import is_view
-from lightning_mixedprec.core.containers import Replacements, put_back, replace_tensors, tensors_in
-from lightning_mixedprec.fsdp.checks import check_gathered
+from lightning_mixedprec.core.containers import put_back, replace_tensors, tensors_in
 from lightning_mixedprec.fsdp.param import WorkingCopy
-
-if TYPE_CHECKING:
-    from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.fsdp.schedule import BlockCall, Schedule
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@dataclass
-class BlockCall:
-    """The autograd nodes that a call made are those numbered from `start` up to `end`."""
-
-    block: "Block"
-    start: int
-    end: int = 0
-    outputs: set[int] = field(default_factory=set)
-    transformed: bool = False
-    replaced: Replacements = field(default_factory=list)
 
 
 class Block:
     """FSDP2's forward hooks are taken off, and run from here on tensors alone, as they would copy containers."""
 
-    def __init__(self, module: nn.Module, runtime: "Runtime", in_list: str | None) -> None:
+    def __init__(self, module: nn.Module, schedule: Schedule, in_list: str | None) -> None:
         self.module, self.state = module, module._get_fsdp_state()  # type: ignore[operator]
         self.groups = groups_of(self.state)
-        self._runtime, self._in_list = runtime, in_list
+        self._schedule, self._in_list = schedule, in_list
         self._checked = False
         self.state._pre_forward_hook_handle.remove()
         self.state._post_forward_hook_handle.remove()
@@ -51,21 +35,25 @@ class Block:
     def before_forward(self, call: BlockCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         call.transformed = in_transform()
         with unobserved():
-            self._runtime.before_block(self.groups, self._in_list)
+            self._schedule.before_block(self.groups, self._in_list)
+            for group in self.groups:
+                if group.is_unsharded and group in group.state.held:
+                    group.register_copies()
             if call.transformed:
                 self._hold()
             else:
                 args, kwargs = self._pre_forward(call, args, kwargs)
             if not self._checked:
-                check_gathered(self.groups)
+                for group in self.groups:
+                    group.check_gathered()
                 self._checked = True
         return args, kwargs
 
     def _hold(self) -> None:
         """A transform differentiates out of reach of FSDP2's hooks."""
         for group in self.groups:
-            self._runtime.gather_for_use(group)
-            self._runtime.hold(group)
+            self._schedule.gather_for_use(group)
+            group.state.held.add(group)
             group.register_copies()
         self.state._training_state = TrainingState.FORWARD
 
@@ -109,7 +97,7 @@ class Block:
             self.state._post_forward(self.module, None, tuple(outputs.values()))
             call.outputs = {node_number(tensor.grad_fn) for tensor in outputs.values()}  # type: ignore[arg-type]
         call.end = next_node_number()
-        self._runtime.after_block(call)
+        self._schedule.after_block(call)
         return output
 
     def before_backward(self, *unused: Any) -> None:

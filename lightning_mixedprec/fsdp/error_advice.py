@@ -3,8 +3,8 @@
 import re
 
 _READ_SHARD = (
-    "A block's weight is gathered when a step passes it to a torch operation. In hooks, in a custom autograd.Function "
-    "and in compiled code outside its block, it is a shard (a DTensor). So is a copy that a hook made of any weight.\n"
+    "A block's weight is gathered when a step passes it to a torch operation. In hooks, in compiled code outside its "
+    "block, and for the `apply` of an autograd.Function that was looked up before the step, it is a shard.\n"
     "Use it in the step, pass weight.clone() to the function, leave its module out of FSDP2Strategy(blocks=...), or "
     "call weight.full_tensor() on every rank."
 )
@@ -12,11 +12,6 @@ SHARD_IN_LOSS = f"The loss was computed from a sharded weight. {_READ_SHARD}"
 
 _SHARDED = (
     (r"mixed torch\.Tensor and DTensor", f"A sharded weight was used beside ordinary tensors. {_READ_SHARD}"),
-    (
-        r"Sharding propagation failed|does not have a sharding strategy",
-        "An optimizer or a hook applied an operation that torch does not support on shards (DTensors).\n"
-        "Use weight.full_tensor() on every rank to read a whole weight, or FSDP2Strategy(shard_optimizer=False).",
-    ),
     (
         r"storage of size 0|data is not allocated yet",
         "A block's weights were read after they were freed: through a view that was kept, or by a backward pass of "

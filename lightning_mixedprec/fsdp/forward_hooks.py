@@ -10,14 +10,15 @@ from lightning_mixedprec.compat.autograd import next_node_number
 from lightning_mixedprec.compat.modules import never_compiled
 from lightning_mixedprec.core.containers import replace_tensors
 from lightning_mixedprec.core.overrides import Forward, override_forward
-from lightning_mixedprec.fsdp.block import Block, BlockCall
+from lightning_mixedprec.fsdp.block import Block
 from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.fsdp.schedule import BlockCall
 from lightning_mixedprec.planning.callable_modules import callable_modules
 from lightning_mixedprec.planning.plan import Plan
 
 
 def install_forward_hooks(root: nn.Module, plan: Plan, runtime: Runtime) -> list[RemovableHandle]:
-    by_path = {path: _BlockHooks(block, runtime, plan, path) for path, block in runtime.model.blocks.items()}
+    by_path = {path: _BlockHooks(block, runtime, plan, path) for path, block in runtime.blocks.items()}
     handles = []
     for hooks in by_path.values():
         handles.append(hooks.block.module.register_forward_pre_hook(hooks.before, prepend=True, with_kwargs=True))
@@ -33,7 +34,7 @@ def install_forward_hooks(root: nn.Module, plan: Plan, runtime: Runtime) -> list
 
 
 def _outside_blocks(forward: Forward, runtime: Runtime, /, *args: Any, **kwargs: Any) -> Any:
-    if runtime.depth:
+    if runtime.state.depth:
         return forward(*args, **kwargs)
     runtime.enter()
     try:
@@ -84,7 +85,7 @@ class _BlockHooks:
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self._runtime.enter()
-        self._calls.append(call := BlockCall(self.block, next_node_number()))
+        self._calls.append(call := BlockCall(self.block.before_backward, next_node_number()))
         return self.block.before_forward(call, args, kwargs)
 
     def leave(self, output: Any) -> Any:

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.autograd import in_transform
 from lightning_mixedprec.core.containers import tensors_in
-from lightning_mixedprec.core.dtensors import laid_out_as, whole
-from lightning_mixedprec.fsdp.dtensor_patches import meeting_for
+from lightning_mixedprec.core.dtensors import laid_out_as
 from lightning_mixedprec.fsdp.operations import call_as_base_class, map_operands, name_of, written_by
+from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
 
 
 class GatheredValue(Tensor):
@@ -67,14 +67,11 @@ def marked(result: Any, operands: list[Tensor]) -> Any:
 
 def is_kept_shard(tensor: Tensor) -> bool:
     """Whether it was computed from shards outside the step, as a penalty's anchor that a hook has cloned."""
-    return type(tensor) is DTensor and not tensor.requires_grad and meeting_for(tensor) is not None
+    return type(tensor) is ShardTensor and not tensor.requires_grad
 
 
 def gather_if_kept(tensor: Any) -> Tensor:
-    if is_kept_shard(tensor) and (meet := meeting_for(tensor)):
-        meet("combined a value computed from shards with a gathered weight")
-        return whole(tensor)
-    return tensor
+    return tensor.values_as_whole("an operation with a gathered weight") if is_kept_shard(tensor) else tensor
 
 
 def as_shard_of(target: Any, tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import inspect
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec.compat.patch import Patch, do_nothing
+from lightning_mixedprec.compat.patch import MethodPatch, Patch, do_nothing
 from lightning_mixedprec.core.dtensors import laid_out_as, whole
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.fsdp.sharded_model import unsharded_class
@@ -27,6 +27,7 @@ def patch_module_methods(root: nn.Module, runtime: Runtime) -> ExitStack:
         # Not on the others, such as a loss among the hyperparameters, whose hooks are pickled into checkpoints.
         if list(module.parameters(recurse=False)):
             patches.enter_context(module.register_load_state_dict_pre_hook(_accept_whole_tensors))
+            patches.enter_context(MethodPatch(module, "_apply", _keeping_attributes, module))
         if holds_shards(module):
             patches.enter_context(Patch(module, "__deepcopy__", refuse_copy))
             patches.enter_context(Patch(module, "__reduce_ex__", refuse_copy))
@@ -43,6 +44,16 @@ def _keep_class_name(root: nn.Module) -> None:
     """FSDP2 makes `Model` an `FSDPModel`, and libraries name their outputs and files after the module's class."""
     if FSDPModule in type(root).__bases__:
         Patch(type(root), "__name__", type(root).__bases__[-1].__name__)  # for good: the class outlives the run
+
+
+def _keeping_attributes(apply: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """`module.to` swaps each DTensor with a new one, attributes and all, even where nothing is converted."""
+    attributes = [(parameter, dict(vars(parameter))) for parameter in module.parameters(recurse=False)]
+    try:
+        return apply(*args, **kwargs)
+    finally:
+        for parameter, before in attributes:
+            vars(parameter).update({**before, **vars(parameter)})
 
 
 def holds_shards(value: object) -> bool:

@@ -14,12 +14,14 @@ from typing_extensions import override
 
 from lightning_mixedprec.compat.autograd import in_dispatch
 from lightning_mixedprec.compat.dtensor import own_slices
-from lightning_mixedprec.compat.fsdp2 import TENSOR_GRAD
-from lightning_mixedprec.compat.modules import TENSOR_DATA
+from lightning_mixedprec.compat.modules import TENSOR_DATA, TENSOR_GRAD
 from lightning_mixedprec.core.dtensors import laid_out_as, local
 from lightning_mixedprec.core.packing import PACKING
 from lightning_mixedprec.fsdp.copy_edits import IN_PLACE_METHODS, expect_edits
 from lightning_mixedprec.fsdp.parameter_class import inherit_noted_class
+from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
+
+_MOST_EDITS_ON_DEVICE = 2**28  # bytes
 
 
 class WorkingCopy(nn.Parameter):
@@ -48,6 +50,7 @@ class WorkingCopy(nn.Parameter):
             self._alias = None
             TENSOR_DATA.__set__(self, value)
         elif value is not self._alias:
+            self._slot.part_from_alias()
             self.data.copy_(value.detach())
 
     @property
@@ -66,7 +69,7 @@ class WorkingCopy(nn.Parameter):
 
     def _gradient_owner(self) -> Tensor:
         slot = self._slot
-        if slot is None or torch.compiler.is_compiling() or not slot.group.runtime.in_step_code:
+        if slot is None or torch.compiler.is_compiling() or not slot.group.state.in_step_code:
             return self
         return slot.sharded_param
 
@@ -95,11 +98,16 @@ class PlannedParam(FSDPParam):
     name: str
     compute_dtype: torch.dtype
     has_copy = False
+    is_watched = False  # for the arrival of its gradient
     _seen = 0  # the copy's version when it last equalled the shard
     _attributes: dict[str, Any]  # as the shard and the copy last had them in common
     _private_names: frozenset[str] = frozenset()  # among the attributes of either
     _trainable = True
     _relaying = False
+    edits: dict["PlannedParam", Tensor] | None = None  # see Note [Edits by some ranks]
+    written_when_gathered = 0  # the shard's count of edits
+    own_value: Tensor | None = None  # see Note [A rank's own gradients]
+    largest_own: Tensor
     _upload: Any = None  # the event after the latest copy of an offloaded shard to the device
 
     @property
@@ -109,6 +117,12 @@ class PlannedParam(FSDPParam):
     @property
     def is_narrow(self) -> bool:
         return self.compute_dtype.itemsize < self.orig_dtype.itemsize
+
+    @override
+    def to_sharded_dtensor(self, tensor: Tensor) -> DTensor:
+        gradient = super().to_sharded_dtensor(tensor)
+        gradient.__class__ = ShardTensor
+        return gradient
 
     @override
     def _setattr_on_modules(self, param: nn.Parameter) -> None:
@@ -154,7 +168,11 @@ class PlannedParam(FSDPParam):
             self._adopt_copy()
         shard, copy = self.sharded_param, self._unsharded_param
         self._sync_attributes()
+        if self.own_value is not None:
+            self.largest_own = self.largest_own.maximum(self.own_value.abs().max())
+            local(TENSOR_DATA.__get__(copy)).copy_(local(laid_out_as(copy, self.own_value)))
         self._seen, self._trainable = self._copy_version(), shard.requires_grad
+        self.written_when_gathered = shard._version + shard._local_tensor._version
         if self._trainable and shard._backward_hooks and not self._relaying:
             self._relaying = True
             # Weakly, because the collector cannot see through a tensor's hooks.
@@ -213,9 +231,26 @@ class PlannedParam(FSDPParam):
         copy = self._unsharded_param
         with self._editing_shard():
             shard, edited = local(self.sharded_param), local(laid_out_as(self.sharded_param, copy.detach()))
-            shard.copy_(_merged(shard, edited))
+            shard.copy_(merged(shard, edited))
+            self._keep_for_other_ranks(copy.detach())
         if self.is_narrow and isinstance(copy, WorkingCopy):
             expect_edits(copy)
+
+    def _keep_for_other_ranks(self, edited: Tensor) -> None:
+        if self.edits is not None:
+            many = sum(value.nbytes for value in self.edits.values()) > _MOST_EDITS_ON_DEVICE
+            self.edits[self] = edited.to("cpu" if many else edited.device, non_blocking=True, copy=True)
+
+    def part_from_alias(self) -> None:
+        """Before `.data` is assigned. What it gave until now keeps its values, as in torch."""
+        copy: Any = self._unsharded_param
+        if (alias := copy._alias) is not None:
+            with torch._C.DisableTorchFunction():
+                self.keep_edits()
+                TENSOR_DATA.__set__(alias, self.widened().clone() if self.is_narrow else copy.detach().clone())
+            vars(alias).pop("_slot", None)
+            copy._alias = None
+            self._seen = self._copy_version()
 
     def widened(self) -> Tensor:
         """The working copy in the storage dtype, exact in this rank's part."""
@@ -223,15 +258,17 @@ class PlannedParam(FSDPParam):
             copy, shard = self._unsharded_param.detach(), local(self.sharded_param)
             wide, own = copy.to(self.orig_dtype), own_slices(self.sharded_param)
             if shard.numel():
-                wide[own] = _merged(shard.to(copy.device), copy[own])
+                wide[own] = merged(shard.to(copy.device), copy[own])
         return wide
 
     def write(self, wide: Tensor) -> None:
         with self._editing_shard():
             if (shard := local(self.sharded_param)).numel():
                 shard.copy_(wide[own_slices(self.sharded_param)])
+            copy, earlier = TENSOR_DATA.__get__(self._unsharded_param), (self.edits or {}).get(self)
+            self._keep_for_other_ranks(wide if earlier is None else earlier.to(wide.device) + (wide - copy))
             # Unseen by autograd, which under DDP's autocast would have saved a cast and not the weight.
-            TENSOR_DATA.__get__(self._unsharded_param).copy_(wide)
+            copy.copy_(wide)
 
     @contextmanager
     def _editing_shard(self) -> Iterator[None]:
@@ -253,7 +290,7 @@ def version_of(params: Iterable[PlannedParam]) -> int:
     return total
 
 
-def _merged(shard: Tensor, copy: Tensor) -> Tensor:
+def merged(shard: Tensor, copy: Tensor) -> Tensor:
     """The shard's elements, but for those in which the copy differs by more than its rounding."""
     return torch.where(shard.to(copy.dtype) == copy, shard, copy.to(shard.dtype))
 

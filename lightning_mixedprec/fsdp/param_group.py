@@ -1,9 +1,10 @@
 """FSDP2's parameter group, made to follow the plan and to reduce the same parameters on every rank."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,17 +15,71 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from typing_extensions import override
 
 from lightning_mixedprec.compat.fsdp2 import FSDP2
-from lightning_mixedprec.compat.modules import without_torch_function
+from lightning_mixedprec.compat.modules import outside_inference, without_torch_function
+from lightning_mixedprec.compat.versions import NEWEST_TESTED
+from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.fsdp.early_norm import EarlyNorm
 from lightning_mixedprec.fsdp.param import PlannedParam, version_of
-from lightning_mixedprec.fsdp.phase import Caller, Phase
+from lightning_mixedprec.fsdp.shard_edits import ShardEdits
+from lightning_mixedprec.fsdp.step_state import Caller, Phase, StepState
 
-if TYPE_CHECKING:
-    from lightning_mixedprec.fsdp.runtime import Runtime
+
+class UnusedParameters:
+    """The gradients that exist only because this rank had to join a reduction."""
+
+    def __init__(self) -> None:
+        self._gradients: dict[Tensor, weakref.ref[Tensor] | None] = {}
+
+    def note(self, used: Iterable[Tensor], unused: Iterable[Tensor]) -> None:
+        """Before their reduction."""
+        for parameter in used if self._gradients else ():
+            self._gradients.pop(parameter, None)
+        for parameter in unused:
+            if parameter.grad is None:
+                self._gradients[parameter] = None
+
+    def after_backward(self) -> None:
+        for parameter, gradient in self._gradients.items():
+            if gradient is None and parameter.grad is not None:
+                self._gradients[parameter] = weakref.ref(parameter.grad)
+
+    def take(self, parameters: Sequence[Tensor]) -> set[Tensor]:
+        if not self._gradients:
+            return set()
+        filled = {p: self._gradients.pop(p) for p in parameters if p in self._gradients}
+        # A gradient that user code has put in place of ours counts as used.
+        return {p for p, gradient in filled.items() if gradient is not None and gradient() is p.grad}
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        before = dict(self._gradients)
+        try:
+            yield
+        finally:
+            self._gradients = before
+
+
+class GroupSchedule(Protocol):
+    """What a group asks of a `Schedule`."""
+
+    ranks_may_differ: bool
+
+    def stays_gathered(self, group: "PlannedGroup") -> bool: ...
+    def note_gradient(self, group: "PlannedGroup", copy: Tensor) -> None: ...
+    def after_backward_of(self, group: "PlannedGroup") -> None: ...
 
 
 class PlannedGroup(FSDPParamGroup):
     fsdp_params: list[PlannedParam]  # type: ignore[assignment]
-    runtime: "Runtime"
+    # What it is handed.
+    state: StepState
+    schedule: GroupSchedule
+    edits: ShardEdits
+    early_norm: EarlyNorm
+    unused: UnusedParameters
+    announce: Callable[["PlannedGroup", bool], None]  # before each gather, and each reduction (True)
+    note_backward: Callable[[], None]  # see Note [A user's backward pass]
+
     path: str
     index: int
     is_private = False  # no collective of the user's shares its process group
@@ -39,10 +94,6 @@ class PlannedGroup(FSDPParamGroup):
     @property
     def is_stale(self) -> bool:
         return self.version != self.gathered_version
-
-    @property
-    def _stays_gathered(self) -> bool:
-        return self.runtime.resident is not None or self in self.runtime.held
 
     @cached_property
     def is_whole(self) -> bool:
@@ -66,12 +117,12 @@ class PlannedGroup(FSDPParamGroup):
     @override
     def unshard(self, async_op: bool = False) -> None:
         if self._all_gather_result is None and not self.is_unsharded:
-            self.runtime.announce(self, reducing=False)
+            self.announce(self, False)
             if self.is_sharded_post_forward and self.is_stale:
                 self.free()
             with without_torch_function(), _outside_inference():
                 self.gathered_version = self.version
-                self.runtime.model.edits.before_gather(self, self.gathered_version)
+                self.edits.before_gather(self, self.gathered_version)
                 super().unshard(async_op)
 
     @override
@@ -153,10 +204,10 @@ class PlannedGroup(FSDPParamGroup):
 
     @override
     def reshard(self) -> None:
-        if self._stays_gathered:
-            if self._training_state is TrainingState.FORWARD or not self.runtime.in_backward:
+        if self.schedule.stays_gathered(self):
+            if self._training_state is TrainingState.FORWARD or not self.state.in_backward:
                 self.register_shards()
-        elif self._use_post_forward_mesh and self.runtime.caller is not Caller.TRAINING_STEP:
+        elif self._use_post_forward_mesh and self.state.caller is not Caller.TRAINING_STEP:
             self._to_sharded()  # so that every rank's next gather is over the same ranks
         else:
             super().reshard()
@@ -164,7 +215,7 @@ class PlannedGroup(FSDPParamGroup):
     @override
     def _to_sharded(self) -> None:
         """`state_dict` calls this too, perhaps on one rank alone."""
-        if self._stays_gathered:
+        if self.schedule.stays_gathered(self):
             self.before_shard_edit()
         else:
             self.free()
@@ -183,7 +234,7 @@ class PlannedGroup(FSDPParamGroup):
         super()._to_sharded_post_forward()
 
     def _keep_edits(self) -> None:
-        if self.is_unsharded and self.runtime.phase is not Phase.FAILED:
+        if self.is_unsharded and self.state.phase is not Phase.FAILED:
             with without_torch_function():
                 for p in self.fsdp_params:
                     p.keep_edits()
@@ -210,36 +261,43 @@ class PlannedGroup(FSDPParamGroup):
 
     @override
     def pre_backward(self, default_prefetch: bool, *unused: Any) -> None:
-        by_plugin = self.runtime.phase is Phase.BACKWARD
+        by_plugin = self.state.phase is Phase.BACKWARD
         if not by_plugin:  # see Note [A user's backward pass]
-            self.runtime.hold(self)
-            self.runtime.note_backward()
-        super().pre_backward(default_prefetch and by_plugin and not self.runtime.resident, *unused)
+            self.state.held.add(self)
+            self.note_backward()
+        super().pre_backward(default_prefetch and by_plugin and not self.schedule.ranks_may_differ, *unused)
 
     @override
     def post_backward(self, *unused: Any) -> None:
-        phase, resident = self.runtime.phase, self.runtime.resident
-        if resident is not None:
-            if phase is Phase.BACKWARD:
-                self._training_state = TrainingState.POST_BACKWARD
-                resident.note_block_finished()
-            return
-        if phase is not Phase.FINALIZING and (phase is not Phase.BACKWARD or self in self.runtime.held):
-            return
-        self.reduce()
+        self.schedule.after_backward_of(self)
+
+    def mark_backward_done(self) -> None:
+        self._training_state = TrainingState.POST_BACKWARD
+
+    def watch_gradients(self) -> None:
+        for p in self.fsdp_params:
+            if not p.is_watched and p._unsharded_param.requires_grad:
+                p.is_watched = True
+                # Weakly, because the collector cannot see through a tensor's hooks.
+                p._unsharded_param.register_post_accumulate_grad_hook(partial(_note_gradient, weakref.ref(self)))
+
+    def check_gathered(self) -> None:
+        for p in self.fsdp_params:
+            if p._unsharded_param.dtype != p.compute_dtype and not p.gathers_itself:
+                _refuse(f"gathered {p.name}", p._unsharded_param.dtype, p.compute_dtype)
 
     def reduce(self, even_if_unused: bool = False) -> None:
         if not self.fsdp_params[0].has_copy:
-            self._training_state = TrainingState.POST_BACKWARD
+            self.mark_backward_done()
             return
         if not self.reduce_grads:
             super().post_backward()
         elif gradients := self._settle_gradients(even_if_unused or not self.path):
-            self.runtime.announce(self, reducing=True)
+            self.announce(self, True)
             FSDP2.reduce(self, gradients, super().post_backward)
-            self.runtime.early_norm.after_reduction(self)
+            self.early_norm.after_reduction(self)
         else:
-            self._training_state = TrainingState.POST_BACKWARD
+            self.mark_backward_done()
             self.reshard()
 
     def _settle_gradients(self, even_if_unused: bool) -> dict[PlannedParam, Tensor | None]:
@@ -260,16 +318,39 @@ class PlannedGroup(FSDPParamGroup):
         if len(unused) == len(gradients) and not even_if_unused:
             return {}
         used = (p.sharded_param for p, gradient in gradients.items() if gradient is not None)
-        self.runtime.unused.note(used, unused)
+        self.unused.note(used, unused)
         return gradients
 
 
-@contextmanager
-def _leaving_inference() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+def _note_gradient(reference: "weakref.ref[PlannedGroup]", copy: Tensor) -> None:
+    if (group := reference()) is not None:
+        group.schedule.note_gradient(group, copy)
+        group.note_backward()
+
+
+class CheckedReduction:
+    """A group's reduce-scatter, for `set_custom_reduce_scatter`, which takes only buffers of the planned dtype."""
+
+    def __init__(self, group: PlannedGroup, dtype: torch.dtype) -> None:
+        self._stock, self._path, self._dtype = group._reduce_scatter_comm, group.path, dtype
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if dtype != self._dtype:
+            _refuse(f"was about to reduce {self._path or 'the root group'}", dtype, self._dtype)
+        return self._stock.allocate(size, dtype=dtype, device=device)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stock(*args, **kwargs)
+
+
+def _refuse(deed: str, found: torch.dtype, planned: torch.dtype) -> NoReturn:
+    raise RuntimeError(
+        f"FSDP2 of torch {torch.__version__} {deed} in {dtype_name(found)}, but the plan says {dtype_name(planned)}. "
+        "No update was made.\n"
+        f'Upgrade lightning-mixedprec, or pip install "torch=={NEWEST_TESTED["torch"]}.*".'
+    )
 
 
 def _outside_inference() -> AbstractContextManager[None]:
     """The working copies outlive a gather, and training cannot use tensors made in inference mode."""
-    return _leaving_inference() if torch.is_inference_mode_enabled() else nullcontext()
+    return outside_inference() if torch.is_inference_mode_enabled() else nullcontext()

@@ -1,7 +1,7 @@
 """A user's subclass of `nn.Parameter`, kept on the tensors that stand for such a parameter.
 
 Note [Parameter classes]
-    A shard must be exactly a DTensor, or torch's fused paths and `module.to` fail. So it only notes the class: it
+    A shard must be of its one class, or torch's multi-tensor paths refuse it. So it only notes the class: it
     passes `isinstance`, and finds the class's methods and attributes. A working copy really inherits from the class.
 """
 
@@ -55,10 +55,9 @@ def _patch_classes() -> None:
         return isinstance(value, DTensor) and issubclass(vars(value).get(_CLASS, object), kind)
 
     Patch(metaclass, "__instancecheck__", is_instance)
-    Patch(DTensor, "__getattr__", _from_noted_class)
 
 
-def _from_noted_class(shard: DTensor, name: str) -> Any:
+def from_noted_class(shard: DTensor, name: str) -> Any:
     kind = vars(shard).get(_CLASS)
     if kind is None or name.startswith("__") or hasattr(Tensor, name):
         return object.__getattribute__(shard, name)  # raises the usual error

@@ -75,3 +75,14 @@ def require_all_ranks_without_model(host_group: Any, device: torch.device, timeo
     """As `Runtime.require_all_ranks`, but it keeps no model alive."""
     agreement = RankAgreement(None, host_group, device)  # type: ignore[arg-type]
     return partial(agreement.require_all_ranks, timeout)
+
+
+class StopFlag:
+    """One rank's wish to stop, which the others learn of in the step's all-reduce."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.raised = False  # on this rank
+        self.on_agreement: Callable[[], None] = lambda: None

@@ -10,7 +10,6 @@ Note [Resident mode]
 
 import math
 from collections import Counter, deque
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -21,18 +20,22 @@ from lightning_mixedprec.compat.autograd import (
     next_node_number,
     reachable_nodes,
     running_node,
+    unobserved,
 )
 from lightning_mixedprec.fsdp.param_group import PlannedGroup
+from lightning_mixedprec.fsdp.rank_agreement import RankAgreement
+from lightning_mixedprec.fsdp.schedule import Schedule
+from lightning_mixedprec.fsdp.sharded_model import ShardedModel
+from lightning_mixedprec.fsdp.step_state import Phase, StepState
 
-if TYPE_CHECKING:
-    from lightning_mixedprec.fsdp.runtime import Runtime
 
+class Resident(Schedule):
+    """See Note [Resident mode]."""
 
-class Resident:
-    """The order of the collectives. See Note [Resident mode]."""
+    ranks_may_differ = True
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime, self._model = runtime, runtime.model
+    def __init__(self, model: ShardedModel, state: StepState, agreement: RankAgreement) -> None:
+        super().__init__(model, state, agreement)
         self._order = list(self._model.groups)  # of the gathers; the reductions go backwards
         self._order_agreed = False
         self._first_use: dict[PlannedGroup, float] = {}
@@ -45,11 +48,15 @@ class Resident:
         self._frees = False
         self._outer_pass: int | None = None
 
-    def gather(self) -> None:
+    def gather_ahead(self) -> None:
         """Whatever is missing or stale."""
-        groups = [group for group in self._order if not group.is_unsharded or group.is_stale]
-        if not groups:
-            return
+        with unobserved():
+            if groups := [group for group in self._order if not group.is_unsharded or group.is_stale]:
+                self._gather(groups)
+            for group in self._order:
+                group.watch_gradients()
+
+    def _gather(self, groups: list[PlannedGroup]) -> None:
         for group in groups:
             group.free()
             group.allocate()
@@ -63,8 +70,34 @@ class Resident:
     def begin_step(self) -> None:
         self._first_use.clear()
         self._recomputations.clear()
+        self.gather_ahead()
 
-    def note_use(self, group: PlannedGroup) -> None:
+    def keep_copies(self, wanted: bool) -> None:
+        self.keeps_copies = wanted
+
+    def stays_gathered(self, group: PlannedGroup) -> bool:
+        return True
+
+    def announce_in_evaluation(self, group: PlannedGroup, activity: str) -> None:
+        self._agreement.collective_check.announce(activity, group.is_private)
+
+    def before_block(self, groups: list[PlannedGroup], in_list: str | None) -> None:
+        if self._state.phase is Phase.BACKWARD:
+            self._note_recomputation(groups)
+        else:
+            self._use(groups)
+
+    def gather_for_use(self, group: PlannedGroup) -> None:
+        self._use([group])
+        group.wait_for_copy_out()
+
+    def _use(self, groups: list[PlannedGroup]) -> None:
+        if any(not group.is_unsharded or group.is_stale for group in groups):
+            self.gather_ahead()
+        for group in groups:
+            self._note_use(group)
+
+    def _note_use(self, group: PlannedGroup) -> None:
         if not self._order_agreed:
             self._ran[group] = None
         if in_custom_function():
@@ -72,7 +105,7 @@ class Resident:
         elif torch.is_grad_enabled():
             self._first_use.setdefault(group, next_node_number())
 
-    def note_recomputation(self, groups: list[PlannedGroup]) -> None:
+    def _note_recomputation(self, groups: list[PlannedGroup]) -> None:
         if (number := self._outer_node()) is None:
             return
         for group in groups:
@@ -80,7 +113,7 @@ class Resident:
             self._first_use[group] = min(self._first_use.get(group, number), number)
         self._advance(number + 1)
 
-    def begin_backward(self, loss: Tensor | None, frees: bool) -> None:
+    def begin_backward(self, loss: Tensor | None) -> None:
         if not self._order_agreed:
             self._agree_on_order()
         reached = set() if loss is None else set(map(id, leaves_of(reachable_nodes(loss))))
@@ -88,7 +121,7 @@ class Resident:
             group: reached.intersection(id(p.working_copy) for p in group.fsdp_params if p.has_copy)
             for group in self._order
         }
-        self._outer_pass, self._frees = None, frees
+        self._outer_pass, self._frees = None, not self.keeps_copies
         self.begin_reductions()
 
     def begin_reductions(self) -> None:
@@ -100,15 +133,18 @@ class Resident:
         # Groups that did not run are reduced late, where they hold up no other when they do run.
         ran = [group for group in self._ran if group.path]
         mine = [group.index for group in (*(group for group in self._order if group not in ran), *ran)]
-        agreed = self._runtime.agreement.collective_check.broadcast("agreeing on the order of reductions", mine)
+        agreed = self._agreement.collective_check.broadcast("agreeing on the order of reductions", mine)
         self._order, self._order_agreed = [self._model.groups[index] for index in agreed], True
 
     def note_gradient(self, group: PlannedGroup, copy: Tensor) -> None:
-        self._awaited[group].discard(id(copy))
+        if self._state.phase is Phase.BACKWARD:
+            self._awaited[group].discard(id(copy))
 
-    def note_block_finished(self) -> None:
-        if (number := self._outer_node()) is not None:
-            self._advance(number)
+    def after_backward_of(self, group: PlannedGroup) -> None:
+        if self._state.phase is Phase.BACKWARD:
+            group.mark_backward_done()
+            if (number := self._outer_node()) is not None:
+                self._advance(number)
 
     def _outer_node(self) -> int | None:
         """None in a nested backward pass, whose nodes another thread may have numbered."""
@@ -124,7 +160,7 @@ class Resident:
         def is_done(group: PlannedGroup) -> bool:
             if not group.path or self._awaited[group] or self._recomputations[group] > 0:
                 return False
-            return self._first_use.get(group, math.inf) >= passed and group not in self._runtime.held
+            return self._first_use.get(group, math.inf) >= passed and group not in self._state.held
 
         while self._to_free and self._frees and is_done(self._to_free[-1]):
             self._to_free.pop().free()

@@ -27,111 +27,89 @@ from lightning_mixedprec.compat.fsdp2 import labelling_on_demand
 from lightning_mixedprec.compat.modules import never_compiled, watch_parameter_reads
 from lightning_mixedprec.core.autocast import computing_in
 from lightning_mixedprec.distributed.mesh import spans
-from lightning_mixedprec.distributed.stop_flag import StopFlag
-from lightning_mixedprec.fsdp.block import BlockCall
-from lightning_mixedprec.fsdp.dtensor_patches import give_whole_semantics
+from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.fsdp.block import Block
 from lightning_mixedprec.fsdp.early_norm import EarlyNorm
 from lightning_mixedprec.fsdp.error_advice import SHARD_IN_LOSS
-from lightning_mixedprec.fsdp.param_group import PlannedGroup
-from lightning_mixedprec.fsdp.phase import Caller, Phase, Window
-from lightning_mixedprec.fsdp.rank_agreement import RankAgreement
+from lightning_mixedprec.fsdp.own_values import CopyEdits, OwnGradients
+from lightning_mixedprec.fsdp.param_group import PlannedGroup, UnusedParameters
+from lightning_mixedprec.fsdp.rank_agreement import RankAgreement, StopFlag
 from lightning_mixedprec.fsdp.resident import Resident
+from lightning_mixedprec.fsdp.schedule import Resharding
 from lightning_mixedprec.fsdp.shard_uses import ShardUses
 from lightning_mixedprec.fsdp.sharded_model import ShardedModel
-from lightning_mixedprec.fsdp.side_exits import hook_side_exits
-from lightning_mixedprec.fsdp.torch_fused_loss import fused_loss_in_fp32
-from lightning_mixedprec.fsdp.unused import UnusedParameters
+from lightning_mixedprec.fsdp.step_state import Caller, Microbatch, Phase, StepState
 from lightning_mixedprec.planning.plan import Plan
 
 _TIMEOUT_BETWEEN_RUNS = timedelta(seconds=30)  # for direct calls and reads of shards
-_BACKWARD_PHASES = (Phase.BACKWARD, Phase.USER_BACKWARD, Phase.FINALIZING)
-_GATHERING_PHASES = (Phase.BEFORE_FORWARD, Phase.FORWARD, Phase.USER_BACKWARD)
 
 
 class Runtime:
-    """The strategy, the plugin, the forward hooks and the groups all call it. Only it sets its fields."""
+    """The strategy, the plugin and the forward hooks call it. It hands the groups and blocks what they need."""
 
     def __init__(self, root: nn.Module, plan: Plan, device: torch.device, host_group: Any, resident: bool) -> None:
-        self.device, self._dtype = device, plan.forward_dtype
-        self.phase, self.caller = Phase.IDLE, Caller.NONE
-        self.depth = 0  # of module calls; only the outermost has work to do
-        self.held: set[PlannedGroup] = set()  # gathered until the plugin's backward pass has ended
-        self.timeout = _TIMEOUT_BETWEEN_RUNS
-        self.stop, self.early_norm, self.unused = StopFlag(), EarlyNorm(), UnusedParameters()
+        self.device, self._dtype, self.timeout = device, plan.forward_dtype, _TIMEOUT_BETWEEN_RUNS
+        self.state, self.stop, self.early_norm, self.unused = StepState(), StopFlag(), EarlyNorm(), UnusedParameters()
         self._evaluating = False  # in a loop of evaluation steps
-        self._window = Window.LAST_BATCH
-        self._keeps_copies = False  # in resident mode, from one step to the next
-        self._block_calls: list[BlockCall] = []
+        self._microbatch = Microbatch.LAST_BATCH
         self._direct_call: ExitStack | None = None
         self._watched_modules: set[nn.Module] = set()
 
-        self.model = ShardedModel(root, plan, self)
-        self.resident = Resident(self) if resident else None
-        self._shard_uses, self._root_owners = ShardUses(self), self.model.root_owners
-        self.agreement = RankAgreement(self.model, host_group, device)
+        self.model = model = ShardedModel(root, plan, self.state)
+        self.agreement = RankAgreement(model, host_group, device)
+        self.schedule = (Resident if resident else Resharding)(model, self.state, self.agreement)
+        self.blocks = {path: Block(module, self.schedule, in_list) for path, (module, in_list) in model.blocks.items()}
+        self.own_gradients = OwnGradients(model.params, device)
+        self.copy_edits = CopyEdits(model.params, RankGroup(host_group), device)
+        self._shard_uses = ShardUses(model.params, self.state, self._gather_for_use, self.own_gradients)
+        self._root_owners = model.root_owners
         self.private_group = self.agreement.collective_check.private_group
-        if self.private_group is not None:
-            for group in self.model.groups:
+        for group in model.groups:
+            group.schedule, group.early_norm, group.unused = self.schedule, self.early_norm, self.unused
+            group.announce, group.note_backward = self._announce, self._note_backward
+            if self.private_group is not None:
                 group.move_to(self.private_group)
-        give_whole_semantics(
-            {p.device_mesh for p in root.parameters() if isinstance(p, DTensor)}, self.require_all_ranks
-        )
 
     def begin_run(self, timeout: timedelta | None) -> None:
         self.timeout = timeout or self.timeout
 
     def end_run(self) -> None:
         self.end_evaluation(wait=False)
-        self._drop_resident_copies()
-
-    @property
-    def can_gather(self) -> bool:
-        """Whether a use of a shard gathers it. See Note [Gather on use]."""
-        return self.caller is not Caller.NONE and self.phase in _GATHERING_PHASES
-
-    @property
-    def in_backward(self) -> bool:
-        return self.phase in _BACKWARD_PHASES
-
-    @property
-    def in_step_code(self) -> bool:
-        """Whether the code that runs is outside every module call and backward pass."""
-        return self.depth == 0 and not self.in_backward
+        self._drop_kept_copies()
 
     @contextmanager
     def _in_phase(self, phase: Phase) -> Iterator[None]:
-        outer, self.phase = self.phase, phase
+        outer, self.state.phase = self.state.phase, phase
         try:
             yield
         finally:
-            self.phase = outer
+            self.state.phase = outer
 
     # Steps and direct calls. See Note [Steps and direct calls].
 
     @contextmanager
     def step(self, *, training: bool, gather_first: bool) -> Iterator[None]:
         with self._used_by(Caller.TRAINING_STEP if training else Caller.EVALUATION_STEP, keep_graph=training):
-            if self.resident is not None:
-                self.resident.begin_step()
-                self._gather_resident()
+            self.schedule.begin_step()
             if gather_first:
                 self._begin_forward()
             else:
                 self._watch_root_reads(True)
             yield
+            self.own_gradients.cut_weights()
 
     @contextmanager
     def _used_by(self, caller: Caller, keep_graph: bool) -> Iterator[None]:
         if not self.model.is_sharded:
             self._reshard()
-        outer, self.caller, self.phase = self.caller, caller, Phase.BEFORE_FORWARD
-        self._block_calls.clear()
-        unsynced = self.resident is not None and caller is Caller.TRAINING_STEP
+        outer, self.state.caller, self.state.phase = self.state.caller, caller, Phase.BEFORE_FORWARD
+        self.schedule.begin_call()
+        unsynced = self.schedule.ranks_may_differ and caller is Caller.TRAINING_STEP
         if unsynced:
             self.model.set_synced_generation(False)
         try:
             self._shard_uses.watch(True)
-            with self._shard_uses.watch_transforms(), fused_loss_in_fp32(), labelling_on_demand():
+            with self._shard_uses.watch_transforms(), self._shard_uses.watch_functions(), labelling_on_demand():
                 yield
             self._watch_root_reads(False)
             self._shard_uses.watch(False)
@@ -143,37 +121,30 @@ class Runtime:
             self._recover()
             raise
         finally:
-            self.caller, self.phase, self.depth = outer, Phase.IDLE, 0
+            self.state.caller, self.state.phase, self.state.depth = outer, Phase.IDLE, 0
             self._resume_watching()
             if unsynced:
                 self.model.set_synced_generation(True)
 
     def _resume_watching(self) -> None:
         """Between steps, an edit must show that the resident copies are stale."""
-        self._shard_uses.watch(self.caller is not Caller.NONE or self._keeps_copies)
+        self._shard_uses.watch(self.state.caller is not Caller.NONE or self.schedule.keeps_copies)
 
     def _reshard(self) -> None:
-        self.held.clear()
+        self.state.held.clear()
         with unobserved():
             self.model.reset()
             self._put_copies_away()
 
     def _put_copies_away(self) -> None:
-        if self._keeps_copies:
+        if self.schedule.keeps_copies:
             self.model.register_shards()
         else:
             self.model.free_copies()
 
-    def _gather_resident(self) -> None:
-        assert self.resident is not None
-        with unobserved():
-            self.resident.gather()
-            for group in self.model.groups:
-                self.model.watch_gradients(group)
-
-    def _drop_resident_copies(self) -> None:
-        if self._keeps_copies:
-            self._keeps_copies = False
+    def _drop_kept_copies(self) -> None:
+        if self.schedule.keeps_copies:
+            self.schedule.keep_copies(False)
             self._resume_watching()
             self._reshard()
 
@@ -187,10 +158,10 @@ class Runtime:
     @never_compiled
     def enter(self) -> None:
         """A module that holds parameters is about to run."""
-        if self.in_step_code:
-            if self.phase is Phase.IDLE:
+        if self.state.in_step_code:
+            if self.state.phase is Phase.IDLE:
                 self._begin_direct_call()
-            has_begun = self.phase is Phase.FORWARD and not self._watched_modules
+            has_begun = self.state.phase is Phase.FORWARD and not self._watched_modules
             with unobserved():
                 gathered = has_begun and self.model.register_root_copies()
             if not gathered:
@@ -199,12 +170,12 @@ class Runtime:
                 except BaseException as error:
                     self._end_direct_call(error)
                     raise
-        self.depth += 1
+        self.state.depth += 1
 
     @never_compiled
     def leave(self, error: BaseException | None = None) -> None:
-        self.depth = max(self.depth - 1, 0)
-        if self.depth == 0:
+        self.state.depth = max(self.state.depth - 1, 0)
+        if self.state.depth == 0:
             self._end_direct_call(error)
 
     def _begin_direct_call(self) -> None:
@@ -220,57 +191,22 @@ class Runtime:
     @never_compiled
     def _begin_forward(self) -> None:
         self._watch_root_reads(False)
-        if self.resident is not None:
-            self._gather_resident()
+        self.schedule.gather_ahead()
         self.model.edits.note_versions()
         self.model.gather_root()
-        self.phase = Phase.FORWARD
+        self.state.phase = Phase.FORWARD
 
-    def before_block(self, groups: list[PlannedGroup], in_list: str | None) -> None:
-        if self.resident is None:
-            if not self.in_backward:
-                self.model.edits.before_forward(groups, in_list)
-        elif self.phase is Phase.BACKWARD:
-            self.resident.note_recomputation(groups)
-        else:
-            self._use_resident(groups)
-        for group in groups:
-            if group.is_unsharded and group in self.held:
-                group.register_copies()
-
-    def after_block(self, call: BlockCall) -> None:
-        if self.resident is None and call.end > call.start and not self.in_backward:
-            self._block_calls.append(call)
-
-    def gather_for_use(self, group: PlannedGroup) -> None:
+    def _gather_for_use(self, group: PlannedGroup) -> None:
         """See Note [Gather on use]."""
-        if self.phase is Phase.BEFORE_FORWARD:
+        if self.state.phase is Phase.BEFORE_FORWARD:
             watching = bool(self._watched_modules)
             self._begin_forward()
-            if self.in_step_code:  # a loop over `parameters()` that began with shards goes on with them
+            if self.state.in_step_code:  # a loop over `parameters()` that began with shards goes on with them
                 with unobserved():
                     self.model.register_shards()
                 self._watch_root_reads(watching)
         with unobserved():
-            if self.resident is not None:
-                self._use_resident([group])
-                group.wait_for_copy_out()
-                return
-            if not group.is_unsharded or group.is_stale:
-                group.discard_prefetch()
-                group.free()
-                self.model.edits.wait()
-                group.gather()
-                group.register_shards()
-            self.hold(group)
-            self.model.watch_gradients(group)
-
-    def _use_resident(self, groups: list[PlannedGroup]) -> None:
-        assert self.resident is not None
-        if any(not group.is_unsharded or group.is_stale for group in groups):
-            self._gather_resident()
-        for group in groups:
-            self.resident.note_use(group)
+            self.schedule.gather_for_use(group)
 
     def _watch_root_reads(self, on: bool) -> None:
         if on != bool(self._watched_modules):
@@ -280,14 +216,14 @@ class Runtime:
 
     # Collectives.
 
-    def announce(self, group: PlannedGroup, reducing: bool) -> None:
+    def _announce(self, group: PlannedGroup, reducing: bool) -> None:
         """Comes before each gather and reduction."""
         activity = group.describe(reducing)
-        if self.caller is Caller.NONE or self.phase in (Phase.BACKWARD, Phase.FINALIZING):
+        if self.state.caller is Caller.NONE or self.state.phase in (Phase.BACKWARD, Phase.FINALIZING):
             self.agreement.collective_check.announce(activity, group.is_private)
-        elif self._evaluating and self.resident is None:
-            self.agreement.wait_for_turn(group)
-        elif self.caller is Caller.DIRECT_CALL and not self._evaluating:
+        elif self._evaluating:
+            self.schedule.announce_in_evaluation(group, activity)
+        elif self.state.caller is Caller.DIRECT_CALL:
             self.agreement.require_all_ranks(self.timeout, "called the sharded model outside a step", activity)
         else:
             self.agreement.collective_check.announce(activity, group.is_private)
@@ -306,23 +242,30 @@ class Runtime:
 
     def gather_for_evaluation(self) -> None:
         """Every rank calls this, even one with no batches: at the start, and again once the start hooks have run."""
-        if self.resident is not None and self._evaluating:
-            self._keeps_copies = True
-            self._gather_resident()
+        if self._evaluating:
+            self.schedule.keep_copies(True)
+            self.schedule.gather_ahead()
             self._resume_watching()
 
     def gather_for_others(self) -> None:
         """Call this before any other collective during evaluation: other ranks may still need this one's shards."""
-        if self._evaluating and self.resident is None:
-            self.agreement.gather_for_others(finished=False)
+        if self._evaluating:
+            self.schedule.gather_for_others(finished=False)
 
     def end_evaluation(self, *, wait: bool = True) -> None:
         if self._evaluating:
             self._evaluating = False
             self.model.set_synced_generation(True)
-            self._drop_resident_copies()
-            if wait and self.resident is None:
-                self.agreement.gather_for_others(finished=True)
+            self._drop_kept_copies()
+            if wait:
+                self.schedule.gather_for_others(finished=True)
+                self.agree_on_edits("ending an evaluation")
+
+    def agree_on_edits(self, activity: str) -> None:
+        """Where no update follows. See Note [Edits by some ranks]."""
+        if len(set(self.agreement.collective_check.poll(activity, self.copy_edits.signature))) > 1:
+            self.copy_edits.share()
+        self.copy_edits.edited.clear()
 
     # Backward passes.
 
@@ -331,11 +274,16 @@ class Runtime:
         """Surrounds each micro-batch of a window but the last."""
         if first and not reduce:
             self.model.drop_unreduced_gradients()
-        self._window = Window.REDUCING if reduce else Window.HOLDING_BACK
+        self._microbatch = Microbatch.REDUCING if reduce else Microbatch.HOLDING_BACK
         try:
             yield
         finally:
-            self._window = Window.LAST_BATCH
+            self._microbatch = Microbatch.LAST_BATCH
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether a backward pass now would leave its gradients unreduced."""
+        return self._microbatch is Microbatch.HOLDING_BACK
 
     def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
         """Surrounds the plugin's backward pass, after which the shards hold their gradients."""
@@ -348,13 +296,13 @@ class Runtime:
 
     @contextmanager
     def _backward(self, loss: Tensor) -> Iterator[None]:
-        self.phase = Phase.BACKWARD
+        self.state.phase = Phase.BACKWARD
         try:
             self._watch_root_reads(False)
             self._shard_uses.watch(False)
-            self._keeps_copies = self.resident is not None and self._window is not Window.LAST_BATCH
-            if self.resident is not None:
-                self._gather_resident()
+            self.model.refuse_shards_in_graph(loss)
+            self.schedule.keep_copies(self._microbatch is not Microbatch.LAST_BATCH)
+            self.schedule.gather_ahead()
             self.model.gather_root()
             with labelling_on_demand():
                 self._begin_backward(loss)
@@ -364,42 +312,30 @@ class Runtime:
             self._recover()
             raise
         finally:
-            self.phase = Phase.IDLE if self.caller is Caller.NONE else Phase.BEFORE_FORWARD
+            self.state.phase = Phase.IDLE if self.state.caller is Caller.NONE else Phase.BEFORE_FORWARD
             self._resume_watching()
 
     def _begin_backward(self, loss: Tensor | None) -> None:
         """With no `loss`, there are only gradients to reduce."""
-        self.model.begin_backward(reduce=loss is None or self._window is not Window.HOLDING_BACK)
-        if self.resident is not None:
-            self.resident.begin_backward(loss, frees=not self._keeps_copies)
-        elif loss is not None:
-            hook_side_exits(loss, self._block_calls)
+        self.model.begin_backward(reduce=loss is None or self._microbatch is not Microbatch.HOLDING_BACK)
+        self.schedule.begin_backward(loss)
 
     def _end_backward(self) -> None:
-        self.held.clear()
-        self._finalize(frees=not self._keeps_copies)
+        self.state.held.clear()
+        self._finalize(frees=not self.schedule.keeps_copies)
         self._put_copies_away()
 
     def _finalize(self, frees: bool) -> None:
         with self._in_phase(Phase.FINALIZING), unobserved():
-            if self.resident is not None:
-                self.resident.finish_reductions(frees)
+            self.schedule.finish_reductions(frees)
             self.model.finalize_backward()
             self.unused.after_backward()
 
-    def note_gradient(self, group: PlannedGroup, copy: Tensor) -> None:
-        if self.resident is not None and self.phase is Phase.BACKWARD:
-            self.resident.note_gradient(group, copy)
-        self.note_backward()
-
-    def hold(self, group: PlannedGroup) -> None:
-        self.held.add(group)
-
-    def note_backward(self) -> None:
+    def _note_backward(self) -> None:
         """Some backward pass has reached the model. See Note [A user's backward pass]."""
-        if not self.in_backward:
-            Variable._execution_engine.queue_callback(partial(self._end_user_backward, self.phase))
-            self.phase = Phase.USER_BACKWARD
+        if not self.state.in_backward:
+            Variable._execution_engine.queue_callback(partial(self._end_user_backward, self.state.phase))
+            self.state.phase = Phase.USER_BACKWARD
 
     def _end_user_backward(self, outer: Phase) -> None:
         """A plain `loss.backward()` leaves gradients on the working copies, where `zero_grad` would miss them."""
@@ -408,20 +344,20 @@ class Runtime:
             if model.holds_gradients and self._evaluating:
                 model.drop_unreduced_gradients()
             elif model.holds_gradients:
-                self.held.update(group for group in model.groups if group.is_unsharded)
-                if self.resident is not None:
-                    self.resident.begin_reductions()
+                self.state.held.update(group for group in model.groups if group.is_unsharded)
+                self.schedule.begin_reductions()
                 self._finalize(frees=False)
-            if self.caller is Caller.NONE:
+            if self.state.caller is Caller.NONE:
                 model.reset_training_state()
                 model.register_shards()
         finally:
-            self.phase = outer
+            self.state.phase = outer
 
     # The update.
 
     def reduce_pending(self) -> None:
         """Reduce any gradients that were being held back until the end of the accumulation window."""
+        self.own_gradients.take_back()
         if self.model.holds_back_gradients:
             with self._in_phase(Phase.BACKWARD):
                 self._begin_backward(None)
@@ -432,11 +368,12 @@ class Runtime:
         self.agreement.collective_check.note_update()
         self._watch_root_reads(False)
         self._shard_uses.watch(False)
-        self._keeps_copies = False
+        self.schedule.keep_copies(False)
         if not self.model.is_sharded:
             self._reshard()
-        if self.phase is Phase.FORWARD:
-            self.phase = Phase.BEFORE_FORWARD
+        self.own_gradients.cut_weights()
+        if self.state.phase is Phase.FORWARD:
+            self.state.phase = Phase.BEFORE_FORWARD
 
     def after_update(self) -> None:
         """Under manual optimization the step goes on."""
@@ -463,6 +400,6 @@ class Runtime:
 
     def release(self, whole: Any) -> None:
         """Undo `fully_shard`, putting `whole(shard)` in the place of each shard."""
-        self._drop_resident_copies()
+        self._drop_kept_copies()
         self._reshard()
         self.model.release(whole)

@@ -4,30 +4,35 @@ Note [Gather on use]
     While a step runs, each shard is of a subclass with a `__torch_function__`. A use that autograd records, or that
     combines the weight with ordinary tensors, gets the working copy, and its group stays gathered until the backward
     pass has ended. Other reads, and all edits, stay on the shards and at their precision. In backward passes and
-    updates the shards are exact DTensors again, as torch's fused paths demand.
+    updates the shards are of their own class again, as torch's multi-tensor paths demand.
 """
 
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mixedprec.compat.autograd import before_func_grad, in_custom_function, unobserved
+from lightning_mixedprec.compat.autograd import (
+    before_custom_functions,
+    before_func_grad,
+    in_custom_function,
+    unobserved,
+)
 from lightning_mixedprec.core.containers import tensors_in
-from lightning_mixedprec.core.dtensors import whole
 from lightning_mixedprec.distributed.mesh import spans
 from lightning_mixedprec.fsdp.gathered_value import as_shard_of, gather_if_kept, is_kept_shard, marked
 from lightning_mixedprec.fsdp.operations import call_as_base_class, map_operands, name_of, written_by
+from lightning_mixedprec.fsdp.own_values import OwnGradients
 from lightning_mixedprec.fsdp.param import PlannedParam
-from lightning_mixedprec.fsdp.phase import Caller, Phase
-
-if TYPE_CHECKING:
-    from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.fsdp.param_group import PlannedGroup
+from lightning_mixedprec.fsdp.shard_rules import is_ranks_own
+from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
+from lightning_mixedprec.fsdp.step_state import Caller, Phase, StepState
 
 # These need no values, or give their own answer on a shard.
 _QUERIES = (
@@ -45,21 +50,26 @@ _VIEWS = {"detach", "t", "T", "mT", "transpose", "permute"}
 class ShardUses:
     """See Note [Gather on use]."""
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
-        self._params = [p for group in runtime.model.groups for p in group.fsdp_params]
+    def __init__(
+        self, params: list[PlannedParam], state: StepState, gather: Callable[[PlannedGroup], None], own: OwnGradients
+    ) -> None:
+        self._params, self._state, self._gather, self._own_gradients = params, state, gather, own
         self._watching = False
         self._shard_ids: dict[int, PlannedParam] | None = None
         self._views: Any = WeakIdKeyDictionary()
         # Weakly, because torch's caches keep classes alive.
         self._class = _watched_class(weakref.ref(self))
         self.watch_transforms = before_func_grad(lambda t: self._gathered(t) if type(t) is self._class else t)
+        self.watch_functions = before_custom_functions(self._for_function)
+
+    def _for_function(self, value: Any) -> Any:
+        return self._gathered(value) if type(value) is self._class and self._state.can_gather else value
 
     def watch(self, on: bool) -> None:
         if on == self._watching:
             return
         self._watching, self._shard_ids = on, None
-        before, after = (DTensor, self._class) if on else (self._class, DTensor)
+        before, after = (ShardTensor, self._class) if on else (self._class, ShardTensor)
         for p in self._params:
             if type(shard := p.sharded_param) is before:
                 shard.__class__ = after
@@ -78,8 +88,8 @@ class ShardUses:
             written = [tensor for tensor in written_by(name, args, kwargs) if isinstance(tensor, DTensor)]
             gathers = not written and self._needs_gather(name, operands, shards)
             for shard in written:
-                self.note_edit(shard)
-        if function is torch.autograd.grad and self._runtime.can_gather:
+                self.note_edit(shard, operands)
+        if function is torch.autograd.grad and self._state.can_gather:
             args, kwargs = map_operands(self._as_graph_input, (args, kwargs))
         elif name == "__set__":
             args = map_operands(partial(as_shard_of, args[0]), args)
@@ -91,19 +101,20 @@ class ShardUses:
         result = call_as_base_class(shards, function, args, kwargs)
         if gathers:
             return marked(result, operands)
-        if name.startswith("new_") and self._runtime.can_gather and _is_replicated(result):
+        if name.startswith("new_") and self._state.can_gather and _is_replicated(result):
             return marked(result.to_local().clone(), shards)  # such as a recurrent state, or the start of a sum
         if written or name in _ON_SHARDS:
             return result
         return self._watch_result(result, name, lambda weight: function(weight, *args[1:], **kwargs), shards[0])
 
-    def note_edit(self, shard: Tensor) -> None:
+    def note_edit(self, shard: Tensor, operands: list[Tensor]) -> None:
         if (param := self._source(shard)[0]) is not None:
-            torch.autograd.graph.increment_version(param.sharded_param)  # multi-tensor operations do not
             param.group.before_shard_edit()
+            if self._own_gradients.ranks_may_differ and any(map(is_ranks_own, operands)):
+                self._own_gradients.hold_whole(param)
 
     def _needs_gather(self, name: str, operands: list[Tensor], shards: list[Tensor]) -> bool:
-        if name in _ON_SHARDS or name == "detach" or not self._runtime.can_gather:
+        if name in _ON_SHARDS or name == "detach" or not self._state.can_gather:
             return False
         if name in ("to", "type_as") and operands[0] is not shards[0]:
             return False
@@ -122,10 +133,10 @@ class ShardUses:
     def _watch_result(self, result: Any, name: str, view: Callable[[Tensor], Tensor], operand: Tensor) -> Any:
         param, earlier = self._source(operand)
         is_view = name in _VIEWS and param is not None
-        if not (is_view or self._runtime.can_gather):
+        if not (is_view or self._state.can_gather):
             return result
         for tensor in tensors_in(result):
-            if type(tensor) is DTensor:
+            if type(tensor) is ShardTensor:
                 tensor.__class__ = self._class
                 if is_view:
                     self._views[tensor] = param, (lambda weight: view(earlier(weight))) if earlier else view
@@ -134,11 +145,11 @@ class ShardUses:
     def _operand(self, tensor: Tensor, alone: bool) -> Tensor:
         if type(tensor) is not self._class:
             return tensor
-        runtime = self._runtime
-        if runtime.in_step_code and runtime.caller is Caller.TRAINING_STEP and not torch.is_grad_enabled():
+        state = self._state
+        if state.in_step_code and state.caller is Caller.TRAINING_STEP and not torch.is_grad_enabled():
             return self._whole(tensor)  # such as a moving average, which must not be rounded
         gathered = self._gathered(tensor)
-        if not (alone and runtime.in_step_code):
+        if not (alone and state.in_step_code):
             return gathered
         # A penalty is summed as under DDP: over the whole weight, and in its storage dtype.
         if isinstance(gathered, DTensor) and not spans(gathered.device_mesh, "expert"):
@@ -160,22 +171,19 @@ class ShardUses:
         param, view = self._source(shard)
         if param is None:
             return self._whole(shard)
-        self._runtime.gather_for_use(param.group)
+        self._gather(param.group)
         return view(param.working_copy) if view else param.working_copy
 
     def _whole(self, shard: Any) -> Tensor:
         with unobserved():
-            if _is_replicated(shard):
-                return shard.to_local()
-            self._runtime.require_all_ranks("combined a value computed from shards with an ordinary tensor")
-        return call_as_base_class([shard], whole, (shard,), {})
+            return shard.values_as_whole("an operation with an ordinary tensor")
 
     def _as_graph_input(self, tensor: Tensor) -> Tensor:
         param = self._by_shard.get(id(tensor))
         if param is None or not param.has_copy:
             return tensor
-        if param.group.is_unsharded and self._runtime.phase is Phase.FORWARD:
-            self._runtime.hold(param.group)
+        if param.group.is_unsharded and self._state.phase is Phase.FORWARD:
+            self._state.held.add(param.group)
         return param.working_copy
 
 
@@ -198,8 +206,8 @@ def _watched_class(reference: "weakref.ref[ShardUses]") -> Any:
     def assign(shard: Tensor, value: Tensor) -> None:
         if (uses := reference()) is not None:
             with torch._C.DisableTorchFunction():
-                uses.note_edit(shard)
-        DTensor.data.__set__(shard, value)  # type: ignore[attr-defined]
+                uses.note_edit(shard, [value])
+        ShardTensor.data.__set__(shard, value)
 
     members = {"__torch_function__": classmethod(torch_function), "data": property(Tensor.detach, assign)}
-    return type("DTensor", (DTensor,), {**members, "__slots__": (), "__module__": DTensor.__module__})
+    return type(ShardTensor.__name__, (ShardTensor,), {**members, "__slots__": ()})

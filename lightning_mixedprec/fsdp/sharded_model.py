@@ -1,9 +1,7 @@
 """A model sharded by `fully_shard`, driven from outside: the root is gathered and reduced with no call to `forward`."""
 
-import weakref
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,56 +11,53 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-from lightning_mixedprec.compat.autograd import unobserved
+from lightning_mixedprec.compat.autograd import is_held_by_torch, leaves_of, reachable_nodes, unobserved
 from lightning_mixedprec.compat.fsdp2 import FSDP2, groups_of
 from lightning_mixedprec.compat.modules import map_tensors
-from lightning_mixedprec.compat.versions import require
+from lightning_mixedprec.compat.versions import require, require_overrides
 from lightning_mixedprec.core.dtypes import widest
-from lightning_mixedprec.core.names import first_paths, lineage, modules_by_path, parameter_names
-from lightning_mixedprec.fsdp.block import Block
-from lightning_mixedprec.fsdp.checks import CheckedReduction, check_gathered, check_internals
+from lightning_mixedprec.core.names import first_paths, lineage, modules_by_path, parameter_names, some
+from lightning_mixedprec.fsdp.error_advice import SHARD_IN_LOSS
 from lightning_mixedprec.fsdp.gathered_value import GatheredValue
 from lightning_mixedprec.fsdp.param import PlannedParam
-from lightning_mixedprec.fsdp.param_group import PlannedGroup
+from lightning_mixedprec.fsdp.param_group import CheckedReduction, PlannedGroup
 from lightning_mixedprec.fsdp.shard_edits import ShardEdits, list_of
+from lightning_mixedprec.fsdp.step_state import StepState
 from lightning_mixedprec.planning.plan import Plan
-
-if TYPE_CHECKING:
-    from lightning_mixedprec.fsdp.runtime import Runtime
 
 _MANAGED = "_is_fsdp_managed_module"
 
 
 class ShardedModel:
-    """All the FSDP2 groups of one model. It knows how to move them, and `runtime` decides when."""
+    """All the FSDP2 groups of one model. It knows how to move them, and not when."""
 
-    def __init__(self, root: nn.Module, plan: Plan, runtime: "Runtime") -> None:
-        self.runtime = runtime
+    def __init__(self, root: nn.Module, plan: Plan, state: StepState) -> None:
         self._root_module, self._root = root, root._get_fsdp_state()  # type: ignore[operator]
-        self._hooked: set[PlannedParam] = set()
         self._root_checked = False
         self._generating = [module for module in root.modules() if hasattr(type(module), "generate")]
 
         modules = modules_by_path(root)
         sharded = {path: m for m, path in first_paths(root).items() if path and isinstance(m, FSDPModule)}
-        self.blocks: dict[str, Block] = {}
+        # Each block's module, and the path of the list that holds it, or None inside another block.
+        self.blocks: dict[str, tuple[Any, str | None]] = {}
         for path, module in sharded.items():
             nested = not sharded.keys().isdisjoint(lineage(path)[:-1])
-            self.blocks[path] = Block(module, runtime, None if nested else list_of(path, modules))
+            self.blocks[path] = module, None if nested else list_of(path, modules)
         names = parameter_names(root)
         self.groups: list[PlannedGroup] = []
-        states = {"": self._root, **{path: block.state for path, block in self.blocks.items()}}
+        states = {"": self._root, **{path: module._get_fsdp_state() for path, (module, _) in self.blocks.items()}}
         # First, because Lightning's teardown after the error would trip over groups that are half set up.
-        check_internals(self._root, [group for state in states.values() for group in groups_of(state)])
-        for path, state in states.items():
-            for group in groups_of(state):
+        _check_internals(self._root, [group for each in states.values() for group in groups_of(each)])
+        for path, each in states.items():
+            for group in groups_of(each):
                 group.__class__ = PlannedGroup
-                group.runtime, group.path, group.index = runtime, path, len(self.groups)
+                group.state, group.path, group.index = state, path, len(self.groups)
                 self.groups.append(group)
                 for p in group.fsdp_params:
                     p.__class__ = PlannedParam
                     p.group, p.name = group, names[p.sharded_param]
                     p.compute_dtype = plan[p.name].compute
+        self._state, self.params = state, [p for group in self.groups for p in group.fsdp_params]
         self._root_groups = [group for group in self.groups if not group.path]
         self._root._lazy_init()
         require(self._root._comm_ctx, "all_gather_state")
@@ -71,6 +66,8 @@ class ShardedModel:
             reduce = widest(row.reduce for row in rows[plan[group.fsdp_params[0].name].group or ""])
             group.modules[0].set_custom_reduce_scatter(CheckedReduction(group, reduce))  # type: ignore[operator]
         self.edits = ShardEdits(self._root, self.groups)
+        for group in self.groups:
+            group.edits = self.edits
         FSDP2.start(root)
         # A call of the root is a call like any other. FSDP2's hooks would gather before it, and copy its containers.
         self._root._pre_forward_hook_handle.remove()
@@ -94,9 +91,10 @@ class ShardedModel:
             for group in self._root_groups:
                 group.discard_if_stale()
                 group.gather()
-                self.watch_gradients(group)
+                group.watch_gradients()
         if not self._root_checked:
-            check_gathered(self._root_groups)
+            for group in self._root_groups:
+                group.check_gathered()
             self._root_checked = True
 
     def register_root_copies(self) -> bool:
@@ -152,7 +150,7 @@ class ShardedModel:
         return any(not group.reduce_grads for group in self.groups[:1])
 
     def drop_unreduced_gradients(self) -> None:
-        for p in (p for group in self.groups for p in group.fsdp_params if p.has_copy):
+        for p in (p for p in self.params if p.has_copy):
             FSDP2.set_gradient(p, None)
 
     def _free_last_gather(self) -> None:
@@ -165,7 +163,7 @@ class ShardedModel:
         """`output` with copies of any views of gathered weights, whose memory is about to be freed."""
         gathered = [
             t.untyped_storage()
-            for group in (*self._root_groups, *self.runtime.held)
+            for group in (*self._root_groups, *self._state.held)
             for p in group.fsdp_params
             for t in p.all_gather_outputs
         ]
@@ -178,7 +176,7 @@ class ShardedModel:
         return map_tensors(detached, output)
 
     def _slot_of(self, parameter: Tensor) -> PlannedParam | None:
-        return next((p for group in self.groups for p in group.fsdp_params if p.sharded_param is parameter), None)
+        return next((p for p in self.params if p.sharded_param is parameter), None)
 
     def name_of(self, parameter: Tensor) -> str:
         slot = self._slot_of(parameter)
@@ -211,12 +209,12 @@ class ShardedModel:
         self._wait_for_reductions()
         self.reset_training_state()
 
-    def watch_gradients(self, group: PlannedGroup) -> None:
-        for p in group.fsdp_params:
-            if p not in self._hooked and p._unsharded_param.requires_grad:
-                self._hooked.add(p)
-                # Weakly, because the collector cannot see through a tensor's hooks.
-                p._unsharded_param.register_post_accumulate_grad_hook(partial(_note_gradient, weakref.ref(group)))
+    def refuse_shards_in_graph(self, loss: Tensor) -> None:
+        """Their gradients would pass FSDP2 by. Only a shard that something in C++ holds can be in a graph."""
+        with unobserved():
+            suspects = {id(p.sharded_param): p.name for p in self.params if is_held_by_torch(p.sharded_param)}
+        if suspects and (names := [suspects[id(t)] for t in leaves_of(reachable_nodes(loss)) if id(t) in suspects]):
+            raise RuntimeError(f"{SHARD_IN_LOSS}\nThe weight is {some(sorted(names))}.")
 
     def set_synced_generation(self, synced: bool) -> None:
         """transformers keeps ranks in step during `generate` by all-reduces of its own wherever it finds this flag."""
@@ -239,9 +237,15 @@ class ShardedModel:
             forget_sharding(module)
 
 
-def _note_gradient(reference: "weakref.ref[PlannedGroup]", copy: Tensor) -> None:
-    if (group := reference()) is not None:
-        group.runtime.note_gradient(group, copy)
+def _check_internals(root: Any, groups: list[PlannedGroup]) -> None:
+    """The methods that we override and the fields that we set. `root` is the root's FSDP2 state."""
+    require_overrides(PlannedGroup)
+    require_overrides(PlannedParam)
+    require(root, "_training_state")
+    require(root._state_ctx, "post_backward_final_callback_queued", "iter_forward_root")
+    for group in groups[:1]:
+        require(group, "_training_state", "_sharded_state", "_all_gather_result")
+        require(group.fsdp_params[0], "sharded_state")
 
 
 def unsharded_class(module: nn.Module) -> Any:

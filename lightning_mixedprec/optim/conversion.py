@@ -203,7 +203,7 @@ class Conversion:
 
 def _uncast(saved: Any, loaded: Any) -> Any:
     """`saved`, with its tensors on the devices of those in `loaded`."""
-    if isinstance(saved, Tensor) and type(loaded) in (Tensor, DTensor):
+    if isinstance(saved, Tensor) and (type(loaded) is Tensor or isinstance(loaded, DTensor)):
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
     if type(saved) is type(loaded) is dict and saved.keys() == loaded.keys():
         return {key: _uncast(saved[key], loaded[key]) for key in saved}

@@ -59,7 +59,9 @@ def gathered(value: Tensor) -> Tensor:
 
 def whole_copies(saved: Any) -> Any:
     """Copies, because what was read may be a mapped file. Quantized tensors were unpickled, and are whole."""
-    return map_tensors(lambda value: gathered(value) if type(value) in (Tensor, DTensor) else value, saved)
+    return map_tensors(
+        lambda value: gathered(value) if type(value) is Tensor or isinstance(value, DTensor) else value, saved
+    )
 
 
 def over_shards(parameter: DTensor, value: Tensor, operation: str = "sum") -> Tensor:

@@ -9,7 +9,7 @@ Note [Stand-ins]
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial, wraps
 from types import MethodType
 from typing import Any
@@ -88,7 +88,6 @@ class StandIns:
         self.optimizer = optimizer
         self.tested = tested_kind(type(optimizer), optimizer.defaults if hasattr(optimizer, "defaults") else {})
         self.whole = False
-        self._around_untested: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._bound = False
 
     @staticmethod
@@ -96,19 +95,12 @@ class StandIns:
         return vars(optimizer).get(_ATTRIBUTE)
 
     @classmethod
-    def give_to(
-        cls,
-        optimizer: Optimizer,
-        shard: bool | None,
-        masters: bool,
-        around_untested: Callable[[], AbstractContextManager[Any]],
-    ) -> "StandIns | None":
-        """None if the optimizer needs none. `around_untested` surrounds the step of one that is not tested."""
+    def give_to(cls, optimizer: Optimizer, shard: bool | None, masters: bool) -> "StandIns | None":
+        """None if the optimizer needs none."""
         earlier = cls.of(optimizer)
         self = earlier or cls(optimizer)
         sharded = any(isinstance(parameter, DTensor) for parameter in parameters_of(optimizer))
         self.whole = self.tested is None if shard is None else not shard
-        self._around_untested = around_untested if self.tested is None else nullcontext
         as_it_is = not self.whole and self.tested not in (None, "torch.Muon", *TORCHAO_8_BIT)
         if earlier is None and not masters and (as_it_is or not sharded):
             return None
@@ -269,8 +261,7 @@ class StandIns:
         with self.bound(bindings) as masters:
             if self.tested:
                 self._fit_state(bindings)
-            with self._around_untested():
-                result = step(*args, **kwargs)
+            result = step(*args, **kwargs)
         return next((own for mean, own in own_losses if mean is result), result)
 
     def _fit_state(self, bindings: list[Binding]) -> None:

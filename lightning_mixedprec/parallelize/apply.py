@@ -6,13 +6,11 @@ from dataclasses import replace
 from lightning_mixedprec.compat.bitsandbytes import quantize_on
 from lightning_mixedprec.compat.launchers import report_device
 from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_info
-from lightning_mixedprec.compat.modules import parameter_table
 from lightning_mixedprec.core.overrides import keep_overrides, remove_overrides
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.forward_hooks import install_forward_hooks
 from lightning_mixedprec.fsdp.module_methods import patch_module_methods
 from lightning_mixedprec.fsdp.runtime import Runtime
-from lightning_mixedprec.fsdp.shard_data import keep_attributes_in_conversions
 from lightning_mixedprec.parallelize.activation_checkpointing import apply_activation_checkpointing, checkpoint_targets
 from lightning_mixedprec.parallelize.buffers import BufferSync, move_buffers, move_other_state
 from lightning_mixedprec.parallelize.compile import apply_compile, share_compiled_code
@@ -120,8 +118,6 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         for handle in install_forward_hooks(root, plan, model.runtime):
             model.patches.enter_context(handle)
         model.patches.enter_context(patch_module_methods(root, model.runtime))
-        for module in filter(parameter_table, root.modules()):
-            model.patches.enter_context(keep_attributes_in_conversions(module))
     if options.compile_blocks is not None:
         share_compiled_code(root, plan)
     model.applied.overrides = keep_overrides(root)

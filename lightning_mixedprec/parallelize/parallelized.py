@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.bitsandbytes import restore_whole
@@ -19,11 +18,10 @@ from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.core.packing import PACKING
 from lightning_mixedprec.distributed.rank_group import RankGroup
-from lightning_mixedprec.fsdp.dtensor_patches import give_whole_semantics
 from lightning_mixedprec.fsdp.parameter_class import as_noted_class
 from lightning_mixedprec.fsdp.rank_agreement import require_all_ranks_without_model
 from lightning_mixedprec.fsdp.runtime import Runtime
-from lightning_mixedprec.fsdp.shard_data import UNSHARDERS, forget_being_a_shard
+from lightning_mixedprec.fsdp.shard_tensor import UNSHARDERS, require_all_ranks
 from lightning_mixedprec.parallelize.buffers import BufferSync
 from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps
 from lightning_mixedprec.parallelize.options import ParallelOptions
@@ -63,12 +61,11 @@ class Parallelized:
         return type(None), ()
 
     def attach(self) -> None:
-        """Of all models on a mesh, the one that runs must be the one that waits for the other ranks."""
+        """Of all sharded models, the one that runs must be the one that waits for the other ranks."""
         vars(self.root)[_ATTRIBUTE] = self
         if self.runtime is not None:
-            meshes = {p.device_mesh for p in self.applied.names if isinstance(p, DTensor)}
             later = require_all_ranks_without_model(self.rank_group.group, self.options.device, self.runtime.timeout)
-            give_whole_semantics(meshes, self.runtime.require_all_ranks, later)
+            require_all_ranks.use(self.runtime.require_all_ranks, later)
             UNSHARDERS[self] = Parallelized._release_to_resize
 
     @contextmanager
@@ -159,7 +156,8 @@ class Parallelized:
         runtime.release(gather)
         for shard, parameter in gathered.items():
             supersede(shard, parameter)
-            forget_being_a_shard(parameter)
+            if issubclass(type(parameter), nn.Parameter):
+                vars(parameter).pop("_is_param", None)  # a shard's mark
         for module, table in tables.items():
             for name in parameter_table(module).keys() - table.keys():
                 del parameter_table(module)[name]

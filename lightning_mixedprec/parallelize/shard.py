@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,10 +19,8 @@ from lightning_mixedprec.core.names import lineage, modules_by_path, parameter_a
 from lightning_mixedprec.core.packing import PACKING, is_quantized_wrapper, packed, packing_of
 from lightning_mixedprec.distributed.mesh import Meshes
 from lightning_mixedprec.distributed.rank_group import RankGroup
-from lightning_mixedprec.fsdp.dtensor_patches import set_apart
 from lightning_mixedprec.fsdp.parameter_class import as_noted_class, note_class
-from lightning_mixedprec.fsdp.shard_data import make_data_assignable
-from lightning_mixedprec.fsdp.shard_operations import patch_operations
+from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
 from lightning_mixedprec.parallelize.expert_parallel import expert_owners
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.rebind import supersede
@@ -75,8 +73,7 @@ def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed)
     assert options.meshes is not None
     modules, device, own = modules_by_path(root), options.device, options.own
     originals = _by_name(root, placed)
-    patch_operations()
-    sharder = _Sharder(modules, replace(options.meshes, data=set_apart(options.meshes.data)), options)
+    sharder = _Sharder(modules, options.meshes, options)
     unsharded = [row for row in plan.parameters if row.group is None]
     for path, rows in [(None, unsharded), *plan.groups.items()]:
         values = {row.name: _value(originals[row.name], row, device, row.name in placed.blank) for row in rows}
@@ -93,9 +90,9 @@ def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed)
         for row in rows:
             owner, _, leaf = row.name.rpartition(".")
             old, new = originals[row.name], getattr(modules[owner], leaf)
+            new.__class__ = ShardTensor
             if row.name not in placed.blank and needs_seed(row, row.arrived):
                 placed.seeds.keep(row.name, new, values[row.name])
-            make_data_assignable(new)
             note_class(old, new)
             if packing := packing_of(old):
                 vars(new)[PACKING] = packing

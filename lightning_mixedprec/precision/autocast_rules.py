@@ -1,7 +1,7 @@
 """Rules that torch's autocast lacks. They sit in its dispatcher for a run, so they meet every spelling of a call."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mixedprec.compat.operations import autocast_rules, losses_in_fp32_on_cpu_only
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 
 # Up to this many indices CUDA's embedding adds gradients in 16 bits, as a CPU's always does. Beyond it, in fp32.
@@ -21,7 +22,9 @@ def mended_autocast() -> Iterator[None]:
     rules = {("aten::embedding", device): partial(_embedding, device) for device in ("cpu", "cuda")}
     # Such as `cross_entropy`, which on CUDA would take its log-softmax in 16 bits.
     rules |= {(op.name(), "cuda"): partial(_in_fp32, op) for op in losses_in_fp32_on_cpu_only()}
-    with autocast_rules(rules):
+    with autocast_rules(rules), ExitStack() as patches:
+        if stock := getattr(F, "linear_cross_entropy", None):  # from torch 2.13, and not an operator
+            patches.enter_context(Patch(F, "linear_cross_entropy", partial(_linear_cross_entropy, stock)))
         yield
 
 
@@ -40,3 +43,24 @@ def _embedding(device: str, weight: Tensor, indices: Tensor, *options: Any) -> T
     ordered, places = indices.flatten().sort()
     chosen = places[torch.searchsorted(ordered, indices.contiguous())]
     return F.embedding(chosen, rows.reshape(len(places), weight.shape[1]).float()).to(rows.dtype)
+
+
+def _linear_cross_entropy(
+    stock: Any, /, input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any
+) -> Tensor:
+    """In chunks it returns its input's dtype: fp32 under DDP's autocast, and here 16 bits.
+
+    So the tokens' losses are summed here. fp32 inputs would do too, at many times the cost of the matmuls.
+    """
+    reduction = options.get("reduction", "mean")
+    chunked = options.get("options") is not None and torch.is_autocast_enabled(input.device.type)
+    if not chunked or linear_weight.dtype not in HALF_DTYPES or reduction not in ("mean", "sum", "none"):
+        return stock(input, linear_weight, target, **options)
+    losses = stock(input.to(linear_weight.dtype), linear_weight, target, **{**options, "reduction": "none"}).float()
+    if reduction != "mean":
+        return losses.sum() if reduction == "sum" else losses
+    if target.is_floating_point():
+        return losses.mean()
+    ignored, weights = options.get("ignore_index"), options.get("weight")
+    counted = target != (-100 if ignored is None else ignored)
+    return losses.sum() / (counted if weights is None else weights.float()[target * counted] * counted).sum()

@@ -3,8 +3,8 @@
 Note [The skip decision]
     Every rank adds the squares of its shards into one all-reduce over all ranks. An inf or NaN anywhere makes the sum
     non-finite everywhere, so the norm is also the skip decision, and all ranks take the same one. The same vector
-    carries a used bit for each parameter, a signature of the collectives that the rank ran, whether it got a SIGTERM,
-    its share of the step's tokens, and the gradients of the few parameters that are not sharded.
+    carries a used bit for each parameter, signatures of the collectives and edits that the rank made, whether it got
+    a SIGTERM, its share of the step's tokens, and the gradients of the few parameters that are not sharded.
 
 Note [The update before the read]
     The device works out what to divide the gradients by, and whether to skip. So a fused update can be launched behind
@@ -32,7 +32,8 @@ from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.transfers import Download, upload
 from lightning_mixedprec.fsdp.runtime import Runtime
 
-_SIGNATURE_BITS = 32
+_COLLECTIVE_BITS, _EDIT_BITS = 32, 16
+_SIGNATURE_BITS = _COLLECTIVE_BITS + _EDIT_BITS
 # Takes fp32's largest values to where a sum of their squares fits.
 _SHRINK = 2.0**-80
 
@@ -48,6 +49,7 @@ class Reading(NamedTuple):
     norm: float  # of the true gradients
     divisor: float  # of the gradients as they stand, to unscale and clip them
     mean_share: float  # see Note [Token weights]
+    edits_differed: bool  # and have been shared, so the device has skipped. See Note [Edits by some ranks].
 
 
 class GradientPass:
@@ -66,7 +68,9 @@ class GradientPass:
         limit: float | None = None,
         share: float | None = None,
         replicas: int = 1,
+        before_update: bool = False,
     ) -> None:
+        self._before_update = before_update
         self._parameters, self._runtime, self._carried = parameters, runtime, carried
         with without_torch_function():
             self._gradients = [parameter.grad for parameter in parameters]
@@ -114,6 +118,8 @@ class GradientPass:
         self._used = [gradient is not None for gradient in self._gradients]
         if unused:
             self._used = [used and p not in unused for p, used in zip(parameters, self._used, strict=True)]
+        if self._before_update:
+            signature |= runtime.copy_edits.signature << _COLLECTIVE_BITS
         self._signature = [signature >> bit & 1 for bit in range(_SIGNATURE_BITS)]
         with without_torch_function():
             dtypes = {parameter.dtype for parameter in parameters}
@@ -162,21 +168,27 @@ class GradientPass:
         mean_share = values[1] if self._has_share else 1.0
         scale = self._carried * mean_share
         divisor = 1.0 if self._divisor is None else values.pop()
-        if self._runtime is not None:
-            self._follow_peers(self._runtime, *values[2:])
-        return Reading(math.sqrt(values[0]) / scale if scale else 0.0, divisor, mean_share)
+        differed = self._runtime is not None and self._follow_peers(self._runtime, *values[2:])
+        return Reading(math.sqrt(values[0]) / scale if scale else 0.0, divisor, mean_share, differed)
 
-    def _follow_peers(self, runtime: Runtime, stopping: float, *counts: float) -> None:
+    def _follow_peers(self, runtime: Runtime, stopping: float, *counts: float) -> bool:
+        """Returns whether the ranks had edited different weights."""
         if stopping:
             runtime.stop.on_agreement()
         votes, users, world = counts[:_SIGNATURE_BITS], counts[_SIGNATURE_BITS:], dist.get_world_size()
-        if votes != tuple(world * bit for bit in self._signature):
+        unanimous = tuple(world * bit for bit in self._signature)
+        if votes[:_COLLECTIVE_BITS] != unanimous[:_COLLECTIVE_BITS]:
             raise runtime.mismatch()
+        if votes != unanimous:
+            runtime.copy_edits.share()
+        elif self._before_update:
+            runtime.copy_edits.edited.clear()
         self._set_means(self._means)
         if not all(users):
             for parameter, count in zip(self._parameters, users, strict=True):
                 if not count:
                     parameter.grad = None
+        return votes != unanimous
 
     def _set_means(self, means: list[tuple[Tensor, Tensor]]) -> None:
         self._means = []

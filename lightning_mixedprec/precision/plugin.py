@@ -69,6 +69,7 @@ class MixedPrecisionPlugin(Precision):
     """
 
     _applied: AppliedPlan | None = None
+    _until_teardown: ExitStack | None = None
     #: `TokenWeightedLoss` sets this for the coming `fit`.
     token_weights: TokenWeights | None = None
 
@@ -114,7 +115,6 @@ class MixedPrecisionPlugin(Precision):
         self._runtime: Runtime | None = None
         self._updater: Updater | None = None
         self._stand_alone: nn.Module | None = None
-        self._until_teardown = ExitStack()
 
     def __repr__(self) -> str:
         return f"<{right_import(self)}>"
@@ -188,17 +188,18 @@ class MixedPrecisionPlugin(Precision):
             tokens, self.token_weights = self.token_weights, None
             self._updater = Updater(module, optimizers, self._scale, self.counts, self._runtime, tokens)
             self._seed_masters(optimizers)
-        self._until_teardown.close()  # of a run that raised
-        self._until_teardown.enter_context(mended_autocast())
-        self._set_matmul_precision()
-        self._until_teardown.callback(tf32.reset)
+        self._undo_settings()  # of a run that raised
+        self._until_teardown = settings = ExitStack()
+        settings.enter_context(mended_autocast())
+        self._set_matmul_precision(settings)
+        settings.callback(tf32.reset)
         return model, optimizers, lr_schedulers
 
     def _seed_masters(self, optimizers: list[Optimizer]) -> None:
         assert self._applied is not None
         self._applied.seeds.give_to(optimizers, self._applied.names)
 
-    def _set_matmul_precision(self) -> None:
+    def _set_matmul_precision(self, undo: ExitStack) -> None:
         assert self.plan is not None
         try:
             before = torch.get_float32_matmul_precision()
@@ -208,12 +209,17 @@ class MixedPrecisionPlugin(Precision):
             raise
         default = "high" if self.plan.autocast and before == "highest" else None
         if wanted := self.matmul_precision or default:
-            self._until_teardown.callback(torch.set_float32_matmul_precision, before)
+            undo.callback(torch.set_float32_matmul_precision, before)
             torch.set_float32_matmul_precision(wanted)
+
+    def _undo_settings(self) -> None:
+        if self._until_teardown is not None:
+            self._until_teardown.close()
+            self._until_teardown = None
 
     @override
     def teardown(self) -> None:
-        self._until_teardown.close()
+        self._undo_settings()
         if self._updater is not None:
             self._updater.close()
 

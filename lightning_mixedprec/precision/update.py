@@ -6,22 +6,18 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
 from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_warn
-from lightning_mixedprec.compat.optim import step_hooks
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.compat.trainer import ends_accumulation_window, goes_straight_to_update
 from lightning_mixedprec.core.autocast import without_autocast
 from lightning_mixedprec.core.transfers import DEVICES_WITH_EVENTS
 from lightning_mixedprec.errors import SetupError
-from lightning_mixedprec.fsdp.dtensor_patches import WholeScalars, torch_semantics
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.optim.families import parameters_of
-from lightning_mixedprec.optim.on_shards import on_shards
 from lightning_mixedprec.optim.stepping import skips_on_device, step_on_device, step_with_factor
 from lightning_mixedprec.precision.accumulation import Accumulation
 from lightning_mixedprec.precision.grad_norm import (
@@ -135,6 +131,10 @@ class Updater:
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         parameters, scale = self._parameters(), self.scale.value
         exposed = self.readers.between_backwards  # the user's code will see these gradients
+        if self.runtime and self.runtime.own_gradients.are_shown:
+            self._accumulation.rescale(parameters, scale)
+            self.runtime.own_gradients.take_back()
+        unsynced = self.runtime is not None and self.readers.manual and self.runtime.holds_back
         with (
             self._accumulation.adding(parameters, scale, maybe_edited=exposed),
             self.runtime.backward(loss, kwargs) if self.runtime else nullcontext(),
@@ -151,12 +151,14 @@ class Updater:
             self.module.backward(scaled, *args, **kwargs)
         self._window_open = self._ever_scaled = True
         if exposed:
-            # User code runs next. It gets true, averaged gradients, so whatever it clips is right.
+            # User code runs next. It gets true gradients, so whatever it clips is right.
+            if unsynced and self.runtime:
+                self.runtime.own_gradients.show()
             if scale != 1 and not any(map(has_fp16_gradients, self.optimizers)):
                 self._accumulation.rescale(parameters, 1.0)
             if self.tokens and ends_accumulation_window(self.module):
                 self._divide_by_tokens(self.tokens)
-            elif self.runtime:
+            elif self.runtime and not unsynced:
                 unsharded = [p for p in parameters if p.requires_grad and not isinstance(p, DTensor)]
                 if unsharded:
                     read_norm(unsharded, self.runtime)  # the pass is what averages their gradients
@@ -177,6 +179,9 @@ class Updater:
         check_fp16_storage(optimizer, ("clip_gradients",))
         parameters = parameters_of(optimizer)
         self._accumulation.rescale(self._parameters(), 1.0)
+        if self.runtime and self.runtime.own_gradients.are_shown:
+            (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(parameters, limit)
+            return
         norm = self._fresh_norm if self._fresh_norm is not None else self._true_norm(parameters)
         self._norm_before_clipping.setdefault(optimizer, norm)
         if by_value:
@@ -192,12 +197,12 @@ class Updater:
         autocasting = torch.is_autocast_enabled(device_type)
 
         def evaluate_again() -> Any:
-            with mixing_with_plain_tensors(False), torch.autocast(device_type, enabled=autocasting):
+            with torch.autocast(device_type, enabled=autocasting):
                 loss = closure()
             self._finish_gradients(optimizer, hooks)
             return loss
 
-        with without_autocast(device_type), mixing_with_plain_tensors(True):
+        with without_autocast(device_type):
             self._schedules.release()
             if not (self._window_open or self.readers.manual):
                 # `training_step` returned None throughout: there is nothing to apply, and nothing went wrong.
@@ -225,11 +230,8 @@ class Updater:
     @contextmanager
     def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
         self._updating = True
-        # The user's step hooks may read weights, and must get whole values.
-        native = all(hook == self._refuse_own_step for hook in step_hooks(optimizer))
         try:
-            with on_shards(optimizer) if self.runtime else nullcontext(), torch_semantics(native):
-                yield
+            yield
         finally:
             self._updating = False
 
@@ -243,7 +245,9 @@ class Updater:
             self.runtime.before_update()
         limit = None if self.readers.before_step else self.module.trainer.gradient_clip_val
         share = self.tokens.share if self.tokens and self._mean_share is None else None
-        gradient_pass = GradientPass(parameters, self.runtime, carried, limit, share, self._replicas)
+        gradient_pass = GradientPass(
+            parameters, self.runtime, carried, limit, share, self._replicas, before_update=True
+        )
         launched = False
         if step_arguments is not None and self._may_launch(optimizer, gradient_pass):
             divisor, skip = gradient_pass.decide_on_device()
@@ -251,6 +255,7 @@ class Updater:
                 step_on_device(optimizer, divisor, skip, **step_arguments)
             launched = True
         reading = gradient_pass.read()
+        launched = launched and not reading.edits_differed
         if isinstance(self.scale, DynamicScale) and reading.norm and not self._ever_scaled:
             raise SetupError(
                 "The gradients come from a backward pass that was not scaled, so in fp16 the small ones are lost. "
@@ -308,8 +313,6 @@ class Updater:
         with ExitStack() as stack:
             if may_edit and may_clip:
                 stack.enter_context(MethodPatch(self.module, "configure_gradient_clipping", read_then_clip))
-            if self.runtime:
-                stack.enter_context(WholeScalars())
             hooks()
         self._fresh_norm = None
         # A hook may have made them non-finite. If it clipped last, that has read them already.

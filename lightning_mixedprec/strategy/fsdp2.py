@@ -1,8 +1,9 @@
 """`FSDP2Strategy`: Lightning's hooks, in the order in which a run reaches them, each passed on to its owner."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,9 +57,9 @@ from lightning_mixedprec.core.parsing import (
 from lightning_mixedprec.distributed.mesh import Meshes, MeshRequest, share_random_state
 from lightning_mixedprec.distributed.mesh_on_demand import MeshOnDemand
 from lightning_mixedprec.distributed.rank_group import RankGroup
-from lightning_mixedprec.distributed.stop_flag import StopFlag
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.fsdp.error_advice import advice_for
+from lightning_mixedprec.fsdp.rank_agreement import StopFlag
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.optim.saved_state import state_to_save
 from lightning_mixedprec.parallelize.apply import parallelize
@@ -428,6 +429,8 @@ class FSDP2Strategy(ParallelStrategy):
             raise SetupError('reduce_every="step" needs automatic optimization. Leave it out.')
         if self._runtime and self.is_distributed:
             self._batch_counts = BatchCounts(self._runtime.agreement)
+        if not hasattr(self._module, "no_sync"):  # under DDP `trainer.model` has it
+            self._until_teardown.enter_context(Patch(self._module, "no_sync", partial(_no_sync, self._module)))
         self._checkpoints.on_fit_setup(trainer, checkpoint_ranks(self.cpu_group))
         self.setup_optimizers(trainer)
         self._master_check = MasterCheck(trainer)
@@ -527,7 +530,9 @@ class FSDP2Strategy(ParallelStrategy):
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        reduce = self.reduce_every == "microbatch"
+        # Under manual optimization it is the user who asks, and may read this rank's own gradients.
+        asked_for = not self._module.automatic_optimization and self.is_distributed
+        reduce = self.reduce_every == "microbatch" and not asked_for
         first = starts_accumulation_window(self._trainer)
         with self._runtime.accumulating(reduce=reduce, first=first) if self._runtime else nullcontext():
             yield
@@ -537,6 +542,8 @@ class FSDP2Strategy(ParallelStrategy):
         assert self._master_check is not None
         self._master_check.check_writes(self._trainer)
         self._sync_buffers("ending training")
+        if self._runtime is not None:
+            self._runtime.agree_on_edits("ending training")
         self._checkpoints.on_train_end()
 
     # Evaluation.
@@ -709,6 +716,10 @@ class FSDP2Strategy(ParallelStrategy):
 
 
 take_over_search(FSDP2Strategy)
+
+
+def _no_sync(module: LightningModule) -> AbstractContextManager[None]:
+    return module.trainer.strategy.block_backward_sync()  # type: ignore[attr-defined]
 
 
 def _if_all_ranks(group: Any, activity: str) -> str | None:

@@ -5,7 +5,6 @@ from collections.abc import Set
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_mixedprec.compat.dtensor import local_part
 from lightning_mixedprec.compat.lightning import Trainer, rank_zero_warn
 from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
@@ -50,7 +49,7 @@ class MasterCheck:
 
     def check_writes(self, trainer: Trainer) -> None:
         """No optimizer holds a moving average or a merged base, so nothing else would notice that it rounds."""
-        before, self._writes = self._writes, {p: _times_written(p) for p in self._writes if not p.requires_grad}
+        before, self._writes = self._writes, {p: times_written(p) for p in self._writes if not p.requires_grad}
         written = [p for p, count in self._writes.items() if before[p] not in (None, count)]
         if not written:
             return
@@ -62,11 +61,6 @@ class MasterCheck:
             "an adapter makes the base drift.\nTo keep such weights in fp32, pass FSDP2Strategy(lower_frozen=False), "
             "and call .float() on those that arrive in 16 bits."
         )
-
-
-def _times_written(parameter: Tensor) -> int:
-    """A shard and its local part count their edits separately."""
-    return times_written(parameter) + times_written(local_part(parameter))
 
 
 def is_guarded(trainer: Trainer) -> bool:

@@ -1,13 +1,10 @@
 """Deciding for each optimizer whether it steps shards or whole tensors, and giving it masters."""
 
-from functools import partial
-
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.errors import as_setup_error
-from lightning_mixedprec.fsdp.dtensor_patches import torch_semantics
 from lightning_mixedprec.optim.chained import members_of
 from lightning_mixedprec.optim.engine_guard import check_kernels_reach, guard_engine
 from lightning_mixedprec.optim.families import parameters_of
@@ -19,8 +16,7 @@ def prepare_optimizer(optimizer: Optimizer, shard: bool | None, masters: bool) -
         guard_engine(member)
         with as_setup_error():
             check_kernels_reach(member)
-            # Any shard that an untested optimizer still meets must answer as a whole tensor would.
-            stand_ins = StandIns.give_to(member, shard, masters, partial(torch_semantics, False))
+            stand_ins = StandIns.give_to(member, shard, masters)
         if stand_ins is not None and stand_ins.whole and shard is None:
             _report_cost(member, masters)
 

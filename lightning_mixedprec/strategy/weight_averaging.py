@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim.swa_utils import AveragedModel
 
-from lightning_mixedprec.compat.dtensor import mixing_with_plain_tensors
 from lightning_mixedprec.compat.lightning import Trainer, WeightAveraging
 from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
@@ -36,8 +35,7 @@ class _Widened(nn.Module):
 
 class _Average(AveragedModel):
     def update_parameters(self, model: nn.Module) -> None:
-        with mixing_with_plain_tensors(True):
-            super().update_parameters(_Widened(model))
+        super().update_parameters(_Widened(model))
 
 
 @torch.no_grad()

@@ -4,16 +4,16 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_mixedprec.fsdp import side_exits
+from lightning_mixedprec.fsdp import schedule
 from tests.training import WIDTH, Net, Task, batches, fit, loader, make_trainer
 
 pytestmark = pytest.mark.core
 SHARDED = {"shard_single_device": True}
 
 
-def test_the_search_for_side_exits_stays_on_the_residual_stream(ranks):
+def test_the_search_for_schedule_stays_on_the_residual_stream(ranks):
     def run():
-        visited, stock = [], side_exits.earliest_first
+        visited, stock = [], schedule.earliest_first
 
         def noting(loss):
             for found in stock(loss):
@@ -21,7 +21,7 @@ def test_the_search_for_side_exits_stays_on_the_residual_stream(ranks):
                 yield found
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(side_exits, "earliest_first", noting)
+            patch.setattr(schedule, "earliest_first", noting)
             fit(lambda: Task(lambda: Net(depth=6)), batches(1), strategy=SHARDED)
         return visited
 

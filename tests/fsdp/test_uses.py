@@ -85,7 +85,7 @@ def test_reads_under_no_grad_and_of_dtypes_gather_nothing(ranks):
             loss = super().loss(x.to(self.model.layers[0].up.weight), y, index)
             with torch.no_grad():
                 self.norm = sum(weight.norm() for weight in self.model.layers.parameters()).item()
-            self.held = len(self.trainer.strategy._runtime.held)
+            self.held = len(self.trainer.strategy._runtime.state.held)
             return loss
 
     def run():

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.core.dtensors import like, local
-from lightning_mixedprec.fsdp.dtensor_patches import torch_semantics
+from lightning_mixedprec.fsdp.shard_rules import is_split
 
 Path = tuple[str | int, ...]
 
@@ -75,18 +76,21 @@ def hole(key: str) -> dict[str, str]:
     return {_HOLE: key}
 
 
+class _RefusingShards(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Before a shard could start a gather on this rank alone."""
+        if type(value) is DTensor or is_split(value):
+            raise CheckpointError(
+                "The checkpoint holds a sharded tensor inside an object, such as a module among the hyperparameters,"
+                " and only one rank's part of it would be saved. Keep tensors in dicts and lists, and leave modules out"
+                " with save_hyperparameters(ignore=[...])."
+            )
+        return NotImplemented
+
+
 def pickled(skeleton: Any) -> bytes:
-    buffer = io.BytesIO()
-    with torch_semantics():  # a hidden shard must show, not start a gather on this rank alone
-        torch.save(skeleton, buffer)
-    data = buffer.getvalue()
-    if b"ctorch.distributed.tensor\nDTensor\n" in data:
-        raise CheckpointError(
-            "The checkpoint holds a sharded tensor inside an object, such as a module among the hyperparameters, and"
-            " only one rank's part of it would be saved. Keep tensors in dicts and lists, and leave modules out with"
-            " save_hyperparameters(ignore=[...])."
-        )
-    return data
+    torch.save(skeleton, buffer := io.BytesIO(), SimpleNamespace(__name__="pickle", Pickler=_RefusingShards))
+    return buffer.getvalue()
 
 
 def unpickled(source: Any, file: str, weights_only: bool | None, **options: Any) -> Any:

@@ -129,7 +129,7 @@ def _saved_keys(
 
 
 def _fit(parameter: Tensor, value: Any) -> Any:
-    fits = type(value) in (Tensor, nn.Parameter, DTensor) and value.shape == parameter.shape
+    fits = (type(value) in (Tensor, nn.Parameter) or isinstance(value, DTensor)) and value.shape == parameter.shape
     return fitted(parameter, value) if fits else value
 
 

@@ -69,6 +69,7 @@ class GradientMonitor(CheckedCallback):
 
     def _measure(self, trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> None:
         """Make the record that a stock precision plugin does not."""
+        type(self).on_before_optimizer_step(self, trainer, module, optimizer)  # a subclass's
         record = measure_stock_step(trainer, optimizer)
         if record.skipped and stock_scaler(trainer) is None:
             reason = "a gradient is not finite, and only MixedPrecisionPlugin skips such a step outside fp16"

@@ -1,7 +1,7 @@
 """What autograd and `torch.func` know of the pass that is running, and have no public name for."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from heapq import heappop, heappush
@@ -52,7 +52,7 @@ def earliest_first(loss: Tensor) -> Iterator[tuple[int, Node]]:
                 heappush(heap, (node_number(node), id(node), node))
 
 
-def leaves_of(nodes: set[Node]) -> list[Tensor]:
+def leaves_of(nodes: Iterable[Node | None]) -> list[Tensor]:
     return [node.variable for node in nodes if type(node) is torch._C._functions.AccumulateGrad]  # type: ignore[attr-defined]
 
 
@@ -91,6 +91,14 @@ def before_func_grad(prepare: Callable[[Tensor], Tensor]) -> Callable[[], Patch]
     return partial(Patch, eager_transforms, "_wrap_for_grad", wrap)
 
 
+def leaves_not_taken_by_hand(loss: Tensor) -> list[Tensor]:
+    """Those of its graph, but for DTensors that only `to_local` and `redistribute` have read."""
+    users = (
+        node for node in reachable_nodes(loss) if node.name() not in ("_ToTorchTensorBackward", "RedistributeBackward")
+    )
+    return leaves_of(child for node in users for child, _ in node.next_functions)
+
+
 def accumulator_of(leaf: Tensor) -> Any:
     """The node that adds to its `.grad`, found with no operator, so that it works below autograd too."""
     with torch.inference_mode(False), torch._C.DisableTorchFunction():
@@ -115,7 +123,8 @@ def before_custom_functions(prepare: Callable[[Any], Any]) -> Callable[[], Patch
         stock = inspect.getattr_static(torch.autograd.Function, "apply")
 
         def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-            return stock.__get__(None, kind)(*map(prepare, args), **kwargs)
+            is_dtensors_own = kind.__module__.startswith("torch.distributed.tensor")
+            return stock.__get__(None, kind)(*(args if is_dtensors_own else map(prepare, args)), **kwargs)
 
         return Patch(torch.autograd.Function, "apply", classmethod(apply))
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from lightning_mixedprec.compat.lightning import _CheckpointConnector, saving
-from lightning_mixedprec.compat.patch import Patch
+from lightning_mixedprec.compat.lightning import ModelCheckpoint, _CheckpointConnector, saving
+from lightning_mixedprec.compat.patch import Patch, replace_inherited
 from lightning_mixedprec.compat.versions import require, require_parameters
 
 _HIGHEST_NUMBER = "_CheckpointConnector__max_ckpt_version_in_folder"
@@ -54,4 +54,4 @@ def folder_of(callback: Any, trainer: Any) -> str:
 def replace_linking(callback: Any, link: Callable[[Any, str, str], None]) -> Patch:
     """Make a `ModelCheckpoint` call `link(trainer, path, link_path)` for `save_last="link"`."""
     require(callback, "_link_checkpoint")
-    return Patch(callback, "_link_checkpoint", link)
+    return replace_inherited(callback, ModelCheckpoint, "_link_checkpoint", link)

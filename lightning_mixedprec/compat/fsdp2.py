@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
+from torch.distributed.fsdp._fully_shard._fully_shard import get_cls_to_fsdp_cls
 
 from lightning_mixedprec.compat.modules import TENSOR_GRAD, without_torch_function
 from lightning_mixedprec.compat.patch import Patch
@@ -131,6 +132,20 @@ def sharding_integers() -> AbstractContextManager[None]:
         return nullcontext()
     frozen_at_first = SimpleNamespace(**{**vars(nn), "Parameter": partial(nn.Parameter, requires_grad=False)})
     return Patch(_fsdp_param, "nn", frozen_at_first)
+
+
+def allow_any_bases(kind: type) -> None:
+    """`fully_shard` puts `FSDPModule` before a module's class, whose first base decides how its objects lie in memory.
+
+    With `Generic` or `ABC` first they lie otherwise. So we make that class with the bases reversed, in the usual order.
+    """
+    base: Any = kind
+    while base.__dictoffset__:
+        base = base.__base__
+    if base is not object and kind not in get_cls_to_fsdp_cls() and not issubclass(kind, FSDPModule):
+        order = {"mro": lambda made: [made, FSDPModule, *kind.__mro__]}
+        metaclass = type(type(kind).__name__, (type(kind),), order)
+        get_cls_to_fsdp_cls()[kind] = metaclass(f"FSDP{kind.__name__}", (kind, FSDPModule), {})
 
 
 def labelling_on_demand() -> AbstractContextManager[None]:

@@ -67,6 +67,10 @@ def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
 def carry_over(old: Tensor, new: Tensor) -> None:
     """Give a parameter's replacement its attributes and hooks."""
     vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})

@@ -1,7 +1,7 @@
 """The one way in which we change another object's attribute, and change it back."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 _ABSENT = object()
@@ -55,6 +55,24 @@ class MethodPatch(Patch):
         wrapper.__setstate__((_call, (wrapper.inner,), {}, {**vars(wrapper), "undone": True}))  # type: ignore[attr-defined]
         while isinstance(top := vars(self._owner).get(self._name), Wrapper) and top.undone:
             unwrap(self._owner, self._name, top)
+
+
+def replace_inherited(owner: object, base: type, name: str, function: Callable[..., Any]) -> Patch:
+    """For `owner`, `function` takes the place of the method of `base`, beneath any override of the user's."""
+    return MethodPatch(owner, name, _with_inherited, base, name, function)
+
+
+def _with_inherited(
+    method: Any, base: type, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    stock = getattr(base, name)
+    if method is stock:
+        return function(*args, **kwargs)
+    if getattr(method, "__func__", None) is stock:
+        return function(method.__self__, *args, **kwargs)
+    kind = staticmethod if isinstance(vars(base)[name], staticmethod) else partialmethod
+    with Patch(base, name, kind(function)):
+        return method(*args, **kwargs)
 
 
 def unwrap(owner: object, name: str, wrapper: Wrapper) -> None:

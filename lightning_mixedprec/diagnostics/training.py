@@ -66,6 +66,7 @@ def hear_stock_steps(callback: Callback, trainer: Trainer, listener: Callable[[T
     """
 
     def measure(trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> None:
+        type(callback).on_before_optimizer_step(callback, trainer, module, optimizer)  # a subclass's
         listener(trainer, measure_stock_step(trainer, optimizer))
 
     vars(callback).pop("on_before_optimizer_step", None)

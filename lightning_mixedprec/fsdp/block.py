@@ -30,10 +30,18 @@ class Block:
 
     @property
     def is_idle(self) -> bool:
-        return self.state._training_state is TrainingState.IDLE
+        """Also where a custom backward pass calls the block's modules in turn, and the first has been reduced."""
+        phase = self.state._training_state
+        return phase is TrainingState.IDLE or (phase is TrainingState.PRE_BACKWARD and self._is_reduced)
+
+    @property
+    def _is_reduced(self) -> bool:
+        return all(group._training_state is TrainingState.POST_BACKWARD and group.is_sharded for group in self.groups)
 
     def before_forward(self, call: BlockCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         call.transformed = in_transform()
+        if self.state._training_state is TrainingState.PRE_BACKWARD and self._is_reduced:
+            self.state._training_state = TrainingState.IDLE
         with unobserved():
             self._schedule.before_block(self.groups, self._in_list)
             for group in self.groups:

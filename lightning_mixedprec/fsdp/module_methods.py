@@ -5,7 +5,6 @@ import io
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec.compat.patch import MethodPatch, Patch, do_nothing
+from lightning_mixedprec.compat.patch import MethodPatch, Patch, do_nothing, replace_inherited
 from lightning_mixedprec.core.dtensors import laid_out_as, whole
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.fsdp.sharded_model import unsharded_class
@@ -33,9 +32,9 @@ def patch_module_methods(root: nn.Module, runtime: Runtime) -> ExitStack:
             patches.enter_context(Patch(module, "__reduce_ex__", refuse_copy))
         if isinstance(module, nn.RNNBase):
             # On CUDA it would move the working copies out of the memory that the next gather fills.
-            patches.enter_context(Patch(module, "flatten_parameters", do_nothing))
+            patches.enter_context(replace_inherited(module, nn.RNNBase, "flatten_parameters", do_nothing))
         if hasattr(type(module), "save_pretrained"):
-            patches.enter_context(Patch(module, "save_pretrained", partial(_save_pretrained, module, runtime)))
+            patches.enter_context(MethodPatch(module, "save_pretrained", _save_pretrained, module, runtime))
     vars(runtime)["__deepcopy__"] = vars(runtime)["__reduce_ex__"] = refuse_copy
     return patches
 
@@ -43,7 +42,7 @@ def patch_module_methods(root: nn.Module, runtime: Runtime) -> ExitStack:
 def _keep_class_name(root: nn.Module) -> None:
     """FSDP2 makes `Model` an `FSDPModel`, and libraries name their outputs and files after the module's class."""
     if FSDPModule in type(root).__bases__:
-        Patch(type(root), "__name__", type(root).__bases__[-1].__name__)  # for good: the class outlives the run
+        Patch(type(root), "__name__", unsharded_class(root).__name__)  # for good: the class outlives the run
 
 
 def _keeping_attributes(apply: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,11 +101,10 @@ def _as_unsharded_class(module: nn.Module) -> Iterator[None]:
         module.__class__ = sharded
 
 
-def _save_pretrained(module: Any, runtime: Runtime, /, *args: Any, **kwargs: Any) -> None:
+def _save_pretrained(save: Callable[..., Any], module: Any, runtime: Runtime, /, *args: Any, **kwargs: Any) -> None:
     """Every rank calls it; rank 0 writes."""
     runtime.require_all_ranks("called save_pretrained on the sharded model")
-    save = type(module).save_pretrained
-    given = inspect.signature(save).bind(module, *args, **kwargs).arguments
+    given = inspect.signature(save).bind(*args, **kwargs).arguments
     state = given.get("state_dict") or kwargs.get("state_dict") or module.state_dict(keep_vars=True)
     gathered: dict[int, Tensor] = {}
     for tensor in {id(value): value for value in state.values()}.values():
@@ -117,5 +115,5 @@ def _save_pretrained(module: Any, runtime: Runtime, /, *args: Any, **kwargs: Any
         weights = {name: gathered[id(value)] for name, value in state.items()}
         # diffusers takes no state dict, and writes down the class's name.
         with Patch(module, "state_dict", lambda *_, **__: dict(weights)), _as_unsharded_class(module):
-            save(module, *args, **{**kwargs, "state_dict": weights})
+            save(*args, **{**kwargs, "state_dict": weights})
     dist.barrier()

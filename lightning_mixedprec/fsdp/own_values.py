@@ -103,7 +103,7 @@ class OwnGradients:
 def _lay_out(p: PlannedParam, part: Tensor, spec: object) -> None:
     for tensor in (*p.sharded_param.aliases(), p.sharded_param):
         tensor._local_tensor, tensor._spec = part, spec
-    torch.autograd.graph.increment_version(p.sharded_param)
+    p.group.gathered_version = -1  # the new part's count of edits says nothing
 
 
 class CopyEdits:

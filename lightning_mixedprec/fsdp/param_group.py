@@ -21,6 +21,7 @@ from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.fsdp.early_norm import EarlyNorm
 from lightning_mixedprec.fsdp.param import PlannedParam, version_of
 from lightning_mixedprec.fsdp.shard_edits import ShardEdits
+from lightning_mixedprec.fsdp.shard_tensor import REACHED_BY_AUTOGRAD
 from lightning_mixedprec.fsdp.step_state import Caller, Phase, StepState
 
 
@@ -44,11 +45,13 @@ class UnusedParameters:
                 self._gradients[parameter] = weakref.ref(parameter.grad)
 
     def take(self, parameters: Sequence[Tensor]) -> set[Tensor]:
+        reached = REACHED_BY_AUTOGRAD.intersection(map(id, parameters)) if REACHED_BY_AUTOGRAD else set()
+        REACHED_BY_AUTOGRAD.difference_update(reached)
         if not self._gradients:
             return set()
         filled = {p: self._gradients.pop(p) for p in parameters if p in self._gradients}
         # A gradient that user code has put in place of ours counts as used.
-        return {p for p, gradient in filled.items() if gradient is not None and gradient() is p.grad}
+        return {p for p, ours in filled.items() if ours is not None and ours() is p.grad and id(p) not in reached}
 
     @contextmanager
     def preserved(self) -> Iterator[None]:

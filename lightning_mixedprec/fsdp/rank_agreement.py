@@ -77,8 +77,8 @@ def require_all_ranks_without_model(host_group: Any, device: torch.device, timeo
     return partial(agreement.require_all_ranks, timeout)
 
 
-class StopFlag:
-    """One rank's wish to stop, which the others learn of in the step's all-reduce."""
+class Flag:
+    """Something that one rank knows, which the others learn of in the step's all-reduce."""
 
     def __init__(self) -> None:
         self.reset()

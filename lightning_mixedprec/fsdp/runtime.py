@@ -33,7 +33,7 @@ from lightning_mixedprec.fsdp.early_norm import EarlyNorm
 from lightning_mixedprec.fsdp.error_advice import SHARD_IN_LOSS
 from lightning_mixedprec.fsdp.own_values import CopyEdits, OwnGradients
 from lightning_mixedprec.fsdp.param_group import PlannedGroup, UnusedParameters
-from lightning_mixedprec.fsdp.rank_agreement import RankAgreement, StopFlag
+from lightning_mixedprec.fsdp.rank_agreement import Flag, RankAgreement
 from lightning_mixedprec.fsdp.resident import Resident
 from lightning_mixedprec.fsdp.schedule import Resharding
 from lightning_mixedprec.fsdp.shard_uses import ShardUses
@@ -49,7 +49,8 @@ class Runtime:
 
     def __init__(self, root: nn.Module, plan: Plan, device: torch.device, host_group: Any, resident: bool) -> None:
         self.device, self._dtype, self.timeout = device, plan.forward_dtype, _TIMEOUT_BETWEEN_RUNS
-        self.state, self.stop, self.early_norm, self.unused = StepState(), StopFlag(), EarlyNorm(), UnusedParameters()
+        self.state, self.early_norm, self.unused = StepState(), EarlyNorm(), UnusedParameters()
+        self.flags = self.stop, self.buffers_resized = Flag(), Flag()
         self._evaluating = False  # in a loop of evaluation steps
         self._microbatch = Microbatch.LAST_BATCH
         self._direct_call: ExitStack | None = None
@@ -279,6 +280,10 @@ class Runtime:
             yield
         finally:
             self._microbatch = Microbatch.LAST_BATCH
+
+    @property
+    def is_accumulating(self) -> bool:
+        return self._microbatch is not Microbatch.LAST_BATCH
 
     @property
     def holds_back(self) -> bool:

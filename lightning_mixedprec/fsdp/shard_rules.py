@@ -57,7 +57,8 @@ def rule_for(op: Any) -> Rule | None:
         return None
     name = op.overloadpacket.__name__
     stem, has_out = name.removesuffix("_"), any(argument.is_out for argument in op._schema.arguments)
-    if _is_elementwise(stem, op.tags):
+    gives_tensors = all(isinstance(result.type, torch.TensorType) for result in op._schema.returns)
+    if gives_tensors and _is_elementwise(stem, op.tags):
         return _elementwise
     if has_out:
         return None
@@ -362,7 +363,9 @@ def _dot(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ranks: Ranks) -
 
 def _equal(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ranks: Ranks) -> Any:
     left, right = args
-    alike = _is_cut(left) and _lies_as(right, left) and left.shape == right.shape and left.numel()
+    if left.shape != right.shape:
+        return False
+    alike = _is_cut(left) and _lies_as(right, left) and left.numel()
     return bool((left == right).all()) if alike else NotImplemented
 
 

@@ -46,6 +46,8 @@ aten = torch.ops.aten
 _ALIASING = (aten.detach.default, aten.alias.default)
 # Those that `.data` or `detach` gave, by their id.
 _ALIASES: "weakref.WeakValueDictionary[int, ShardTensor]" = weakref.WeakValueDictionary()
+# The ids of the shards that autograd has given a gradient past FSDP2, since their last update.
+REACHED_BY_AUTOGRAD: set[int] = set()
 # For each sharded model, a function of it and a shard. If the shard is the model's, it makes the model whole again.
 UNSHARDERS: weakref.WeakKeyDictionary[Any, Callable[[Any, Tensor], bool]] = weakref.WeakKeyDictionary()
 
@@ -261,10 +263,11 @@ def _expect_whole_gradient(tensor: Tensor) -> None:
     """Outside a step autograd may reach the shard itself, with this rank's gradient of all of it."""
     if tensor.is_leaf and is_split(tensor) and not (node := accumulator_of(tensor)).metadata:
         node.metadata["averages"] = True
-        node.register_prehook(partial(_averaged_part, tensor.detach()))
+        node.register_prehook(partial(_averaged_part, tensor.detach(), id(tensor)))
 
 
-def _averaged_part(shard: Tensor, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+def _averaged_part(shard: Tensor, identity: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    REACHED_BY_AUTOGRAD.add(identity)
     (gradient,) = gradients
     if gradient is not None and not isinstance(gradient, DTensor):
         require_all_ranks("ran a backward pass through a shard")
@@ -297,14 +300,19 @@ class ShardTensor(DTensor):
         with torch._C.DisableTorchFunctionSubclass():
             return _values(self, _checking(name))[0]
 
-    def to_local(self, **options: Any) -> Tensor:
+    def _before_use_by_hand(self, name: str) -> None:
         if vars(self).get("_viewed") is not None:
-            self.values_as_whole("to_local")
+            self.values_as_whole(name)
+        if torch.is_grad_enabled() and self.requires_grad and not torch.compiler.is_compiling():
+            with torch._C.DisableTorchFunctionSubclass():
+                _expect_whole_gradient(self)
+
+    def to_local(self, **options: Any) -> Tensor:
+        self._before_use_by_hand("to_local")
         return super().to_local(**options)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        if vars(self).get("_viewed") is not None:
-            self.values_as_whole("redistribute")
+        self._before_use_by_hand("redistribute")
         return super().redistribute(*args, **kwargs)
 
     # Torch reads these from a tensor's own memory.
@@ -369,9 +377,15 @@ class ShardTensor(DTensor):
     # Torch's `.data` has a version counter of its own, so an edit through it would leave no trace.
     data = property(Tensor.detach, _set_data)
 
+    def _become_parameter(self, is_parameter: bool) -> None:
+        vars(self)["_is_param"] = is_parameter
+        _ALIASES.pop(id(self), None)  # `module.to` refuses a parameter that has a weak reference
+
+    _is_param = property(lambda self: vars(self).get("_is_param", False), _become_parameter)
+
     def aliases(self) -> list["ShardTensor"]:
         """Those that `.data` or `detach` gave. For one of them, none: it is not the owner of the memory."""
-        if id(self) in _ALIASES and not vars(self).get("_is_param"):
+        if id(self) in _ALIASES:
             return []
         return [other for other in _ALIASES.values() if other._local_tensor is self._local_tensor and other is not self]
 

@@ -58,12 +58,18 @@ class ShardUses:
         self._shard_ids: dict[int, PlannedParam] | None = None
         self._views: Any = WeakIdKeyDictionary()
         # Weakly, because torch's caches keep classes alive.
-        self._class = _watched_class(weakref.ref(self))
+        self._class = _watched_class(reference := weakref.ref(self))
         self.watch_transforms = before_func_grad(lambda t: self._gathered(t) if type(t) is self._class else t)
-        self.watch_functions = before_custom_functions(self._for_function)
+        self.watch_functions = before_custom_functions(partial(_for_function, reference))
 
-    def _for_function(self, value: Any) -> Any:
+    def for_function(self, value: Any) -> Any:
         return self._gathered(value) if type(value) is self._class and self._state.can_gather else value
+
+    def full_tensor(self, shard: Tensor) -> Tensor | None:
+        """Torch's would give each rank's own gradient to its own part, and average nothing."""
+        if not (self._state.can_gather and torch.is_grad_enabled() and shard.requires_grad and self._source(shard)[0]):
+            return None
+        return self._exact_operand(shard)
 
     def watch(self, on: bool) -> None:
         if on == self._watching:
@@ -187,6 +193,10 @@ class ShardUses:
         return param.working_copy
 
 
+def _for_function(reference: "weakref.ref[ShardUses]", value: Any) -> Any:
+    return value if (uses := reference()) is None else uses.for_function(value)
+
+
 def _is_replicated(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and all(placement.is_replicate() for placement in tensor.placements)
 
@@ -209,5 +219,9 @@ def _watched_class(reference: "weakref.ref[ShardUses]") -> Any:
                 uses.note_edit(shard, [value])
         ShardTensor.data.__set__(shard, value)
 
+    def full_tensor(shard: ShardTensor, **options: Any) -> Tensor:
+        value = None if (uses := reference()) is None or options else uses.full_tensor(shard)
+        return ShardTensor.full_tensor(shard, **options) if value is None else value
+
     members = {"__torch_function__": classmethod(torch_function), "data": property(Tensor.detach, assign)}
-    return type(ShardTensor.__name__, (ShardTensor,), {**members, "__slots__": ()})
+    return type(ShardTensor.__name__, (ShardTensor,), {**members, "full_tensor": full_tensor, "__slots__": ()})

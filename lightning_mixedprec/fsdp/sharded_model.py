@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-from lightning_mixedprec.compat.autograd import is_held_by_torch, leaves_of, reachable_nodes, unobserved
+from lightning_mixedprec.compat.autograd import is_held_by_torch, leaves_not_taken_by_hand, unobserved
 from lightning_mixedprec.compat.fsdp2 import FSDP2, groups_of
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.compat.versions import require, require_overrides
@@ -213,7 +213,7 @@ class ShardedModel:
         """Their gradients would pass FSDP2 by. Only a shard that something in C++ holds can be in a graph."""
         with unobserved():
             suspects = {id(p.sharded_param): p.name for p in self.params if is_held_by_torch(p.sharded_param)}
-        if suspects and (names := [suspects[id(t)] for t in leaves_of(reachable_nodes(loss)) if id(t) in suspects]):
+        if suspects and (names := [suspects[id(t)] for t in leaves_not_taken_by_hand(loss) if id(t) in suspects]):
             raise RuntimeError(f"{SHARD_IN_LOSS}\nThe weight is {some(sorted(names))}.")
 
     def set_synced_generation(self, synced: bool) -> None:

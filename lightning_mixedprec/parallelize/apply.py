@@ -100,7 +100,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         shard(root, plan, resolved, placed)
         keep_layer_drop(root, plan, ranks_may_differ=resident or rank_group.size == 1)
         apply_prefetch(root, plan, options.prefetch)
-    redirect_references()
+    redirect_references(root)
     fill_blanks(root, plan, device, placed.blank, placed.seeds, rank_group, placed.writes)
     move_other_state(root, device)
     report_device(root, device)
@@ -111,9 +111,8 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         model.graphs = graphs
         model.direct_calls = install_autocast_gates(root, plan)
     else:
-        model.buffers = BufferSync(root)
-        model.buffers.at_start()
         model.runtime = Runtime(root, plan, device, rank_group.group, resident)
+        model.buffers = BufferSync(root, rank_group, device, model.runtime.buffers_resized)
         options.own.finish(root)
         for handle in install_forward_hooks(root, plan, model.runtime):
             model.patches.enter_context(handle)

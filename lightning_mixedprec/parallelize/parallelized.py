@@ -63,6 +63,8 @@ class Parallelized:
     def attach(self) -> None:
         """Of all sharded models, the one that runs must be the one that waits for the other ranks."""
         vars(self.root)[_ATTRIBUTE] = self
+        if self.buffers is not None:
+            self.buffers.begin_run()
         if self.runtime is not None:
             later = require_all_ranks_without_model(self.rank_group.group, self.options.device, self.runtime.timeout)
             require_all_ranks.use(self.runtime.require_all_ranks, later)
@@ -77,11 +79,14 @@ class Parallelized:
                 yield
             return
         if training and self.buffers is not None:
-            self.buffers.before_training_step()
+            self.buffers.share_if_due(training=True)
         # With no blocks the user wants to read weights anywhere.
         no_blocks = self.options.settings.blocks is not None and not self.applied.plan.blocks
         with self.runtime.step(training=training, gather_first=no_blocks):
             yield
+        if training and self.buffers is not None:
+            automatic = getattr(self.root, "automatic_optimization", True)
+            self.buffers.after_training_step(synced=automatic and not self.runtime.is_accumulating)
 
     @contextmanager
     def not_direct(self) -> Iterator[None]:
@@ -163,7 +168,7 @@ class Parallelized:
                 del parameter_table(module)[name]
             for name, held in table.items():
                 setattr(module, name, None if held is None else current(held))
-        redirect_references()
+        redirect_references(self.root)
         held_optimizers = [
             value for module in tables for value in vars(module).values() if isinstance(value, Optimizer)
         ]

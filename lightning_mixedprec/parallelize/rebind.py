@@ -2,32 +2,36 @@
 
 Note [Replaced parameters]
     A parameter cannot turn into a DTensor in place, as `swap_tensors` would have it: the two objects differ in size.
-    So the collector is asked who holds the old one, and each list, dict, set, tuple, attribute and closure gets the
-    new one, which keeps `is` and `in` true. What it cannot reach, such as a running function's variable, keeps the old
-    object, which from then on passes every use to the new one.
+    So the collector is asked who holds the old one, and each holder gets the new one, which keeps `is` and `in` true.
+    Weak references, and ids among the modules' attributes, follow too. What cannot be reached, such as a running
+    function's variable, keeps the old object, which from then on passes every use to the new one.
 """
 
 import gc
-from collections import OrderedDict, defaultdict
-from collections.abc import Mapping
+import sys
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
-from types import CellType
+from functools import cache, partial
+from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.dtensor import drop_values
-from lightning_mixedprec.compat.modules import carry_over, map_tensors
+from lightning_mixedprec.compat.modules import carry_over, map_tensors, own_attributes
 from lightning_mixedprec.core.dtensors import laid_out_as
 from lightning_mixedprec.core.packing import is_quantized_wrapper
 
-# Those that nobody holds are gone before the search, which is then not made at all.
-_UNSEARCHED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+_UNSEARCHED: list[Tensor] = []
+# Other callbacks, such as a compiler's, are waiting to hear that the old object has gone.
+_WEAK_CONTAINERS = ("weakref", "_weakrefset", "torch.utils.weak")
+_CONTAINERS = (OrderedDict, dict, list, deque, set, tuple, frozenset)
+_DEEPEST_ID = 4  # containers and objects between a module and an id
 
 
 class _Replaced:
@@ -82,51 +86,138 @@ def supersede(old: Tensor, new: Tensor) -> None:
         drop_values(old)
     old.__dict__ = {"successor": new}
     old.__class__ = _replaced_class(type(old))
-    _UNSEARCHED[id(old)] = old
+    _UNSEARCHED.append(old)
 
 
-def redirect_references() -> None:
+def redirect_references(root: nn.Module) -> None:
     """Give whoever holds a superseded parameter its successor. See Note [Replaced parameters]."""
-    stale: tuple[Any, ...] = tuple(_UNSEARCHED.values())
+    successors: dict[int, Any] = {id(old): current(old) for old in _UNSEARCHED}
+    for module in root.modules() if successors else ():
+        vars(module).update(_with_new_ids(own_attributes(module), successors, _DEEPEST_ID, is_module=True))
+    references = [reference for old in _UNSEARCHED for reference in weakref.getweakrefs(old) if _follows(reference)]
+    _redirect_all(references, _reference_to_successor)
+    # Those that nobody holds are gone before the search, which is then not made at all.
+    unsearched = weakref.WeakValueDictionary(enumerate(_UNSEARCHED))
     _UNSEARCHED.clear()
-    successors: dict[int, Any] = {id(old): current(old) for old in stale}
-    while stale:
-        # A tuple cannot change, so its holders get another in the next round.
-        fixed = []
-        for holder in gc.get_referrers(*stale):
-            if type(holder) not in (tuple, frozenset):
-                _redirect(holder, successors)
-            elif holder is not stale and id(holder) not in successors:
-                successors[id(holder)] = type(holder)(successors.get(id(item), item) for item in holder)
-                fixed.append(holder)
-        # Each stays alive until the end, so that its id stands for nothing else.
-        successors[id(stale)] = stale
-        stale = tuple(fixed)
+    _redirect_all(list(unsearched.values()), current)
 
 
-def _redirect(holder: Any, successors: Mapping[int, Any]) -> None:
+def _follows(reference: Any) -> bool:
+    if not issubclass(type(reference), weakref.ref):  # a proxy
+        return False
+    return reference.__callback__ is None or getattr(reference.__callback__, "__module__", "") in _WEAK_CONTAINERS
+
+
+def _reference_to_successor(reference: Any) -> Any:
+    key = [reference.key] if isinstance(reference, weakref.KeyedRef) else []
+    return type(reference)(current(reference()), reference.__callback__, *key)
+
+
+def _with_new_ids(value: Any, successors: dict[int, Any], depth: int, is_module: bool = False) -> Any:
+    """As in `{id(p) for p in head.parameters()}`. Mutable containers are edited."""
+    if type(value) is int:
+        return id(successors[value]) if value in successors else value
+    kind = type(value)
+    if not depth or issubclass(kind, (nn.Module, Tensor, type)):
+        return value
+    further = partial(_with_new_ids, successors=successors, depth=depth - 1)
+    if not issubclass(kind, (tuple, frozenset, list, set, deque, dict)):
+        with suppress(AttributeError):
+            further(object.__getattribute__(value, "__dict__"))
+    elif is_module or len(value) <= 4 * len(successors):  # anything longer is data
+        return _with_items(value, further)
+    return value
+
+
+def _redirect_all(stale: list[Any], successor_of: Callable[[Any], Any]) -> None:
+    successors = {id(old): successor_of(old) for old in stale}
+    searched = [stale]  # each stays alive until the end, so that its id stands for nothing else
+
     def successor(value: Any) -> Any:
         return successors.get(id(value), value)
 
+    while stale:
+        # A tuple cannot change, so its holders get another in the next round.
+        rebuilt = []
+        for holder in _holders(stale):
+            if id(holder) in successors or any(holder is ours for ours in searched):
+                continue
+            if (new := _with_items(holder, successor)) is not holder:
+                successors[id(holder)] = new
+                rebuilt.append(holder)
+            else:
+                _redirect_attributes(holder, successor)
+        searched.append(stale := rebuilt)
+
+
+def _holders(held: list[Any]) -> Iterable[Any]:
+    arguments = tuple(held)
+    found = [holder for holder in gc.get_referrers(*arguments) if holder is not arguments]
+    return [*found, *_frozen_holders({id(value) for value in held})] if gc.get_freeze_count() else found
+
+
+def _frozen_holders(ids: set[int]) -> Iterator[Any]:
+    """After `gc.freeze()` the collector does not search older objects. Freezing anew would keep newer ones for ever."""
+    level = gc.get_objects()
+    seen = {*map(id, level), id(level)}
+    level = [sys.modules, *gc.get_referents(*level)]
+    while level:
+        frozen = {id(value): value for value in level if id(value) not in seen and gc.is_tracked(value)}
+        seen.update(frozen)
+        yield from (holder for holder in frozen.values() if not ids.isdisjoint(map(id, gc.get_referents(holder))))
+        level = gc.get_referents(*frozen.values())
+
+
+def _with_items(holder: Any, successor: Callable[[Any], Any]) -> Any:
+    """`holder`, edited, or a new one if it cannot be. That goes past a subclass's methods, which may refuse or copy."""
+    base: Any = next((base for base in _CONTAINERS if issubclass(type(holder), base)), None)
+    if base is None:
+        return holder
+    if issubclass(base, dict):
+        before = list(base.items(holder))
+        after = [(successor(key), successor(value)) for key, value in before]
+        if any(new[0] is not old[0] for new, old in zip(after, before, strict=True)):
+            base.clear(holder)
+            before = []
+        changed = [new for index, new in enumerate(after) if not before or new[1] is not before[index][1]]
+        # Python caches what it has looked up in a class.
+        referrers = gc.get_referrers(holder) if changed and "__module__" in holder else ()
+        owner = next((referrer for referrer in referrers if issubclass(type(referrer), type)), None)
+        for key, value in changed:
+            base.__setitem__(holder, key, value) if owner is None else type.__setattr__(owner, key, value)
+        return holder
+    before = list(base.__iter__(holder))
+    after = list(map(successor, before))
+    if all(new is old for new, old in zip(after, before, strict=True)):
+        return holder
+    if base not in (tuple, frozenset):
+        base.clear(holder)
+        (base.update if base is set else base.extend)(holder, after)
+        return holder
+    try:
+        new = base.__new__(type(holder), after)
+    except TypeError:  # one of Python's or torch's own named tuples
+        return type(holder)(after)
+    getattr(new, "__dict__", {}).update(getattr(holder, "__dict__", {}))
+    return new
+
+
+def _redirect_attributes(holder: Any, successor: Callable[[Any], Any]) -> None:
     kind = type(holder)
-    if kind is list:
-        holder[:] = map(successor, holder)
-    elif kind is set:
-        members = list(map(successor, holder))
-        holder.clear()
-        holder.update(members)
-    elif kind is CellType:
+    if kind is CellType:
         holder.cell_contents = successor(holder.cell_contents)
-    elif kind in (dict, OrderedDict, defaultdict):
-        if "__module__" in holder:  # a class's namespace, which Python caches
-            return
-        entries = [(successor(key), successor(value)) for key, value in holder.items()]
-        if any(id(key) in successors for key in holder):
-            holder.clear()
-        holder.update(entries)
+    elif kind is FunctionType:
+        holder.__defaults__ = successor(holder.__defaults__)
+    elif issubclass(kind, partial):
+        holder.__setstate__((holder.func, successor(holder.args), holder.keywords, vars(holder)))
     elif not issubclass(kind, type):
         with suppress(AttributeError):
-            _redirect(object.__getattribute__(holder, "__dict__"), successors)
+            _with_items(object.__getattribute__(holder, "__dict__"), successor)
+        slots = (slot for base in kind.__mro__ for slot in vars(base).values() if type(slot) is MemberDescriptorType)
+        for slot in slots:
+            with suppress(AttributeError):  # empty, or read-only
+                if (new := successor(old := slot.__get__(holder))) is not old:
+                    slot.__set__(holder, new)
 
 
 def redirect_optimizer(optimizer: Optimizer) -> None:

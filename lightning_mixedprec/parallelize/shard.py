@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from lightning_mixedprec.compat.fsdp2 import FSDP2, reshard_over, sharding_integers
+from lightning_mixedprec.compat.fsdp2 import FSDP2, allow_any_bases, reshard_over, sharding_integers
 from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.compat.process_groups import broadcast_tensors
 from lightning_mixedprec.core.dtensors import whole
@@ -156,8 +156,10 @@ class _Sharder:
             "shard_placement_fn": dims.get if dims else None,
             "ignored_params": self.ignored,
         }
+        allow_any_bases(type(self._modules[path]))
         for owner in dict.fromkeys(lineage(name)[-2] for name in parameters):
             if owner in self._experts:
+                allow_any_bases(type(self._modules[owner]))
                 fully_shard(self._modules[owner], mesh=meshes.expert_data, **arguments)
         if path not in self._experts:
             fully_shard(self._modules[path], mesh=meshes.data, **arguments)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def mended_autocast() -> Iterator[None]:
     rules |= {(op.name(), "cuda"): partial(_in_fp32, op) for op in losses_in_fp32_on_cpu_only()}
     with autocast_rules(rules), ExitStack() as patches:
         if stock := getattr(F, "linear_cross_entropy", None):  # from torch 2.13, and not an operator
-            patches.enter_context(Patch(F, "linear_cross_entropy", partial(_linear_cross_entropy, stock)))
+            patches.enter_context(Patch(F, "linear_cross_entropy", wraps(stock)(partial(_linear_cross_entropy, stock))))
         yield
 
 

@@ -17,7 +17,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -109,7 +109,7 @@ class GradientPass:
         return header
 
     def _reduce_with_peers(self, runtime: Runtime, share: float | None) -> Tensor:
-        """The header: squares, mean share, stop flag, the signature's bits, and the users of each parameter."""
+        """The header: squares, mean share, the flags, the signature's bits, and the users of each parameter."""
         parameters, world = self._parameters, dist.get_world_size()
         whole = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
         pairs = zip(parameters, self._gradients, strict=True)
@@ -125,7 +125,8 @@ class GradientPass:
             dtypes = {parameter.dtype for parameter in parameters}
         dtype = torch.float32 if dtypes.isdisjoint((torch.float64, torch.complex128)) else torch.float64
 
-        own = upload([share or 0.0, runtime.stop.raised, *self._signature, *self._used], dtype, runtime.device)
+        flags = [flag.raised for flag in runtime.flags]
+        own = upload([share or 0.0, *flags, *self._signature, *self._used], dtype, runtime.device)
         squares = torch.stack([_squares(shards, runtime.device, world), *early]).sum().to(dtype)
         flat = [_flat_gradient(parameter).to(runtime.device, dtype) / world for parameter in whole]
         vector = torch.cat([squares.view(1), own, *flat])
@@ -159,7 +160,8 @@ class GradientPass:
             skip |= header[1] == 0
         if self._runtime is not None:
             # Where the ranks differ in a bit, its votes are neither none nor all.
-            skip |= header[3 : 3 + _SIGNATURE_BITS].fmod(dist.get_world_size()).any()
+            votes = header[2 + len(self._runtime.flags) :][:_SIGNATURE_BITS]
+            skip |= votes.fmod(dist.get_world_size()).any()
         return None if divisor is None else divisor.float(), skip.float()
 
     @torch.no_grad()
@@ -171,10 +173,11 @@ class GradientPass:
         differed = self._runtime is not None and self._follow_peers(self._runtime, *values[2:])
         return Reading(math.sqrt(values[0]) / scale if scale else 0.0, divisor, mean_share, differed)
 
-    def _follow_peers(self, runtime: Runtime, stopping: float, *counts: float) -> bool:
+    def _follow_peers(self, runtime: Runtime, *counts: float) -> bool:
         """Returns whether the ranks had edited different weights."""
-        if stopping:
-            runtime.stop.on_agreement()
+        for flag in compress(runtime.flags, counts):
+            flag.on_agreement()
+        counts = counts[len(runtime.flags) :]
         votes, users, world = counts[:_SIGNATURE_BITS], counts[_SIGNATURE_BITS:], dist.get_world_size()
         unanimous = tuple(world * bit for bit in self._signature)
         if votes[:_COLLECTIVE_BITS] != unanimous[:_COLLECTIVE_BITS]:

@@ -59,7 +59,7 @@ from lightning_mixedprec.distributed.mesh_on_demand import MeshOnDemand
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.fsdp.error_advice import advice_for
-from lightning_mixedprec.fsdp.rank_agreement import StopFlag
+from lightning_mixedprec.fsdp.rank_agreement import Flag
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.optim.saved_state import state_to_save
 from lightning_mixedprec.parallelize.apply import parallelize
@@ -419,7 +419,7 @@ class FSDP2Strategy(ParallelStrategy):
         self.setup_precision_plugin()
 
     def _defer_signals(self, trainer: Trainer) -> None:
-        flag = self._runtime.stop if self._runtime else StopFlag()
+        flag = self._runtime.stop if self._runtime else Flag()
         poll = self._connection.collective_check.poll if self._connection and self.is_distributed else None
         preemption = Preemption(trainer, flag, poll, self._checkpoints.in_foreground)
         self._until_teardown.enter_context(preemption.take_over())
@@ -541,21 +541,22 @@ class FSDP2Strategy(ParallelStrategy):
     def on_train_end(self) -> None:
         assert self._master_check is not None
         self._master_check.check_writes(self._trainer)
-        self._sync_buffers("ending training")
-        if self._runtime is not None:
+        if self._runtime is not None and self._prepared.buffers is not None:
+            with self._collective("ending training"):
+                self._prepared.buffers.share()
             self._runtime.agree_on_edits("ending training")
         self._checkpoints.on_train_end()
 
     # Evaluation.
 
     def _begin_evaluation(self) -> None:
-        self._sync_buffers()
         if self._runtime is not None:
             self._runtime.begin_evaluation()
 
     def _after_evaluation_hooks(self) -> None:
-        self._sync_buffers()
-        if self._runtime is not None:
+        if self._runtime is not None and self._prepared.buffers is not None:
+            with self._collective("starting to evaluate"):
+                self._prepared.buffers.share_if_due(training=False)
             self._runtime.gather_for_evaluation()
 
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation
@@ -602,11 +603,6 @@ class FSDP2Strategy(ParallelStrategy):
         with self._connection.collective(activity, poll) if self._connection and self._connected else nullcontext():
             yield
 
-    def _sync_buffers(self, activity: str = "starting to evaluate", poll: bool = False) -> None:
-        if self._parallelized is not None and self._parallelized.buffers is not None:
-            with self._collective(activity, poll):
-                self._parallelized.buffers.before_reading()
-
     @override
     def barrier(self, name: str | None = None) -> None:
         if self._connected:
@@ -640,7 +636,9 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._sync_buffers(_SAVING, poll=True)
+        if self._runtime is not None:
+            with self._collective(None):
+                self._runtime.agree_on_edits(_SAVING)
         return canonical_state(self._module)
 
     @override

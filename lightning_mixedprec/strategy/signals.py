@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_mixedprec.compat.lightning import OnExceptionCheckpoint, SIGTERMException, Trainer, rank_zero_info
 from lightning_mixedprec.compat.signal_connector import Handlers, hook_safe_points
-from lightning_mixedprec.fsdp.rank_agreement import StopFlag
+from lightning_mixedprec.fsdp.rank_agreement import Flag
 from lightning_mixedprec.strategy.checkpoint_folders import link_requeue_save, model_checkpoints, path_for_last
 
 _TERMINATE, _REQUEUE = 1, 2
@@ -24,7 +24,7 @@ class Preemption:
     def __init__(
         self,
         trainer: Trainer,
-        flag: StopFlag,
+        flag: Flag,
         poll: Callable[[str, int], list[int]] | None,
         in_foreground: Callable[[], AbstractContextManager[None]],
     ) -> None:

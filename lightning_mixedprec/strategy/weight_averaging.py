@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.optim.swa_utils import AveragedModel
 
 from lightning_mixedprec.compat.lightning import Trainer, WeightAveraging
-from lightning_mixedprec.compat.patch import MethodPatch, Patch
+from lightning_mixedprec.compat.patch import MethodPatch, Patch, Wrapper, replace_inherited
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.errors import SetupError
 
@@ -26,6 +25,10 @@ class _Widened(nn.Module):
         super().__init__()
         self.source = module
 
+    def __getattr__(self, name: str) -> Any:
+        """A subclass of `AveragedModel` may read more."""
+        return super().__getattr__(name) if name == "source" else getattr(self.source, name)
+
     def parameters(self, recurse: bool = True) -> Iterator[Any]:
         return map(_widened, self.source.parameters())
 
@@ -33,17 +36,16 @@ class _Widened(nn.Module):
         return map(_widened, self.source.buffers())
 
 
-class _Average(AveragedModel):
-    def update_parameters(self, model: nn.Module) -> None:
-        super().update_parameters(_Widened(model))
+def _update_widened(update: Callable[[nn.Module], None], model: nn.Module) -> None:
+    update(_Widened(model))
 
 
 @torch.no_grad()
 def lay_out_average(callback: WeightAveraging, module: nn.Module) -> None:
     average = callback._average_model
-    if average is None or isinstance(average, _Average):
+    if average is None or isinstance(average.update_parameters, Wrapper):
         return
-    average.__class__ = _Average
+    MethodPatch(average, "update_parameters", _update_widened)
     copies = dict(average.module.named_modules())
     made: dict[Tensor, Tensor] = {}
     for path, owner in module.named_modules():
@@ -54,13 +56,14 @@ def lay_out_average(callback: WeightAveraging, module: nn.Module) -> None:
                         value = _widened(tensor).to(callback._device or tensor.device, copy=True)
                         made[tensor] = nn.Parameter(value, requires_grad=False) if table == "_parameters" else value
                     getattr(copies[path], table)[name] = made[tensor]
-    Patch(callback, "_swap_models", partial(_swap, average, []))  # for as long as the callback lives
+    if not isinstance(callback._swap_models, Wrapper):  # for as long as the callback lives
+        replace_inherited(callback, WeightAveraging, "_swap_models", partial(_swap, set_aside=[]))
 
 
 @torch.no_grad()
-def _swap(average: AveragedModel, set_aside: list[Tensor], module: nn.Module) -> None:
+def _swap(callback: Any, pl_module: nn.Module, set_aside: list[Tensor]) -> None:
     """Lightning's own swap would send the average through the module's 16-bit storage and back."""
-    current = [*module.parameters(), *module.buffers()]
+    average, current = callback._average_model, [*pl_module.parameters(), *pl_module.buffers()]
     incoming = set_aside[:] or [*average.module.parameters(), *average.module.buffers()]
     set_aside[:] = [] if set_aside else [tensor.detach().clone() for tensor in current]
     for tensor, value in zip(current, incoming, strict=True):

@@ -114,7 +114,7 @@ class Sweeping(Task):
         from torch.testing._internal.common_methods_invocations import op_db
 
         draw, mesh, self.verdicts = random.Random(0), self.device_mesh, Counter()
-        mesh = mesh if mesh.size() == 4 else mesh["data_parallel"]
+        mesh = mesh[tuple(name for name in mesh.mesh_dim_names if mesh[name].size() > 1)]
         operators = [o for o in op_db if not is_undefined(o) and o.supports_dtype(torch.float32, DEVICE)]
         drawn = draw.sample(operators, OPERATORS or len(operators))
         for operator in [o for o in operators if o in drawn or o.name in WITH_RULES.split()]:

@@ -3,6 +3,7 @@
 import os
 import random
 from dataclasses import dataclass
+from itertools import combinations
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tests.device import DEVICE
 from tests.ranks import rank
 from tests.training import WIDTH, Block, Task, batches, loader, make_trainer, weights
 
-EXAMPLES = 48 if os.environ.get("EXHAUSTIVE") else 6
+DRAWS = 120 if os.environ.get("EXHAUSTIVE") else 0  # beside the covering set
 STEPS = 3
 
 HABITS = (
@@ -90,13 +91,14 @@ class Habitual(Task):
                     y = y + 0.1 * model(x)
         if "shared memory" in habits:
             x = x + self.corner.mean()
+        if "momentum update" in habits:
+            for average, weight in zip(self.teacher.parameters(), model.layers.parameters(), strict=True):
+                average.data = 0.9 * average.data + 0.1 * weight.data
         skipped = turn % 3 if "skips a block" in habits else None
         loss = F.mse_loss(model(x, losses, skipped), y) + sum(losses)
         if "side exit" in habits:
             loss = loss + 0.1 * sum(layer.kept for at, layer in enumerate(model.layers) if at != skipped)
         if "momentum update" in habits:
-            for average, weight in zip(self.teacher.parameters(), model.layers.parameters(), strict=True):
-                average.data = 0.9 * average.data + 0.1 * weight.data
             loss = loss * (1 + 0.1 * self.teacher[0](x).tanh().mean())
         if "gradient penalty" in habits:
             gradients = torch.autograd.grad(loss, list(model.parameters()), create_graph=True, allow_unused=True)
@@ -108,6 +110,10 @@ class Habitual(Task):
         return loss + 0.1 * self.size_of_first() if "closure penalty" in habits else loss
 
     def on_before_optimizer_step(self, optimizer):
+        if "edits in forward" in self.habits and self.trainer.model is not self:
+            # The oracle: DDP's own replicas would part where a rank has skipped the block.
+            for layer in self.model.layers:
+                layer.up.weight.data.clamp_(-0.3, 0.3)
         if "helper clips" in self.habits:
             nn.utils.clip_grad_norm_(self.helper.parameters, 0.3, norm_type=torch.inf)
 
@@ -177,12 +183,31 @@ class Case:
     def drawn(cls, seed):
         draw = random.Random(seed)
         habits = frozenset(draw.sample(HABITS, draw.randint(2, 6)))
-        if "skips a block" in habits:
-            habits -= {"edits in forward"}  # DDP's own replicas would part
         # The error of ranks that diverge while resharding takes long, and has tests of its own.
         resident = draw.random() < 0.4 or not habits.isdisjoint({"skips a block", "rolls out"})
         precision = draw.choice(["32-true", "32-true", "bf16-mixed", "16-mixed", "bf16-true"])
         return cls(habits, precision, resident, draw.choice(sorted(OPTIMIZERS)))
+
+    @property
+    def covers(self):
+        """Each pair of settings, each habit in both modes and in fp32, and two triples of settings or habits."""
+        exact = self.precision == "32-true"
+        pairs = {*combinations((self.precision, self.resident, self.optimizer), 2)}
+        pairs |= {(habit, self.resident) for habit in self.habits} | {habit for habit in self.habits if exact}
+        if self.precision == "bf16-mixed" and not self.resident:
+            pairs.add(("the default set-up", self.optimizer))
+        if exact and self.habits >= {"skips a block", "edits in forward"}:
+            pairs.add("an edit by some ranks")
+        return pairs
+
+
+def covering_seeds():
+    """A few draws that between them cover whatever a thousand do."""
+    covers = {seed: Case.drawn(seed).covers for seed in range(1000)}
+    missing = set().union(*covers.values())
+    while missing:
+        yield (seed := max(covers, key=lambda seed: len(covers[seed] & missing)))
+        missing -= covers[seed]
 
 
 def trained(case, strategy, precision):
@@ -220,7 +245,7 @@ def distances(case):
     return [float((result - expected).norm() / moved) for result in (with_fixes(case), rounded, stored)]
 
 
-@pytest.mark.parametrize("seed", range(EXAMPLES))
+@pytest.mark.parametrize("seed", sorted({*covering_seeds(), *range(DRAWS)}))
 def test_a_drawn_module_gives_ddps_result(ranks, seed):
     case = Case.drawn(seed)
     for ours, of_ddp, of_storage in ranks(2, distances, case):

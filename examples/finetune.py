@@ -6,13 +6,12 @@ Nothing in the LightningModule knows of sharding or precision.
 """
 
 import argparse
-import math
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import lightning as L
 import torch
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
@@ -57,11 +56,7 @@ def read_text(path: Path | None) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise SystemExit(f"Cannot read {path}: {error}") from error
-    encodings = ["utf_16", "utf_8", "cp1252"]  # the first that fits is taken
-    readings = from_bytes(raw, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
-    if not readings:
-        raise SystemExit(f"Cannot read {path} as UTF-8 text.")
-    return str(min(readings, key=lambda reading: encodings.index(reading.encoding))).replace("\r\n", "\n")
+    return (UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or "").replace("\r\n", "\n")
 
 
 def split(tokens: list[int], length: int, per_step: int, held_out_steps: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning_mixedprec._moved import keep_moved_paths
 from lightning_mixedprec.compat.checkpoint_lookup import load_folders_with
 from lightning_mixedprec.compat.namespaces import register_strategy
+from lightning_mixedprec.stored import keep_moved_paths
 
 if TYPE_CHECKING:
     from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters

@@ -19,8 +19,7 @@ from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import as_setup_error
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
-from lightning_mixedprec.precision.record import StepCounts, StepRecord
-from lightning_mixedprec.precision.stock_step import measure_stock_step, stock_scaler
+from lightning_mixedprec.precision.record import StepCounts, StepRecord, measure_stock_step, stock_scaler
 
 _WINDOW = 100
 _FEWEST_NORMS = 10

@@ -12,7 +12,7 @@ from lightning_mixedprec.core.names import canonical, lineage, nearest, paramete
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_list
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.optim.families import parameters_of
-from lightning_mixedprec.optim.safety import Exposure
+from lightning_mixedprec.optim.safety import RoundingRisk
 from lightning_mixedprec.precision.master_check import check_masters
 
 # A stock plugin does not say whether it skipped. An optimizer with no state after this many steps keeps none.
@@ -82,7 +82,7 @@ class MasterWeightGuard(CheckedCallback):
     def _check(self, trainer: Trainer, module: LightningModule, index: int, stepped: bool) -> None:
         aliases = parameter_aliases(module)
 
-        def counts(found: Exposure) -> bool:
+        def counts(found: RoundingRisk) -> bool:
             # An optimizer of unknown make may yet create its masters in its first step.
             certain = found.severity == "error" or found.what == "moments"
             return certain and not self._allows(aliases.get(found.parameter, ()))

@@ -15,12 +15,14 @@ from lightning_mixedprec.checkpoint.storage.memory import Staging
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.compat.process_groups import new_host_group
 from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.stored import stored
 
 FORMATS: dict[str, type[sharded.Snapshot] | type[full.Snapshot]] = {"sharded": sharded.Snapshot, "full": full.Snapshot}
 # ModelCheckpoint saves twice in a row, the best and the last, and the second must not wait for the first.
 _SAVES_IN_FLIGHT = 2
 
 
+@stored
 class Saver:
     """Background jobs run in order, and none runs after a failure: a failed save never deletes its predecessor."""
 

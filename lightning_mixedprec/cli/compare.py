@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_mixedprec.cli.config.arguments import add_target_arguments, named_values
 from lightning_mixedprec.cli.config.classes import ClassSpec
+from lightning_mixedprec.cli.config.target import add_target_arguments, named_values
 from lightning_mixedprec.compat.lightning import MisconfigurationException, PossibleUserWarning
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_list
 from lightning_mixedprec.diagnostics import MODES, Comparison
@@ -40,7 +40,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # These import FSDP2, which the other commands should not wait for.
+    # These import fsdp_version, which the other commands should not wait for.
     from lightning_mixedprec.cli.compare_runs import Trial
     from lightning_mixedprec.cli.config.target import read_target
 

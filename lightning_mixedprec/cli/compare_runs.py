@@ -13,8 +13,7 @@ from torch.utils.data import Dataset, IterableDataset
 from tqdm import tqdm
 
 from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
-from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
-from lightning_mixedprec.cli.config.errors import described
+from lightning_mixedprec.cli.config.classes import ClassSpec, described, resolve
 from lightning_mixedprec.cli.config.target import Target
 from lightning_mixedprec.compat.lightning import LightningModule, MisconfigurationException, Trainer, seed_everything
 from lightning_mixedprec.compat.patch import Patch

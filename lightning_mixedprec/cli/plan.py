@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from dataclasses import fields
 from typing import Any
 
-from lightning_mixedprec.cli.config.arguments import add_target_arguments
+from lightning_mixedprec.cli.config.target import add_target_arguments
 from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.diagnostics import printable, starred, table
 from lightning_mixedprec.planning.budget import Budget
@@ -43,7 +43,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # These import FSDP2, which the other commands should not wait for.
+    # These import fsdp_version, which the other commands should not wait for.
     from lightning_mixedprec.cli.config.planned import plan_target
     from lightning_mixedprec.cli.config.target import read_target
 
@@ -88,7 +88,7 @@ def _bytes(plan: Plan, budget: Budget) -> str:
         "gradients": budget.gradients,
         **({"fp32 accumulator": budget.accumulator} if budget.accumulator else {}),
         "moments": budget.moments,
-        "resident in all": budget.resident,
+        "held in all": budget.held,
         "gathered working copy" if plan.mesh.sharded else "autocast's working copy": budget.working_copy,
     }
     rows = [(f"  {name}", format_bytes(count)) for name, count in parts.items()]

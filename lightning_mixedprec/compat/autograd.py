@@ -22,7 +22,7 @@ next_node_number = torch.autograd._get_sequence_nr
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
-def running_node() -> tuple[int, int] | None:
+def running_pass_and_node() -> tuple[int, int] | None:
     """The number of the backward pass that this thread is in, and that of its node."""
     node = torch._C._current_autograd_node()
     return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
@@ -53,7 +53,7 @@ def earliest_first(loss: Tensor) -> Iterator[tuple[int, Node]]:
 
 
 def leaves_of(nodes: Iterable[Node | None]) -> list[Tensor]:
-    return [node.variable for node in nodes if type(node) is torch._C._functions.AccumulateGrad]  # type: ignore[attr-defined]
+    return [node.variable for node in nodes if type(node) is torch._C._functions.AccumulateGrad]  # type: ignore[attr-defined, union-attr]
 
 
 def in_custom_function() -> bool:

@@ -30,12 +30,6 @@ _METADATA_CLASSES = {
 }
 
 
-def shard_offsets(tensor: Any) -> tuple[int, ...]:
-    """Where this rank's shard of a DTensor starts, as Distributed Checkpoint reckons it."""
-    (chunk,) = tensor.__create_chunk_list__()
-    return tuple(chunk.offsets)
-
-
 def file_position(tensor: Tensor) -> int:
     """Where the storage of a tensor from `torch.load(map_location="meta")` starts in its file."""
     return int(tensor.untyped_storage()._checkpoint_offset)  # type: ignore[arg-type]

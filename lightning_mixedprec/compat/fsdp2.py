@@ -192,4 +192,4 @@ def _frozen(group: Any) -> Iterator[None]:
 
 
 _POLICY_FIELDS = {field.name for field in dataclasses.fields(MixedPrecisionPolicy)}
-FSDP2 = Current() if "param_dtype_override_fn" in _POLICY_FIELDS else Before215()
+fsdp_version = Current() if "param_dtype_override_fn" in _POLICY_FIELDS else Before215()

@@ -117,7 +117,7 @@ class Interception(TorchDispatchMode):
 
 
 @contextmanager
-def unobserved() -> Iterator[None]:
+def measuring() -> Iterator[None]:
     """For measurements: no mode, autocast or autograd sees them."""
     with (
         torch._C._DisableTorchDispatch(),
@@ -145,7 +145,7 @@ def running_node() -> Node | None:
     return torch._C._current_autograd_node()
 
 
-def node_number(node: Node | None = None) -> int:
+def number_or_latest(node: Node | None = None) -> int:
     """Autograd numbers its nodes as it makes them. By default, the latest one's."""
     return torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
 

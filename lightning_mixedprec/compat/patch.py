@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial, partialmethod
 from typing import Any
 
+from lightning_mixedprec.stored import stored
+
 _ABSENT = object()
 
 
@@ -24,6 +26,7 @@ class Patch:
         self.undo()
 
 
+@stored
 class Wrapper(partial[Any]):
     """Called as `around(method, *arguments)`. A partial, so that it pickles and a copy of its owner calls its own."""
 

@@ -50,12 +50,12 @@ def like(reference: Tensor, part: Tensor) -> Tensor:
     return wrap_where_it_is(reference, part) if isinstance(reference, DTensor) else part
 
 
-def laid_out_as(reference: Tensor, value: Tensor) -> Tensor:
-    """`value` on the device and in the layout of `reference`, in its own dtype.
+def laid_out_as(reference: Tensor, value: Tensor, move: bool = True) -> Tensor:
+    """`value` in the layout of `reference` and, with `move`, on its device. Of a mapped file only our part is read.
 
     A plain `value` must be the same on every rank. This is a collective only between two different DTensor layouts.
     """
-    device = value.device if reference.is_meta else reference.device
+    device = value.device if reference.is_meta or not move else reference.device
     if isinstance(value, DTensor):
         value = value if laid_out_alike(value, reference) else whole(value)
     if isinstance(reference, DTensor) and not isinstance(value, DTensor):
@@ -64,4 +64,4 @@ def laid_out_as(reference: Tensor, value: Tensor) -> Tensor:
             part = value.detach()[own_slices(reference)]
             return like(reference, part.to(device, copy=True, memory_format=torch.contiguous_format))
         value = distribute_tensor(value.detach(), reference.device_mesh, reference.placements, src_data_rank=None)
-    return value if reference.is_meta else value.to(device)
+    return value.to(device) if move else value

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from lightning_mixedprec.compat.patch import MethodPatch, Wrapper, unwrap
+from lightning_mixedprec.stored import stored
 
 Forward = Callable[..., Any]
 
@@ -34,6 +35,7 @@ def remove_overrides(root: nn.Module) -> None:
                 unwrap(module, name, override)
 
 
+@stored
 class Overrides:
     """Those below `root` as they are now. Other code may assign a `forward` later, and so drop them."""
 

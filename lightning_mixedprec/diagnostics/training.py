@@ -17,15 +17,14 @@ from lightning_mixedprec.core.autocast import without_autocast
 from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp import forward_hooks
-from lightning_mixedprec.optim.safety import find_exposures
+from lightning_mixedprec.optim.safety import find_rounding_risks
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import PRECISIONS
 from lightning_mixedprec.precision import regions
 from lightning_mixedprec.precision.full_precision import full_precision
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
-from lightning_mixedprec.precision.record import StepRecord
-from lightning_mixedprec.precision.stock_step import measure_stock_step, stock_scaler
+from lightning_mixedprec.precision.record import StepRecord, measure_stock_step, stock_scaler
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 
 capture_random_state, restore_random_state = randomness.capture, randomness.restore
@@ -85,7 +84,7 @@ def from_each_rank(trainer: Trainer, value: Any) -> list[Any]:
 
 def weights_without_master(optimizer: Optimizer) -> set[Tensor]:
     """Those whose updates round to the nearest 16-bit value, as seen after a step."""
-    return {found.parameter for found in find_exposures(optimizer, stepped=True) if found.what == "weight"}
+    return {found.parameter for found in find_rounding_risks(optimizer, stepped=True) if found.what == "weight"}
 
 
 def kept_in_fp32(trainer: Trainer) -> list[str]:

@@ -1,7 +1,7 @@
 """The device mesh and the process groups that go with it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -16,6 +16,7 @@ from lightning_mixedprec.compat.process_groups import new_host_group
 from lightning_mixedprec.core.parsing import is_unset, parse_count
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.settings import MeshShape
+from lightning_mixedprec.stored import stored
 
 # What a dimension is for follows from its name. The first names are ModelParallelStrategy's, where it has one.
 ROLES = {
@@ -55,6 +56,7 @@ class Meshes:
         return self._after_forward[ranks]
 
 
+@stored
 @dataclass(frozen=True)
 class MeshRequest:
     """The dimensions that were asked for, outermost first. One size may be -1, for all the ranks that are left."""
@@ -169,3 +171,25 @@ def share_random_state(mesh: DeviceMesh, device: torch.device) -> None:
             torch.set_rng_state(states[0])
             if states[1] is not None:
                 torch.cuda.set_rng_state(states[1], device)
+
+
+# The mesh that `configure_model` sees on one device, where only a module that uses it needs a process group.
+
+
+class MeshOnDemand(DeviceMesh):
+    """Has no fields. When one is first read it calls `make`, and becomes that mesh."""
+
+    def __init__(self, make: Callable[[], DeviceMesh]) -> None:
+        vars(self)["_make"] = make
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        mesh = vars(self).pop("_make")()
+        vars(self).update(vars(mesh))
+        self.__class__ = type(mesh)
+        return getattr(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module, such as a weight average, needs no mesh."""
+        return type(None), ()

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.core.containers import tensors_in
-from lightning_mixedprec.fsdp.operations import call_as_base_class, map_operands, name_of, written_by
+from lightning_mixedprec.fsdp.operations import call_as_base_class, name_of, written_by
 
 # What new values are computed with, as in `w.data = w.data * m + v.data * (1 - m)`.
 _ARITHMETIC = {"add", "sub", "mul", "div", "true_divide", "lerp", "clamp", "clip", "clone", "normalize", "__rsub__"}
@@ -65,12 +66,12 @@ def _in_storage_dtype(function: Callable[..., Any], operands: list[Tensor], args
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
         return function(*args, **kwargs)
     wide = {id(tensor): vars(tensor)["_slot"].widened() for tensor in operands if _is_narrow_copy(tensor)}
-    args, kwargs = map_operands(lambda tensor: wide.get(id(tensor), tensor), (args, kwargs))
+    args, kwargs = map_tensors(lambda tensor: wide.get(id(tensor), tensor), (args, kwargs))
     result = function(*args, **kwargs)
     for tensor in written:
         vars(tensor)["_slot"].write(wide[id(tensor)])
     originals = {id(wide[id(tensor)]): tensor for tensor in written}
-    return map_operands(lambda tensor: originals.get(id(tensor), tensor), result)
+    return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _is_narrow_copy(tensor: Tensor) -> bool:

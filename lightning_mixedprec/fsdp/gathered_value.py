@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.autograd import in_transform
+from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.dtensors import laid_out_as
-from lightning_mixedprec.fsdp.operations import call_as_base_class, map_operands, name_of, written_by
+from lightning_mixedprec.fsdp.operations import call_as_base_class, name_of, written_by
 from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
 
 
@@ -45,9 +46,9 @@ class GatheredValue(Tensor):
         operands, name = tensors_in((args, kwargs)), name_of(function)
         written = written_by(name, args, kwargs)
         if targets := [tensor for tensor in written if isinstance(tensor, DTensor)]:
-            args, kwargs = map_operands(partial(as_shard_of, targets[0]), (args, kwargs))
+            args, kwargs = map_tensors(partial(as_shard_of, targets[0]), (args, kwargs))
         else:
-            args, kwargs = map_operands(gather_if_kept, (args, kwargs))
+            args, kwargs = map_tensors(gather_if_kept, (args, kwargs))
         result = call_as_base_class([tensor for tensor in operands if type(tensor) is cls], function, args, kwargs)
         return result if written or name in ("grad", "_grad", "_base") else marked(result, operands)
 

@@ -27,17 +27,6 @@ def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
     return []
 
 
-def map_operands(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Arguments with `function` applied to each tensor, in containers of their own."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: map_operands(function, item) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(map_operands(function, item) for item in value)
-    return value
-
-
 def call_as_base_class(tensors: list[Tensor], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Past the `__torch_function__` of `tensors`, and of no other argument."""
     classes = [(tensor, type(tensor)) for tensor in tensors]

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.dtensor import own_slices
-from lightning_mixedprec.compat.fsdp2 import FSDP2
+from lightning_mixedprec.compat.fsdp2 import fsdp_version
 from lightning_mixedprec.compat.modules import TENSOR_GRAD, times_written, without_torch_function
 from lightning_mixedprec.core.dtensors import laid_out_as, local, whole
 from lightning_mixedprec.core.names import some
@@ -49,13 +49,13 @@ class OwnGradients:
         self.ranks_may_differ = True
         with without_torch_function():
             for p in self._params:
-                shard, own = p.sharded_param, FSDP2.gradient(p) if p.has_copy else None
+                shard, own = p.sharded_param, fsdp_version.gradient(p) if p.has_copy else None
                 terms = [whole(term) for term in (own, shard.grad) if term is not None]
                 if terms:
                     self._shown[p] = total = sum(terms[1:], terms[0])
                     TENSOR_GRAD.__set__(shard, total.to(shard.device, shard.dtype))
                 if own is not None:
-                    FSDP2.set_gradient(p, None)
+                    fsdp_version.set_gradient(p, None)
 
     @torch.no_grad()
     def take_back(self) -> None:
@@ -65,7 +65,7 @@ class OwnGradients:
                 if (seen := p.sharded_param.grad) is not None and p.has_copy:
                     total = merged(total, whole(seen).to(total.device)).to(p.group.mp_policy.reduce_dtype)
                     copy = p.working_copy
-                    FSDP2.set_gradient(p, laid_out_as(copy, total) if isinstance(copy, DTensor) else total)
+                    fsdp_version.set_gradient(p, laid_out_as(copy, total) if isinstance(copy, DTensor) else total)
                     p.sharded_param.grad = None
 
     @torch.no_grad()

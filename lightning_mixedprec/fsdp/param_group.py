@@ -14,15 +14,14 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from typing_extensions import override
 
-from lightning_mixedprec.compat.fsdp2 import FSDP2
+from lightning_mixedprec.compat.fsdp2 import fsdp_version
 from lightning_mixedprec.compat.modules import outside_inference, without_torch_function
 from lightning_mixedprec.compat.versions import NEWEST_TESTED
 from lightning_mixedprec.core.dtypes import dtype_name
-from lightning_mixedprec.fsdp.early_norm import EarlyNorm
 from lightning_mixedprec.fsdp.param import PlannedParam, version_of
 from lightning_mixedprec.fsdp.shard_edits import ShardEdits
 from lightning_mixedprec.fsdp.shard_tensor import REACHED_BY_AUTOGRAD
-from lightning_mixedprec.fsdp.step_state import Caller, Phase, StepState
+from lightning_mixedprec.fsdp.step_state import Caller, EarlyNorm, Phase, StepState
 
 
 class UnusedParameters:
@@ -115,7 +114,7 @@ class PlannedGroup(FSDPParamGroup):
 
     @override
     def _init_mp_dtypes(self) -> None:
-        FSDP2.init_dtypes(self, super()._init_mp_dtypes, [p.compute_dtype for p in self.fsdp_params])
+        fsdp_version.init_dtypes(self, super()._init_mp_dtypes, [p.compute_dtype for p in self.fsdp_params])
 
     @override
     def unshard(self, async_op: bool = False) -> None:
@@ -173,7 +172,7 @@ class PlannedGroup(FSDPParamGroup):
 
     @property
     def holds_gradients(self) -> bool:
-        return any(p.has_copy and FSDP2.gradient(p) is not None for p in self.fsdp_params)
+        return any(p.has_copy and fsdp_version.gradient(p) is not None for p in self.fsdp_params)
 
     def wait_for_uploads(self) -> None:
         if self.fsdp_params[0].offload_to_cpu:
@@ -297,7 +296,7 @@ class PlannedGroup(FSDPParamGroup):
             super().post_backward()
         elif gradients := self._settle_gradients(even_if_unused or not self.path):
             self.announce(self, True)
-            FSDP2.reduce(self, gradients, super().post_backward)
+            fsdp_version.reduce(self, gradients, super().post_backward)
             self.early_norm.after_reduction(self)
         else:
             self.mark_backward_done()
@@ -308,13 +307,13 @@ class PlannedGroup(FSDPParamGroup):
         gradients: dict[PlannedParam, Tensor | None] = {}
         with without_torch_function():
             for p in self.fsdp_params:
-                gradient = FSDP2.gradient(p)
+                gradient = fsdp_version.gradient(p)
                 if not p.sync_trainable():
                     if gradient is not None:
-                        FSDP2.set_gradient(p, None)
+                        fsdp_version.set_gradient(p, None)
                     continue
                 if gradient is not None and gradient.is_sparse:
-                    FSDP2.set_gradient(p, gradient := gradient.to_dense())
+                    fsdp_version.set_gradient(p, gradient := gradient.to_dense())
                 gradients[p] = gradient
         unused = [p.sharded_param for p, gradient in gradients.items() if gradient is None]
         # Whether a block ran is in the signature. The root runs on every rank, whatever each one used of it.

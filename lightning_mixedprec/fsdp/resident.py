@@ -19,7 +19,7 @@ from lightning_mixedprec.compat.autograd import (
     leaves_of,
     next_node_number,
     reachable_nodes,
-    running_node,
+    running_pass_and_node,
     unobserved,
 )
 from lightning_mixedprec.fsdp.param_group import PlannedGroup
@@ -148,7 +148,7 @@ class Resident(Schedule):
 
     def _outer_node(self) -> int | None:
         """None in a nested backward pass, whose nodes another thread may have numbered."""
-        if (running := running_node()) is None:
+        if (running := running_pass_and_node()) is None:
             return None
         if self._outer_pass is None:
             self._outer_pass = running[0]

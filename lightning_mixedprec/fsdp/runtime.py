@@ -29,7 +29,6 @@ from lightning_mixedprec.core.autocast import computing_in
 from lightning_mixedprec.distributed.mesh import spans
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.block import Block
-from lightning_mixedprec.fsdp.early_norm import EarlyNorm
 from lightning_mixedprec.fsdp.error_advice import SHARD_IN_LOSS
 from lightning_mixedprec.fsdp.own_values import CopyEdits, OwnGradients
 from lightning_mixedprec.fsdp.param_group import PlannedGroup, UnusedParameters
@@ -38,7 +37,7 @@ from lightning_mixedprec.fsdp.resident import Resident
 from lightning_mixedprec.fsdp.schedule import Resharding
 from lightning_mixedprec.fsdp.shard_uses import ShardUses
 from lightning_mixedprec.fsdp.sharded_model import ShardedModel
-from lightning_mixedprec.fsdp.step_state import Caller, Microbatch, Phase, StepState
+from lightning_mixedprec.fsdp.step_state import Caller, EarlyNorm, Microbatch, Phase, StepState
 from lightning_mixedprec.planning.plan import Plan
 
 _TIMEOUT_BETWEEN_RUNS = timedelta(seconds=30)  # for direct calls and reads of shards

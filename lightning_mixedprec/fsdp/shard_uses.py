@@ -23,10 +23,11 @@ from lightning_mixedprec.compat.autograd import (
     in_custom_function,
     unobserved,
 )
+from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.distributed.mesh import spans
 from lightning_mixedprec.fsdp.gathered_value import as_shard_of, gather_if_kept, is_kept_shard, marked
-from lightning_mixedprec.fsdp.operations import call_as_base_class, map_operands, name_of, written_by
+from lightning_mixedprec.fsdp.operations import call_as_base_class, name_of, written_by
 from lightning_mixedprec.fsdp.own_values import OwnGradients
 from lightning_mixedprec.fsdp.param import PlannedParam
 from lightning_mixedprec.fsdp.param_group import PlannedGroup
@@ -96,14 +97,14 @@ class ShardUses:
             for shard in written:
                 self.note_edit(shard, operands)
         if function is torch.autograd.grad and self._state.can_gather:
-            args, kwargs = map_operands(self._as_graph_input, (args, kwargs))
+            args, kwargs = map_tensors(self._as_graph_input, (args, kwargs))
         elif name == "__set__":
-            args = map_operands(partial(as_shard_of, args[0]), args)
+            args = map_tensors(partial(as_shard_of, args[0]), args)
         elif gathers and any(map(is_kept_shard, operands)):
-            args, kwargs = map_operands(self._exact_operand, (args, kwargs))
+            args, kwargs = map_tensors(self._exact_operand, (args, kwargs))
         elif gathers:
             alone = len(shards) == len(operands)
-            args, kwargs = map_operands(lambda tensor: self._operand(tensor, alone), (args, kwargs))
+            args, kwargs = map_tensors(lambda tensor: self._operand(tensor, alone), (args, kwargs))
         result = call_as_base_class(shards, function, args, kwargs)
         if gathers:
             return marked(result, operands)

@@ -12,7 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from lightning_mixedprec.compat.autograd import is_held_by_torch, leaves_not_taken_by_hand, unobserved
-from lightning_mixedprec.compat.fsdp2 import FSDP2, groups_of
+from lightning_mixedprec.compat.fsdp2 import fsdp_version, groups_of
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.compat.versions import require, require_overrides
 from lightning_mixedprec.core.dtypes import widest
@@ -68,7 +68,7 @@ class ShardedModel:
         self.edits = ShardEdits(self._root, self.groups)
         for group in self.groups:
             group.edits = self.edits
-        FSDP2.start(root)
+        fsdp_version.start(root)
         # A call of the root is a call like any other. FSDP2's hooks would gather before it, and copy its containers.
         self._root._pre_forward_hook_handle.remove()
         self._root._post_forward_hook_handle.remove()
@@ -124,7 +124,7 @@ class ShardedModel:
         for group in self.groups:
             group.discard_prefetch()
         try:
-            FSDP2.wait_for_reductions(self._root_module)
+            fsdp_version.wait_for_reductions(self._root_module)
         finally:
             self._hold_final_callback()
 
@@ -151,7 +151,7 @@ class ShardedModel:
 
     def drop_unreduced_gradients(self) -> None:
         for p in (p for p in self.params if p.has_copy):
-            FSDP2.set_gradient(p, None)
+            fsdp_version.set_gradient(p, None)
 
     def _free_last_gather(self) -> None:
         context = self._root._comm_ctx

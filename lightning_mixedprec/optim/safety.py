@@ -22,7 +22,7 @@ _MOMENTS_FOLLOW_WEIGHT = (Family.TORCH, Family.TORCHAO, Family.OPTIMI, Family.DE
 
 
 @dataclass(frozen=True, eq=False)
-class Exposure:
+class RoundingRisk:
     """A trainable weight, or its moments, held in 16 bits with nothing to catch what rounding drops."""
 
     parameter: Tensor
@@ -31,14 +31,14 @@ class Exposure:
     severity: Severity
 
 
-def find_exposures(optimizer: Optimizer, stepped: bool = False) -> list[Exposure]:
-    """Every exposure, from the real state where there is some and from the settings where there is none.
+def find_rounding_risks(optimizer: Optimizer, stepped: bool = False) -> list[RoundingRisk]:
+    """Every risk, from the real state where there is some and from the settings where there is none.
 
     An optimizer of unknown make may yet create a master, so its 16-bit weights are warnings until it has state or
     the caller says that it has `stepped`. Beside a safe weight, 16-bit moments are a warning if they cannot decay.
     """
     if isinstance(optimizer, ChainedOptimizer):
-        return [exposure for member in optimizer.optimizers for exposure in find_exposures(member, stepped)]
+        return [risk for member in optimizer.optimizers for risk in find_rounding_risks(member, stepped)]
     judged = stepped or family_of(optimizer) is not Family.UNKNOWN
     found = []
     for group in optimizer.param_groups:
@@ -49,10 +49,10 @@ def find_exposures(optimizer: Optimizer, stepped: bool = False) -> list[Exposure
             exposed = parameter.dtype in HALF_DTYPES and not _guards_weight(optimizer, group, parameter, state)
             severity: Severity = "error" if exposed and (judged or state) else "warning"
             if exposed:
-                found.append(Exposure(parameter, "weight", parameter.dtype, severity))
+                found.append(RoundingRisk(parameter, "weight", parameter.dtype, severity))
             for name, dtype in _moments(optimizer, group, parameter, state).items():
                 if dtype in HALF_DTYPES and (exposed or _stalls(group, name, dtype)):
-                    found.append(Exposure(parameter, "moments", dtype, severity))
+                    found.append(RoundingRisk(parameter, "moments", dtype, severity))
                     break
     return found
 

@@ -22,17 +22,23 @@ from lightning_mixedprec.parallelize.expert_parallel import (
 from lightning_mixedprec.parallelize.fused_loss import apply_fused_loss
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.parallelized import Parallelized
-from lightning_mixedprec.parallelize.prefetch import apply_prefetch
-from lightning_mixedprec.parallelize.quantized import prepare_quantized_layers
 from lightning_mixedprec.parallelize.rebind import redirect_references
 from lightning_mixedprec.parallelize.resident import is_resident, keep_layer_drop, resolve_resharding
-from lightning_mixedprec.parallelize.shard import Placed, blank_names, check_same_model, place_whole, shard
+from lightning_mixedprec.parallelize.shard import (
+    Placed,
+    apply_prefetch,
+    blank_names,
+    check_same_model,
+    place_whole,
+    prepare_quantized_layers,
+    shard,
+)
 from lightning_mixedprec.parallelize.user_layout import read_layout
 from lightning_mixedprec.planning.fp8 import with_fp8
 from lightning_mixedprec.planning.freeze import FreezeSource, apply_decisions, decide
-from lightning_mixedprec.precision.applied_plan import AppliedPlan
-from lightning_mixedprec.precision.direct_calls import disown_gates, install_autocast_gates
+from lightning_mixedprec.precision.direct_calls import autocast_direct_calls, forget_direct_calls
 from lightning_mixedprec.precision.fp8 import Fp8, open_backend
+from lightning_mixedprec.precision.master_seeds import AppliedPlan
 from lightning_mixedprec.precision.regions import install_regions
 from lightning_mixedprec.precision.storage import report_raised, report_thawed, store_buffers
 from lightning_mixedprec.weights.materialize import fill_blanks
@@ -45,8 +51,8 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     # What the module did to its own layout becomes options.
     rules = [callback.freeze_config for callback in callbacks if isinstance(callback, FreezeSource)]
     refuse_numbered_names(root, rules, meshes)
-    own = read_layout(root, meshes, is_ours=earlier is not None)
-    options = options.completed_by(stack_local_experts(root, own, meshes))
+    layout = read_layout(root, meshes, is_ours=earlier is not None)
+    options = options.completed_by(stack_local_experts(root, layout, meshes))
     options = options.completed_by_preset(root)
     options.check()
 
@@ -66,7 +72,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         earlier.release()
 
     # Plan.
-    plan = options.own.completed(options.plan_for(root, decisions))
+    plan = options.user_layout.completed(options.plan_for(root, decisions))
     plan = replace(plan, preset=options.preset_report)
     fp8 = Fp8()
     if options.fp8:
@@ -77,12 +83,12 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
 
     # Wrap forward methods, innermost first.
     remove_overrides(root)
-    disown_gates(root)
+    forget_direct_calls(root)
     if options.fused_loss:
         plan = apply_fused_loss(root, plan)
     patches = ExitStack() if meshes is None else prepare_quantized_layers(root, device)
     fp8.install(root, plan)
-    install_expert_averaging(root, options.own, meshes)
+    install_expert_averaging(root, options.user_layout, meshes)
     install_regions(root, plan, device.type)
     watched = device.type == "cuda" and rank_group.size > 1
     graphs = None if options.compile_blocks is None else apply_compile(root, plan, options.compile_blocks, watched)
@@ -109,11 +115,11 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     model = Parallelized(root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8, patches=patches)
     if meshes is None:
         model.graphs = graphs
-        model.direct_calls = install_autocast_gates(root, plan)
+        model.direct_calls = autocast_direct_calls(root, plan)
     else:
         model.runtime = Runtime(root, plan, device, rank_group.group, resident)
         model.buffers = BufferSync(root, rank_group, device, model.runtime.buffers_resized)
-        options.own.finish(root)
+        options.user_layout.finish(root)
         for handle in install_forward_hooks(root, plan, model.runtime):
             model.patches.enter_context(handle)
         model.patches.enter_context(patch_module_methods(root, model.runtime))

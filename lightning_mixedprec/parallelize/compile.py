@@ -16,6 +16,7 @@ from lightning_mixedprec.core.parsing import parse_bool, parse_fields, parse_flo
 from lightning_mixedprec.parallelize.activation_checkpointing import is_cache
 from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps, RecurringShapes
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.stored import stored
 
 _BUDGET = "activation_memory_budget"
 # The modes that use CUDA graphs, each with its like that does not.
@@ -81,6 +82,7 @@ def _graphed_or_compiled(
     return compiled(forward, *args, **kwargs)
 
 
+@stored
 class _Compiled:
     def __init__(self, options: dict[str, Any], blocks: int, as_graph: bool = False) -> None:
         self._options, self._blocks, self._as_graph = options, blocks, as_graph

@@ -14,9 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_mixedprec.stored import stored
+
 _MOST_SHAPES, _STREAK = 4, 8
 
 
+@stored
 class GraphSteps:
     """Tells the blocks of one model when a training step runs."""
 
@@ -41,6 +44,7 @@ class GraphSteps:
             self.in_step = False
 
 
+@stored
 class RecurringShapes:
     """The shapes for which one block has graphs: its first, and a few that came many times in a row."""
 

@@ -11,8 +11,9 @@ from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
 from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.loss.cross_entropy import matmul_dtype
 from lightning_mixedprec.loss.lazy_logits import Projection, lazy_logits
-from lightning_mixedprec.planning.heads import language_models, plain_layers
+from lightning_mixedprec.planning.module_kinds import language_models, plain_layers
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.stored import stored
 
 
 def apply_fused_loss(root: nn.Module, plan: Plan) -> Plan:
@@ -46,6 +47,7 @@ def _obstacle(root: nn.Module, head: nn.Module, plan: Plan) -> str | None:
     return None
 
 
+@stored
 class _Calls:
     """What a model and its head share."""
 

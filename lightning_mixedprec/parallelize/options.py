@@ -31,25 +31,27 @@ class ParallelOptions:
     mesh_shape: MeshShape
     meshes: Meshes | None  # None on one device that does not shard
     device: torch.device
-    own: UserLayout = NO_LAYOUT
+    user_layout: UserLayout = NO_LAYOUT
     fused_loss: bool = False
     preset: Preset | None = None
     preset_report: str = ""
 
-    def completed_by(self, own: UserLayout) -> "ParallelOptions":
+    def completed_by(self, layout: UserLayout) -> "ParallelOptions":
         """With what the module's own `fully_shard` calls asked for."""
         return replace(
             self,
-            own=own,
-            settings=own.settings(self.settings, self.precision),
-            cpu_offload=self.cpu_offload or own.offload,
-            prefetch=self.prefetch or own.prefetch,
+            user_layout=layout,
+            settings=layout.settings(self.settings, self.precision),
+            cpu_offload=self.cpu_offload or layout.offload,
+            prefetch=self.prefetch or layout.prefetch,
         )
 
     def completed_by_preset(self, root: nn.Module) -> "ParallelOptions":
         if self.preset is None:
             return self
-        preset = replace(self.preset, unset=self.preset.unset - {"prefetch"}) if self.own.prefetch else self.preset
+        preset = (
+            replace(self.preset, unset=self.preset.unset - {"prefetch"}) if self.user_layout.prefetch else self.preset
+        )
         # Recomputation and Transformer Engine's state cannot be replayed.
         can_capture = self.device.type == "cuda" and not (self.activation_checkpointing or self.fp8)
         chosen = preset.choose(root, self.settings, self.mesh_shape, can_capture)
@@ -69,7 +71,7 @@ class ParallelOptions:
         ranks, shards = self.reshard_after_forward, self.mesh_shape.shard
         if isinstance(ranks, (bool, str)):
             return
-        if ranks != shards and self.own.splits:
+        if ranks != shards and self.user_layout.splits:
             raise ValueError(f"FSDP2 cannot reshard tensor-parallel weights to {ranks} ranks. Use true or false.")
         if shards > 1 and shards % ranks:
             raise ValueError(f"reshard_after_forward={ranks} does not divide the {shards} ranks that share the shards.")

@@ -27,10 +27,9 @@ from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.rebind import current, redirect_optimizer, redirect_references, supersede
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.precision.applied_plan import AppliedPlan
-from lightning_mixedprec.precision.direct_calls import DirectCalls, disown_gates
+from lightning_mixedprec.precision.direct_calls import DirectCalls, forget_direct_calls
 from lightning_mixedprec.precision.fp8 import Fp8
-from lightning_mixedprec.precision.master_seeds import exact_values
+from lightning_mixedprec.precision.master_seeds import AppliedPlan, exact_values
 
 _ATTRIBUTE = "_mixedprec_applied"
 # A released model's masters, whole and on the CPU, wait here for its next layout. The model itself stays ordinary.
@@ -140,7 +139,7 @@ class Parallelized:
         _MASTERS[self.root] = {name: seed for name, seed in self.applied.seeds.whole().items() if name in unchanged}
         del vars(self.root)[_ATTRIBUTE]
         remove_overrides(self.root)
-        disown_gates(self.root)
+        forget_direct_calls(self.root)
         self.patches.close()
         if self.runtime is not None:
             UNSHARDERS.pop(self, None)

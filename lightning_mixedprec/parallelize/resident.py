@@ -30,7 +30,7 @@ def resolve_resharding(plan: Plan, options: ParallelOptions, rank_group: RankGro
 
 def is_resident(plan: Plan, options: ParallelOptions) -> bool:
     """A module that calls `fully_shard` itself may have given some blocks another setting."""
-    own, default = options.own.reshard_after_forward, options.reshard_after_forward
+    own, default = options.user_layout.reshard_after_forward, options.reshard_after_forward
     return all(setting is False for setting in [own.get(path, default) for path in plan.blocks] or [default])
 
 

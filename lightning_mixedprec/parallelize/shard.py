@@ -2,30 +2,35 @@
 
 import hashlib
 import json
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from lightning_mixedprec.compat.fsdp2 import FSDP2, allow_any_bases, reshard_over, sharding_integers
+from lightning_mixedprec.compat import bitsandbytes
+from lightning_mixedprec.compat.fsdp2 import allow_any_bases, fsdp_version, reshard_over, sharding_integers
 from lightning_mixedprec.compat.modules import times_written
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.process_groups import broadcast_tensors
 from lightning_mixedprec.core.dtensors import whole
 from lightning_mixedprec.core.dtypes import widest
 from lightning_mixedprec.core.names import lineage, modules_by_path, parameter_aliases
+from lightning_mixedprec.core.overrides import override_forward
 from lightning_mixedprec.core.packing import PACKING, is_quantized_wrapper, packed, packing_of
 from lightning_mixedprec.distributed.mesh import Meshes
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.parameter_class import as_noted_class, note_class
+from lightning_mixedprec.fsdp.shard_edits import list_of
 from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
 from lightning_mixedprec.parallelize.expert_parallel import expert_owners
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.rebind import supersede
 from lightning_mixedprec.planning.plan import Plan, Row
-from lightning_mixedprec.planning.rule_names import SHARES_MEMORY
+from lightning_mixedprec.planning.settings import SHARES_MEMORY
 from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
 from lightning_mixedprec.precision.storage import to_storage
 from lightning_mixedprec.weights.lazy_tensor import is_blank
@@ -71,7 +76,7 @@ def place_whole(root: nn.Module, plan: Plan, device: torch.device, placed: Place
 def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed) -> None:
     """One group at a time, so that the device never holds more than one whole group."""
     assert options.meshes is not None
-    modules, device, own = modules_by_path(root), options.device, options.own
+    modules, device, own = modules_by_path(root), options.device, options.user_layout
     originals = _by_name(root, placed)
     sharder = _Sharder(modules, options.meshes, options)
     unsharded = [row for row in plan.parameters if row.group is None]
@@ -140,18 +145,20 @@ class _Sharder:
     def __init__(self, modules: dict[str, nn.Module], meshes: Meshes, options: ParallelOptions) -> None:
         self.ignored: set[nn.Parameter] = set()
         self._modules, self._meshes, self._options = modules, meshes, options
-        self._experts = expert_owners(modules, options.own)
-        self._own_reshard = options.own.reshard_after_forward
+        self._experts = expert_owners(modules, options.user_layout)
+        self._own_reshard = options.user_layout.reshard_after_forward
 
     def shard_group(self, path: str, rows: list[Row], parameters: dict[str, nn.Parameter]) -> None:
         options, meshes = self._options, self._meshes
         reshard = self._own_reshard.get(path, options.reshard_after_forward) if path else False
         reduce = widest(row.reduce for row in rows) if rows else torch.float32
-        dims = {parameters[name]: Shard(dim) for name, dim in options.own.shard_dims.items() if name in parameters}
+        dims = {
+            parameters[name]: Shard(dim) for name, dim in options.user_layout.shard_dims.items() if name in parameters
+        }
         pinned = options.device.type == "cuda"
         arguments: dict[str, Any] = {
             "reshard_after_forward": bool(reshard),
-            "mp_policy": FSDP2.policy({parameters[row.name]: row.compute for row in rows}, reduce),
+            "mp_policy": fsdp_version.policy({parameters[row.name]: row.compute for row in rows}, reduce),
             "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if options.cpu_offload else OffloadPolicy(),
             "shard_placement_fn": dims.get if dims else None,
             "ignored_params": self.ignored,
@@ -196,3 +203,40 @@ def _install(modules: dict[str, nn.Module], row: Row, parameter: nn.Parameter) -
         owner, _, leaf = alias.rpartition(".")
         setattr(modules[owner], leaf, parameter)
     return parameter
+
+
+# Gathering blocks before they are needed, in the order in which the model defines them.
+
+
+def apply_prefetch(root: nn.Module, plan: Plan, depth: int) -> None:
+    """With no depth FSDP2 looks one block ahead in backward, and relies on the host running ahead in forward."""
+    modules = modules_by_path(root)
+    paths = {modules[path]: path for path in reversed(plan.blocks)}
+    blocks = [block for block in dict.fromkeys(modules[path] for path in plan.blocks) if isinstance(block, FSDPModule)]
+    if not depth:
+        return
+    for index, block in enumerate(blocks):
+        # Not into another list of blocks, whose weights the step may edit first. See Note [Edits of shards].
+        own_list = list_of(paths[block], modules)
+        ahead = [other for other in blocks[index + 1 : index + 1 + depth] if list_of(paths[other], modules) == own_list]
+        block.set_modules_to_forward_prefetch(ahead)  # type: ignore[arg-type]
+        # For one block FSDP2's own guess is better: it follows the order in which the blocks ran.
+        if depth > 1:
+            block.set_modules_to_backward_prefetch(blocks[max(index - depth, 0) : index][::-1])  # type: ignore[arg-type]
+
+
+# Making bitsandbytes' layers fit for shards. Other quantized weights need nothing but Note [Packed weights].
+
+
+def prepare_quantized_layers(root: nn.Module, device: torch.device) -> ExitStack:
+    """Returns what undoes it. The codes will be rank 0's, so the scales must be too."""
+    patches, scales = ExitStack(), []
+    for _, layer in bitsandbytes.quantized_layers(root):
+        scales += bitsandbytes.prepare_for_shards(layer, device)
+        if bitsandbytes.holds_own_codes(layer):
+            override_forward(layer, bitsandbytes.with_gathered_codes, layer)
+        else:
+            # In eval mode on such a CPU it would rearrange the working copy, and note that in the shard's scales.
+            patches.enter_context(Patch(layer, "support_avx512bf16_for_cpu", False))
+    broadcast_tensors(scales)
+    return patches

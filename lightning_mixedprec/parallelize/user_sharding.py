@@ -36,7 +36,7 @@ def undo_sharding(root: nn.Module) -> tuple[list[UserCall], dict[nn.Module, type
     for module in root.modules():
         forget_sharding(module)
     for module in classes:
-        # These come from `register_fsdp_forward_method`. Our own gates gather for any method.
+        # These come from `register_fsdp_forward_method`. Our own hooks gather for any method.
         for name, value in list(vars(module).items()):
             home = getattr(getattr(value, "__func__", None), "__globals__", None)
             if home is register_fsdp_forward_method.__globals__:

@@ -12,7 +12,7 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
 from lightning_mixedprec.core.names import some
 from lightning_mixedprec.core.parsing import parse_choice, parse_count, parse_switch
 from lightning_mixedprec.planning.optimizer_state import OptimizerState
-from lightning_mixedprec.planning.rule_names import BY_PRECISION
+from lightning_mixedprec.planning.settings import BY_PRECISION
 
 if TYPE_CHECKING:
     from lightning_mixedprec.planning.plan import Plan, Row
@@ -52,7 +52,7 @@ class Budget:
     problem: str | None
 
     @property
-    def resident(self) -> int:
+    def held(self) -> int:
         return self.weights + self.master + self.gradients + self.accumulator + self.moments
 
     @property
@@ -62,7 +62,7 @@ class Budget:
     def to_dict(self) -> dict[str, Any]:
         """The budget as plain JSON values."""
         traffic = {**asdict(self.traffic), "total": self.traffic.total}
-        derived = {"traffic": traffic, "exposed": list(self.exposed), "resident": self.resident, "safe": self.safe}
+        derived = {"traffic": traffic, "exposed": list(self.exposed), "resident": self.held, "safe": self.safe}
         return {**asdict(self), **derived}
 
 

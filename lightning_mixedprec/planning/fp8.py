@@ -14,6 +14,7 @@ from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_choice, pa
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.module_kinds import is_adapter
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.stored import stored
 
 ENGINE, TORCHAO = "transformer-engine", "torchao"
 RECIPES = {
@@ -24,6 +25,7 @@ _WIDTH_THAT_GAINS = 3000
 _HEAD_NAMES = {"head", "classifier", "score", "logits", "unembed"}
 
 
+@stored
 @dataclass(frozen=True)
 class Fp8Settings:
     backend: str | None = None  # None for whichever can run

@@ -1,5 +1,6 @@
 """Freeze rules: which parameters train."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +13,45 @@ from torch import Tensor, nn
 from lightning_mixedprec.core.names import canonical, join, lineage, modules_by_path, nearest, parameter_aliases
 from lightning_mixedprec.core.packing import packing_of
 from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_fields, parse_list
-from lightning_mixedprec.planning.nemo_switches import SWITCHES, translation
+
+# The words in a module's name by which each switch finds it.
+_WORDS = {
+    "freeze_vision_tower": ("vision", "visual", "image_encoder"),
+    "freeze_audio_tower": ("audio", "speech", "sound"),
+    "freeze_language_model": ("language", "text", "llm"),
+    "freeze_video_embedder": ("video_embedder",),
+}
+SWITCHES = (*_WORDS, "freeze_embeddings")
+
+
+def translation(switches: Mapping[str, bool], modules: Mapping[str, nn.Module]) -> str:
+    """The error for a freeze config that has `switches`, with the selectors that mean the same in this model."""
+    lines, selected = [], []
+    for switch, on in {"freeze_vision_tower": True, **switches}.items():
+        paths = _outermost(_matching(switch, modules)) if on else []
+        selected += paths
+        if switch in switches:
+            meaning = ", ".join(paths) or ("nothing in this model" if on else "nothing")
+            lines.append(f"  {switch}: {str(on).lower()} freezes {meaning}")
+        elif paths:
+            lines.append(f"  {switch}, which NeMo takes as true when it is left out, freezes {', '.join(paths)}")
+    selectors = json.dumps(_outermost(selected), ensure_ascii=False)
+    fix = f"In their place write\n  freeze_modules: {selectors}" if selected else "Remove them."
+    return "\n".join(["The freeze config has NeMo's switches, and takes only exact selectors. Here:", *lines, fix])
+
+
+def _matching(switch: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    if switch not in _WORDS:
+        return [path for path, module in modules.items() if path and isinstance(module, nn.Embedding)]
+    named = [path for path in modules if any(word in path.rpartition(".")[2].lower() for word in _WORDS[switch])]
+    # The attribute that holds the whole model is no part of NeMo's paths, whatever it is called.
+    everything = len(list(modules[""].parameters()))
+    return [path for path in named if 0 < len(list(modules[path].parameters())) < everything]
+
+
+def _outermost(paths: list[str]) -> list[str]:
+    known = set(paths)
+    return [path for path in dict.fromkeys(paths) if known.isdisjoint(lineage(path)[:-1])]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ from torch import nn
 
 from lightning_mixedprec.core.names import canonical, nearest
 from lightning_mixedprec.core.parsing import parse_list
+from lightning_mixedprec.stored import stored
 
 
+@stored
 @dataclass(frozen=True)
 class Matcher:
     """The entries of one setting. `argument` is the setting's name, for errors."""

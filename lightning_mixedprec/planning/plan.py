@@ -8,13 +8,37 @@ from functools import cached_property
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
+from lightning_mixedprec.compat.bitsandbytes import describe_weight
 from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.core.packing import packing_of
 from lightning_mixedprec.planning.budget import Budget, budget_for
-from lightning_mixedprec.planning.quantization import Quantized
 from lightning_mixedprec.planning.settings import MeshShape, Policy
+from lightning_mixedprec.stored import stored
 
 
+@stored
+@dataclass(frozen=True)
+class Quantized:
+    kind: str
+    format: str
+    count: int  # of the parameters that it stands for
+    data_bytes: int  # what is sharded
+    scale_bytes: int = 0  # what every rank holds whole
+    packed: bool = False  # whether it is sharded as one row of bytes. See Note [Packed weights].
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Quantized | None":
+        if packing := packing_of(weight):
+            return cls(packing.kind.__name__, packing.format, packing.shape.numel(), packing.nbytes, packed=True)
+        if described := describe_weight(weight):
+            kind, count, scales = described
+            return cls(kind, kind, count, weight.numel() * weight.itemsize, sum(scale.nbytes for scale in scales))
+        return None
+
+
+@stored
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -34,6 +58,7 @@ class Row:
     quantized: Quantized | None = None
 
 
+@stored
 @dataclass(frozen=True)
 class Plan:
     precision: str

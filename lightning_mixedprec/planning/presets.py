@@ -8,23 +8,17 @@ from torch import nn
 from lightning_mixedprec.core.names import modules_by_path
 from lightning_mixedprec.core.parsing import is_unset, parse_choice
 from lightning_mixedprec.planning.blocks import find_blocks
-from lightning_mixedprec.planning.heads import language_models
+from lightning_mixedprec.planning.module_kinds import language_models
 from lightning_mixedprec.planning.settings import MeshShape, Settings
+from lightning_mixedprec.stored import stored
 
-# The arguments that a preset may set, and their values where nothing does.
-PRESET_DEFAULTS = {
-    "activation_checkpointing": False,
-    "compile_blocks": False,
-    "fused_loss": False,
-    "prefetch": 0,
-    "reshard_after_forward": True,
-}
 # A block with fewer parameters ends before the host has launched the next. GPT-2 large has 20 M, Llama 1.2 B 61 M.
 _SMALL_BLOCK = 30_000_000
 # Anything below 1 has the compiler redo pointwise operations in backward, which is nearly free, before any matmul.
 _KEPT_ACTIVATIONS = 0.99
 
 
+@stored
 @dataclass(frozen=True)
 class Preset:
     name: str

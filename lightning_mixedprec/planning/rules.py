@@ -22,11 +22,17 @@ from lightning_mixedprec.planning.blocks import find_blocks, group_of_each
 from lightning_mixedprec.planning.fp8 import with_fp8
 from lightning_mixedprec.planning.freeze import FreezeConfig, decide, is_quantized
 from lightning_mixedprec.planning.matching import Matcher
-from lightning_mixedprec.planning.plan import Plan, Row
+from lightning_mixedprec.planning.plan import Plan, Quantized, Row
 from lightning_mixedprec.planning.precisions import parse_precision
-from lightning_mixedprec.planning.quantization import Quantized
-from lightning_mixedprec.planning.rule_names import ARRIVED_FROZEN, BY_PRECISION, FROZEN_FOR_GOOD, SHARES_MEMORY
-from lightning_mixedprec.planning.settings import MeshShape, Part, Settings
+from lightning_mixedprec.planning.settings import (
+    ARRIVED_FROZEN,
+    BY_PRECISION,
+    FROZEN_FOR_GOOD,
+    SHARES_MEMORY,
+    MeshShape,
+    Part,
+    Settings,
+)
 from lightning_mixedprec.planning.shared_memory import overlapping
 
 T = TypeVar("T")

@@ -10,10 +10,18 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, parse_dtype
 from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_bool, parse_fields
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.precisions import PRECISIONS, Dtypes
+from lightning_mixedprec.stored import stored
 
 Storage = torch.dtype | Literal["auto"] | None
 
+# The rules of a plan's rows that other code asks for. Their text is printed and saved.
+SHARES_MEMORY = "whole: shares memory"
+BY_PRECISION = "precision"
+ARRIVED_FROZEN = "arrived frozen"
+FROZEN_FOR_GOOD = "frozen for good"
 
+
+@stored
 @dataclass(frozen=True)
 class Policy:
     """The four fields of torch's `MixedPrecisionPolicy`."""
@@ -49,6 +57,7 @@ class Part:
     compute: torch.dtype | None
 
 
+@stored
 @dataclass(frozen=True)
 class MeshShape:
     shard: int = 1
@@ -61,6 +70,7 @@ class MeshShape:
         return self.shard * self.replicate * self.tensor > 1 or self.shard_single_device
 
 
+@stored
 @dataclass(frozen=True)
 class Settings:
     storage_dtype: Storage

@@ -13,11 +13,12 @@ from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.planning.callable_modules import callable_modules
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
+from lightning_mixedprec.stored import stored
 
 _OWNER = "_mixedprec_gates"
 
 
-def install_autocast_gates(root: nn.Module, plan: Plan) -> "DirectCalls":
+def autocast_direct_calls(root: nn.Module, plan: Plan) -> "DirectCalls":
     """On one device: a direct call of the model, or of a module down to a block, runs under autocast too."""
     calls, blocks = DirectCalls(plan.autocast), set(plan.blocks)
     if not plan.autocast:
@@ -29,12 +30,13 @@ def install_autocast_gates(root: nn.Module, plan: Plan) -> "DirectCalls":
     return calls
 
 
-def disown_gates(root: nn.Module) -> None:
+def forget_direct_calls(root: nn.Module) -> None:
     vars(root).pop(_OWNER, None)
 
 
+@stored
 class DirectCalls:
-    """What the gates of one model share. A layer that is pickled takes it along, but not the LightningModule."""
+    """What the overrides of one model share. A layer that is pickled takes it along, but not the LightningModule."""
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         self.dtype = dtype
@@ -57,8 +59,9 @@ class DirectCalls:
         return trainer is None or isinstance(trainer.precision_plugin, MixedPrecisionPlugin)
 
 
+@stored
 class _Owner:
-    """Sits on the LightningModule, so that in a copy of all of it the gates know their root again."""
+    """Sits on the LightningModule, so that in a copy of all of it the overrides know their root again."""
 
     def __init__(self, root: nn.Module, calls: DirectCalls) -> None:
         self._root, self._calls = root, calls

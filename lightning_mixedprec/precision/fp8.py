@@ -28,10 +28,12 @@ from lightning_mixedprec.core.names import join, modules_by_path
 from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.planning.fp8 import ENGINE, Fp8Settings, is_engine_layer, is_transposed_linear
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.stored import stored
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
+@stored
 class Fp8:
     """What a back end does beyond its matmul. This class itself is a run without FP8."""
 
@@ -84,6 +86,7 @@ def _in_fp8(forward: Forward, module: Any, linear: Linear, multiple: int, transp
     return output.reshape(*input.shape[:-1], output.shape[-1])
 
 
+@stored
 class _Torchao(Fp8):
     def __init__(self, recipe: Any, device: torch.device) -> None:
         try:

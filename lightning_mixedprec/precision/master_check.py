@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 from lightning_mixedprec.compat.lightning import Trainer
 from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.core.names import parameter_names, some
-from lightning_mixedprec.optim.safety import Exposure, find_exposures
+from lightning_mixedprec.optim.safety import RoundingRisk, find_rounding_risks
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.planning.rule_names import ARRIVED_FROZEN, FROZEN_FOR_GOOD
+from lightning_mixedprec.planning.settings import ARRIVED_FROZEN, FROZEN_FOR_GOOD
 
 _BOTH_FIXES = 'Use precision="bf16-mixed" for fp32 storage, or MasterAdamW to keep 16-bit storage.'
 _CAUSES = {
@@ -44,22 +44,22 @@ def check_masters(
     optimizer: Optimizer,
     *,
     stepped: bool = False,
-    counts: Callable[[Exposure], bool] = lambda exposure: True,
+    counts: Callable[[RoundingRisk], bool] = lambda risk: True,
 ) -> tuple[str | None, bool]:
     """What is wrong with `optimizer`, if anything, and whether that is bad enough to stop for."""
-    exposures = list(filter(counts, find_exposures(optimizer, stepped)))
-    errors = [exposure for exposure in exposures if exposure.severity == "error"]
-    if not exposures:
+    risks = list(filter(counts, find_rounding_risks(optimizer, stepped)))
+    errors = [risk for risk in risks if risk.severity == "error"]
+    if not risks:
         return None, False
     names = parameter_names(trainer.lightning_module)
-    return _describe(optimizer, errors or exposures, names, trainer.precision_plugin), bool(errors)
+    return _describe(optimizer, errors or risks, names, trainer.precision_plugin), bool(errors)
 
 
-def _describe(optimizer: Optimizer, exposures: Sequence[Exposure], names: Mapping[Tensor, str], plugin: object) -> str:
+def _describe(optimizer: Optimizer, risks: Sequence[RoundingRisk], names: Mapping[Tensor, str], plugin: object) -> str:
     """What was found, why it matters, the likely cause, and both fixes."""
-    weights = [exposure for exposure in exposures if exposure.what == "weight"]
-    shown = weights or exposures
-    listed = [names.get(exposure.parameter, "a parameter outside the module") for exposure in shown]
+    weights = [risk for risk in risks if risk.what == "weight"]
+    shown = weights or risks
+    listed = [names.get(risk.parameter, "a parameter outside the module") for risk in shown]
     found = f"{len(shown)} {dtype_name(shown[0].dtype)}"
     if not weights:
         return (

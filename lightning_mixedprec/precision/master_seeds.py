@@ -4,16 +4,18 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, holds_exactly
+from lightning_mixedprec.core.names import parameter_names
+from lightning_mixedprec.core.overrides import Overrides
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.masters import keeps_master, master_of, seed_master
-from lightning_mixedprec.planning.plan import Row
-from lightning_mixedprec.planning.rule_names import FROZEN_FOR_GOOD
+from lightning_mixedprec.planning.plan import Plan, Row
+from lightning_mixedprec.planning.settings import FROZEN_FOR_GOOD
 
 
 def needs_seed(row: Row, source: torch.dtype) -> bool:
@@ -76,3 +78,19 @@ class MasterSeeds:
                     # Lightning's teardown moves both to the CPU, and the user may have moved the weight alone since.
                     state = map_tensors(partial(Tensor.to, device=parameter.device), optimizer.state[parameter])
                     self._seeds.setdefault(names[parameter], master_of(parameter, state))
+
+
+# A plan that has been applied to a model. The strategy and the plugin share one, and neither keeps a copy.
+
+
+class AppliedPlan:
+    def __init__(self, root: nn.Module, plan: Plan, seeds: MasterSeeds) -> None:
+        self.plan, self.seeds, self.names = plan, seeds, parameter_names(root)
+        self.overrides: Overrides | None = None  # once all are in place
+
+    def current(self) -> Plan:
+        """The plan after any freezes and thaws since. They change no dtype."""
+        trainable = {name for parameter, name in self.names.items() if parameter.requires_grad}
+        if trainable != {row.name for row in self.plan.rows if row.trainable}:
+            self.plan = self.plan.with_trainable(trainable)
+        return self.plan

@@ -34,10 +34,9 @@ from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import best_precision, parse_precision
 from lightning_mixedprec.planning.rules import make_plan
-from lightning_mixedprec.precision.applied_plan import AppliedPlan
 from lightning_mixedprec.precision.autocast_rules import mended_autocast
 from lightning_mixedprec.precision.fp8 import Fp8
-from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
+from lightning_mixedprec.precision.master_seeds import AppliedPlan, MasterSeeds, needs_seed
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.regions import install_regions
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_mixedprec.stored import stored
+
 
 @dataclass
+@stored
 class UnitScale:
     value: float = 1.0
 
@@ -19,6 +22,7 @@ class UnitScale:
         pass
 
 
+@stored
 @dataclass
 class DynamicScale(UnitScale):
     """`torch.amp.GradScaler`'s schedule and state format, on the host and with a floor."""

@@ -15,10 +15,12 @@ from torch import Tensor
 from lightning_mixedprec.compat.autograd import reachable_nodes
 from lightning_mixedprec.core.transfers import Download
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.stored import stored
 
 _FIRST_UNIT = 4096.0
 
 
+@stored
 class TokenWeights:
     """See Note [Token weights]."""
 

@@ -33,8 +33,7 @@ from lightning_mixedprec.precision.grad_norm import (
 from lightning_mixedprec.precision.gradient_readers import Readers, check_fp16_storage, has_fp16_gradients
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale
-from lightning_mixedprec.precision.skip_warnings import SkipWarnings
-from lightning_mixedprec.precision.skipped_step import BufferBackup, ScheduleHold
+from lightning_mixedprec.precision.skipped_step import BufferBackup, ScheduleHold, SkipWarnings
 from lightning_mixedprec.precision.token_weights import TokenWeights
 
 

@@ -10,15 +10,15 @@ from torch import nn
 
 from lightning_mixedprec.checkpoint import loading
 from lightning_mixedprec.checkpoint.errors import CheckpointError, checkpoint_ranks
-from lightning_mixedprec.checkpoint.format import companions, full
+from lightning_mixedprec.checkpoint.format import full, model_files
 from lightning_mixedprec.checkpoint.format.models import adapter_tensors
 from lightning_mixedprec.checkpoint.format.record import make_record
 from lightning_mixedprec.checkpoint.format.tree import PREPROCESSORS, RECORD
 from lightning_mixedprec.checkpoint.resume.position import Position
 from lightning_mixedprec.checkpoint.saving import Saver
-from lightning_mixedprec.checkpoint.state import frozen, gradients
+from lightning_mixedprec.checkpoint.state import frozen
 from lightning_mixedprec.checkpoint.state.fingerprint import Fingerprint
-from lightning_mixedprec.checkpoint.state.optimizers import load_optimizers
+from lightning_mixedprec.checkpoint.state.optimizers import describe_window, load_optimizers, window_sums_for
 from lightning_mixedprec.checkpoint.state.weights import check_planned, load_weights
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.compat.checkpoint_lookup import folder_of, replace_linking
@@ -41,10 +41,12 @@ from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.fsdp.module_methods import reaches_shards
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.precision.applied_plan import AppliedPlan
+from lightning_mixedprec.precision.master_seeds import AppliedPlan
+from lightning_mixedprec.stored import stored
 from lightning_mixedprec.strategy.checkpoint_folders import check_folders, model_checkpoints
 
 
+@stored
 class CheckpointHooks:
     def __init__(
         self, checkpoint_format: str, async_save: bool, trainable_only: bool, timeout: timedelta | None
@@ -189,7 +191,7 @@ class CheckpointHooks:
         self._trained = frozen.TrainedWeights(trainer.lightning_module)
         saved, self._window = self._window, None
         keeps_window = self._position.start(trainer, in_window=bool(saved))
-        if saved and keeps_window and (sums := gradients.sums_for(trainer.lightning_module, saved, rank_group)):
+        if saved and keeps_window and (sums := window_sums_for(trainer.lightning_module, saved, rank_group)):
             share = saved["shares"][rank_group.rank] if "shares" in saved else None
             trainer.precision_plugin.resume_gradients(saved["scale"], sums, share)  # type: ignore[attr-defined]
         self._in_training = True
@@ -260,7 +262,7 @@ class CheckpointHooks:
         record = make_record(module, plan, optimizers, rank_group.size)
         checkpoint = {**checkpoint, RECORD: record}
         if rank_group.rank == 0:
-            record[PREPROCESSORS] = companions.pack_held(
+            record[PREPROCESSORS] = model_files.pack_held(
                 (module, getattr(trainer, "datamodule", None)), record["models"]
             )
         if trainer and optimizers:
@@ -268,7 +270,7 @@ class CheckpointHooks:
             if trainer.accumulate_grad_batches > 1 or not module.automatic_optimization:
                 scale, sums = trainer.precision_plugin.pending_gradients()  # type: ignore[attr-defined]
                 if any(rank_group.all_gather(bool(sums))):
-                    record["window"] = gradients.describe(module, scale, sums, rank_group)
+                    record["window"] = describe_window(module, scale, sums, rank_group)
                     if (share := trainer.precision_plugin.pending_share()) is not None:  # type: ignore[attr-defined]
                         record["window"]["shares"] = rank_group.all_gather(share)
         if self._trainable_only:

@@ -54,8 +54,7 @@ from lightning_mixedprec.core.parsing import (
     parse_count,
     parse_duration,
 )
-from lightning_mixedprec.distributed.mesh import Meshes, MeshRequest, share_random_state
-from lightning_mixedprec.distributed.mesh_on_demand import MeshOnDemand
+from lightning_mixedprec.distributed.mesh import Meshes, MeshOnDemand, MeshRequest, share_random_state
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.fsdp.error_advice import advice_for
@@ -69,11 +68,10 @@ from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.rebind import redirect_optimizer
 from lightning_mixedprec.parallelize.user_layout import has_user_layout
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.planning.presets import PRESET_DEFAULTS, Preset
+from lightning_mixedprec.planning.presets import Preset
 from lightning_mixedprec.planning.settings import MeshShape, Settings
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.arguments import (
-    SignatureWithDefaults,
     or_default,
     parse_activation_checkpointing,
     parse_reshard_after_forward,
@@ -148,7 +146,6 @@ class FSDP2Strategy(ParallelStrategy):
     """
 
     strategy_name = "mixedprec_fsdp2"
-    __signature__ = SignatureWithDefaults(PRESET_DEFAULTS)
 
     def __init__(
         self,

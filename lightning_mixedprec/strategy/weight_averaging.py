@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.optim.swa_utils import AveragedModel
 
 from lightning_mixedprec.compat.lightning import Trainer, WeightAveraging
 from lightning_mixedprec.compat.patch import MethodPatch, Patch, Wrapper, replace_inherited
@@ -85,3 +86,6 @@ def _copying(setup: Callable[..., None], name: str, trainer: Trainer, module: nn
             f"{name} copies the module, which it cannot do after configure_model has sharded it. Delete the "
             "fully_shard calls, and the strategy shards the model."
         ) from error
+
+
+_Average = AveragedModel  # older pickles name this

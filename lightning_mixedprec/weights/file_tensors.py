@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_mixedprec.compat.modules import map_tensors
+from lightning_mixedprec.core.containers import tensors_in
 
 
 class FileTensor:
@@ -126,17 +127,6 @@ def _outline(tensor: Tensor) -> Tensor:
 
 def _read(tensor: Tensor, rows: slice | None = None) -> Tensor:
     return (tensor.source if isinstance(tensor, Traced) else InMemory(tensor)).read(rows)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, value)
-    return found
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

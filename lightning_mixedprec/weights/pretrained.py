@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -31,7 +30,6 @@ def from_pretrained(
     model_class: type | str | None = None,
     *,
     dtype: torch.dtype | str | None = None,
-    torch_dtype: torch.dtype | str | None = None,
     quantization: str | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -45,7 +43,6 @@ def from_pretrained(
         model_class: A model class, an Auto class, or the name of either. By default the class that was saved.
         dtype: The model's dtype before the strategy plans it; by default, or with "auto", the published one. A weight
             that is planned in another dtype goes there from the file directly.
-        torch_dtype: The deprecated spelling of `dtype`, used only where that is None.
         quantization: "nf4" freezes the linear layers, and has torchao quantize each to 4 bits as it is read.
         kwargs: For transformers' `from_pretrained`: `revision`, `attn_implementation`, config overrides and so on.
             `use_kernels` is False unless you set it.
@@ -54,11 +51,9 @@ def from_pretrained(
         raise ModuleNotFoundError('from_pretrained needs transformers: pip install "lightning-mixedprec[hf]".')
     if refused := [name for name in (*_PLACEMENT, "disable_mmap") if kwargs.get(name)]:
         raise SetupError(f"from_pretrained does not take {refused[0]}, because the strategy places the weights.")
-    if not is_unset(torch_dtype):
-        warnings.warn("torch_dtype is deprecated. Use dtype.", FutureWarning, stacklevel=2)
-    given = torch_dtype if is_unset(dtype) else dtype
     with as_setup_error():
-        arrival = "auto" if is_unset(given) or is_auto(given) else parse_dtype(given, "dtype")
+        if not is_unset(dtype):
+            kwargs["dtype"] = "auto" if is_auto(dtype) else parse_dtype(dtype, "dtype")
         quantizes = not is_unset(quantization) and parse_choice(quantization, "quantization", ("nf4",))
     if quantizes:
         require_torchao()
@@ -70,7 +65,7 @@ def from_pretrained(
     chosen = _model_class(model_class, location, kwargs)
     # transformers refuses to load under `torch.device("meta")`, which `init_module(empty_init=True)` sets.
     with torch.device("cpu"), loading_through(partial(_defer, weights_only=kwargs.get("weights_only", True))):
-        loaded = chosen.from_pretrained(location, dtype=arrival, **kwargs)
+        loaded = chosen.from_pretrained(location, **kwargs)
     if quantizes:
         quantize_when_read(loaded[0] if isinstance(loaded, tuple) else loaded)  # as with `output_loading_info`
     return loaded

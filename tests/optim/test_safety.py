@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_mixedprec.optim import MasterAdamW
-from lightning_mixedprec.optim.safety import find_exposures, unscales_in_fp32
+from lightning_mixedprec.optim.safety import find_rounding_risks, unscales_in_fp32
 from tests.optim.cases import BF16, BF16_MOMENTS, FP16, FP32
 
 pytestmark = pytest.mark.cpu_only
@@ -22,7 +22,7 @@ def torchao(**settings):
 
 
 def summary(optimizer, **arguments):
-    return [(exposure.what, exposure.severity) for exposure in find_exposures(optimizer, **arguments)]
+    return [(exposure.what, exposure.severity) for exposure in find_rounding_risks(optimizer, **arguments)]
 
 
 class Subclass(MasterAdamW):
@@ -60,7 +60,7 @@ def test_the_settings_predict_what_the_real_state_shows(make, dtype, expected):
     with torch.compiler.set_stance("force_eager"):
         optimizer.step()
     assert summary(optimizer) == expected
-    assert all(found.parameter is weight and found.dtype == dtype for found in find_exposures(optimizer))
+    assert all(found.parameter is weight and found.dtype == dtype for found in find_rounding_risks(optimizer))
 
 
 @pytest.mark.parametrize("beta2", [0.99, 0.996, 0.997, 0.999])

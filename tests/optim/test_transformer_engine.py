@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_mixedprec.optim import MasterAdamW, transformer_engine_adam
 from lightning_mixedprec.optim.masters import keeps_master, load_state, master_of, seed_master
-from lightning_mixedprec.optim.safety import find_exposures, unscales_in_fp32
+from lightning_mixedprec.optim.safety import find_rounding_risks, unscales_in_fp32
 from tests.device import CUDA
 from tests.optim.cases import BF16, BF16_MOMENTS, FP16, FP32
 from tests.optim.engine_on_cpu import SPEC, fused_adam
@@ -47,7 +47,7 @@ def test_it_is_safe_only_with_a_real_master(settings, expected):
     weight = nn.Parameter(torch.ones(4, dtype=BF16))
     optimizer, weight.grad = fused_adam([weight], **settings), torch.ones_like(weight)
     for _ in range(2):
-        assert [(found.what, found.severity) for found in find_exposures(optimizer)] == expected
+        assert [(found.what, found.severity) for found in find_rounding_risks(optimizer)] == expected
         optimizer.step()
     assert keeps_master(optimizer, weight) == (("weight", "error") not in expected)
     assert not unscales_in_fp32(optimizer)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_mixedprec import FreezeParameters, MasterAdamW, MasterWeightGuard, make_plan
-from lightning_mixedprec.optim.safety import find_exposures
+from lightning_mixedprec.optim.safety import find_rounding_risks
 from tests.ranks import world
 from tests.training import WIDTH, Block, Net, Task, batches, loader, make_trainer
 
@@ -79,7 +79,7 @@ def planned_and_held(precision, kind, options, run):
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_resident_bytes_are_within_two_percent_of_a_real_run(ranks, size, pattern):
     budget, seen = ranks(size, planned_and_held, *PATTERNS[pattern])[0]
-    assert budget.resident == pytest.approx(sum(seen.values()), rel=0.02)
+    assert budget.held == pytest.approx(sum(seen.values()), rel=0.02)
     assert {part: getattr(budget, part) for part in seen} == pytest.approx(seen, rel=0.02)
     assert budget.pattern == pattern.split()[0].strip(",")
 
@@ -132,7 +132,7 @@ def test_traffic_and_working_copy_are_those_of_a_real_step(ranks, strategy, accu
 
 def test_1_3_billion_parameters_under_pattern_b_hold_20_8_gb():
     budget = make_plan(nn.Linear(50_000, 26_000, bias=False, device="meta"), "bf16-mixed").budget()
-    assert (budget.pattern, budget.resident, budget.working_copy) == ("B", 20.8e9, 2.6e9)
+    assert (budget.pattern, budget.held, budget.working_copy) == ("B", 20.8e9, 2.6e9)
 
 
 def optimi(parameters, **options):
@@ -153,7 +153,7 @@ def test_an_optimizer_instance_is_judged_as_the_guard_judges_it(build):
     optimizer.step()
     state = [value for entry in optimizer.state.values() for value in entry.values() if value.numel() > 1]
     assert budget.master + budget.moments == held(state)
-    assert budget.safe == all(found.what != "weight" for found in find_exposures(optimizer))
+    assert budget.safe == all(found.what != "weight" for found in find_rounding_risks(optimizer))
 
 
 def test_transformer_engine_is_planned_by_name_and_is_risky_by_default():

@@ -1,6 +1,7 @@
 """Writing a checkpoint's weights as safetensors, in one process that holds one output shard at a time."""
 
 import contextlib
+import copy
 import importlib.util
 import itertools
 import json
@@ -9,20 +10,20 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_mixedprec.checkpoint.errors import CheckpointError
-from lightning_mixedprec.checkpoint.exporting import merging
+from lightning_mixedprec.checkpoint.errors import CheckpointError, checkpoint_ranks
 from lightning_mixedprec.checkpoint.exporting.reader import CheckpointReader, opened
 from lightning_mixedprec.checkpoint.exporting.selection import Folder, Output, choose_model, select
-from lightning_mixedprec.checkpoint.format import companions, tree
+from lightning_mixedprec.checkpoint.format import model_files, tree
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.checkpoint.format.record import saved_rows
+from lightning_mixedprec.checkpoint.state.frozen import differing
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import host_empty
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
@@ -31,6 +32,7 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exact
 from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_bool
 from lightning_mixedprec.optim.formats import MASTER
 from lightning_mixedprec.optim.masters import master_of
+from lightning_mixedprec.weights.pretrained import from_pretrained
 
 _BLOCK_ELEMENTS = 1 << 20
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
@@ -78,11 +80,11 @@ def export(
         path = choose_model(source.summary, prefix)
         model = source.summary.get("models", {}).get(path, {})
         folders.setdefault("", Folder({})).files.update(_tokenizer_files(tokenizer, source, path, model))
-        companions.check_names(folders[""].files)
+        model_files.check_names(folders[""].files)
         _check_free(target, parse_bool(overwrite, "overwrite"), folders[""].files)
         reader = _Values(source)
         if any(output.in_base for output in folders[""].tensors.values()):
-            reader.base = merging.PublishedBase(model["base"], source.summary["omitted"], weights_only is False)
+            reader.base = PublishedBase(model["base"], source.summary["omitted"], weights_only is False)
         total = sum(reader.nbytes(output) for folder in folders.values() for output in folder.tensors.values())
         from tqdm.auto import tqdm
 
@@ -97,17 +99,17 @@ def export(
 
 def _tokenizer_files(given: Any, source: CheckpointReader, path: str, model: dict[str, Any]) -> dict[str, bytes]:
     if isinstance(given, (str, os.PathLike)):
-        if not (files := companions.published_with(os.path.expanduser(given), download=True)):
+        if not (files := model_files.published_with(os.path.expanduser(given), download=True)):
             raise FileNotFoundError(f"{given} holds no tokenizer or processor.")
         return files
     if given is not None:
         if not hasattr(given, "save_pretrained"):
             raise TypeError(f"tokenizer={given!r} is no tokenizer or processor, and no folder or Hub name of one.")
-        return companions.saved_by(given)
+        return model_files.saved_by(given)
     if (archive := source.items.get((tree.RECORD, tree.PREPROCESSORS, path))) is not None:
-        return companions.unzipped(source.reader.whole(archive))
+        return model_files.unzipped(source.reader.whole(archive))
     base = model.get("base", model)
-    files = companions.published_with(base.get("source"), base.get("revision"))
+    files = model_files.published_with(base.get("source"), base.get("revision"))
     if model and not files:
         rank_zero_info("No tokenizer or processor was found for this model. To export one, pass it as tokenizer.")
     return files
@@ -170,7 +172,7 @@ class _Values:
         # A callback such as WeightAveraging may have put other weights than the optimizer's in the state dict.
         replaced = any(path[0] == "current_model_state" for path in source.items)
         self.masters = {path[3]: item for path, item in source.items.items() if path[4:] == (MASTER,) and not replaced}
-        self.base: merging.PublishedBase | None = None
+        self.base: PublishedBase | None = None
 
     def nbytes(self, output: Output) -> int:
         shape = self.rows[output.name]["shape"] if output.in_base else self.weights[output.name].shape
@@ -181,7 +183,7 @@ class _Values:
             return self._read_stored(output, advance)
         value = self.base.read(output.in_base, output.name) if self.base and output.in_base else self._fp32(output.name)
         for step in output.steps:
-            value = merging.apply(step, value, self._fp32)
+            value = apply(step, value, self._fp32)
         rounded = value.to(output.dtype)
         _check_range(output, value, rounded)
         advance(rounded.nbytes)
@@ -294,3 +296,51 @@ def _converter(config: dict[str, Any]) -> Callable[[dict[str, Tensor]], dict[str
 
 def _own_copy(tensor: Tensor) -> Tensor:
     return host_empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+# Merging LoRA into its base, one tensor at a time and in fp32.
+
+
+def apply(step: Mapping[str, Any], weight: Tensor, read: Callable[[str], Tensor]) -> Tensor:
+    """One step of `describe_merge`. `weight` may be changed in place."""
+    tensors = {role: read(name) for role, name in step["tensors"].items()}
+    if "rows" in tensors:
+        return weight.index_copy_(0, torch.tensor(step["indices"], device="cpu"), tensors["rows"])
+    if "bias" in tensors:
+        return weight.add_(tensors["bias"], alpha=step["scale"])
+    by_output = weight.T if step["transposed"] else weight.flatten(1)  # a view
+    by_output.addmm_(tensors["B"].flatten(1), tensors["A"].flatten(1), alpha=step["scale"])
+    if "magnitude" in tensors:
+        by_output.mul_((tensors["magnitude"] / by_output.norm(dim=1)).unsqueeze(1))
+    return weight
+
+
+class PublishedBase:
+    """The frozen weights that a checkpoint leaves out, read from where the run found them."""
+
+    def __init__(self, model: Mapping[str, Any], omitted: Mapping[str, Mapping[str, Any]], trusted: bool) -> None:
+        self._source = model["source"]
+        self._entries = {name: entry for entry in omitted.values() for name in entry["names"]}
+        options = {"revision": model["revision"], "trust_remote_code": trusted}
+        architecture = None if model["code"] else model["config"]["architectures"][0]
+        try:
+            if not self._source:
+                raise OSError("it was not loaded from a folder or the Hub")
+            self._weights = from_pretrained(self._source, architecture, dtype=torch.float32, **options).state_dict()
+        except (OSError, ValueError) as error:
+            raise CheckpointError(
+                f"The checkpoint leaves out the base's weights, and the base {self._source!r} cannot be opened: {error}"
+                "\nPut it back, or save a checkpoint without save_trainable_only. A base with its own code needs"
+                " weights_only=False (--trust on the command line)."
+            ) from error
+
+    def read(self, key: str, name: str) -> Tensor:
+        """`key` is the weight's name in the base, and `name` in the checkpoint."""
+        # Through a copy, or the base would keep every weight that has been read.
+        value = copy.deepcopy(self._weights[key]).clone() if key in self._weights else None
+        if value is None or differing({name: value}, self._entries, checkpoint_ranks()):
+            raise CheckpointError(
+                f"{key} in {self._source} is not the weight that the adapter was trained on. Nothing was written."
+                " Restore that base, or save a checkpoint without save_trainable_only."
+            )
+        return value

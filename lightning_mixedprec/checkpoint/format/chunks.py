@@ -5,9 +5,11 @@ raw values lie inside it, so that they are read straight into their tensor and n
 """
 
 import contextlib
+import importlib
+import importlib.util
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
@@ -17,7 +19,6 @@ import torch
 from torch import Tensor
 
 from lightning_mixedprec.checkpoint.errors import damaged
-from lightning_mixedprec.checkpoint.format.checksum import crc32
 from lightning_mixedprec.checkpoint.storage.atomic import Sink
 from lightning_mixedprec.checkpoint.storage.memory import host_empty, raw_bytes
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
@@ -215,3 +216,11 @@ class Reader(contextlib.AbstractContextManager):
 
 def _slices(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(a - zero, b - zero) for a, b, zero in zip(low, high, origin, strict=True))
+
+
+# CRC-32, from zlib-ng where it is installed: the same values, several times as fast as most builds of zlib.
+
+
+_LIBRARY = "zlib_ng.zlib_ng" if importlib.util.find_spec("zlib_ng") else "zlib"
+
+crc32: Callable[..., int] = importlib.import_module(_LIBRARY).crc32

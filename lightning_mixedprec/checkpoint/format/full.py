@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError, check_version, damaged
 from lightning_mixedprec.checkpoint.format import tree
-from lightning_mixedprec.checkpoint.format.checksum import crc32
+from lightning_mixedprec.checkpoint.format.chunks import crc32
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import Staging, identity
 from lightning_mixedprec.checkpoint.storage.path import StoragePath

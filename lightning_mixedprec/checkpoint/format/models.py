@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_mixedprec.checkpoint.format import companions
+from lightning_mixedprec.checkpoint.format import model_files
 from lightning_mixedprec.checkpoint.format.merge_recipe import describe_merge
 from lightning_mixedprec.compat.lightning import rank_zero_warn
 from lightning_mixedprec.core.names import canonical, join, lineage, modules_by_path
@@ -75,7 +75,7 @@ def _model(model: Any, tensors: dict[str, Tensor] | None = None) -> dict[str, An
         own = {cls._auto_class: f"{cls.__module__.rpartition('.')[2]}.{cls.__name__}" for cls in foreign}
         config["auto_map"] = {**config.get("auto_map", {}), **own}
     if model not in _OWN_CODE:
-        _OWN_CODE[model] = companions.own_code(foreign)
+        _OWN_CODE[model] = model_files.own_code(foreign)
     generation = model.generation_config if model.can_generate() else None
     return {
         "config": config,
@@ -132,7 +132,7 @@ def _source_of(model: Any) -> str | None:
 def _resized_embeddings(base: Any, base_path: str, tensors: Mapping[str, Tensor]) -> list[str]:
     """Their new rows are random, so the base cannot supply them. PEFT's own test for this would ask the Hub."""
     if base not in _PUBLISHED_VOCABULARY:
-        folder = companions.published_folder(_source_of(base), getattr(base.config, "_commit_hash", None))
+        folder = model_files.published_folder(_source_of(base), getattr(base.config, "_commit_hash", None))
         has_config = folder is not None and (folder / "config.json").is_file()
         published = type(base.config).from_pretrained(folder).get_text_config() if has_config else None
         _PUBLISHED_VOCABULARY[base] = getattr(published, "vocab_size", None)

@@ -12,13 +12,13 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError, CheckpointReplacedError, damaged
 from lightning_mixedprec.checkpoint.format import index, stock, tree
-from lightning_mixedprec.checkpoint.format.checksum import crc32
-from lightning_mixedprec.checkpoint.format.chunks import Chunk, Reader, Stored, write_bytes, write_tensor
+from lightning_mixedprec.checkpoint.format.chunks import Chunk, Reader, Stored, crc32, write_bytes, write_tensor
 from lightning_mixedprec.checkpoint.format.record import summarize
-from lightning_mixedprec.checkpoint.format.shards import built_like, is_owner, layout_of, offsets_of
+from lightning_mixedprec.checkpoint.format.shards import built_like, is_owner, offsets_of
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import Staging, identity
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
+from lightning_mixedprec.compat.dtensor import layout_of
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.distributed.rank_group import RankGroup
 

@@ -6,14 +6,14 @@ import os
 from typing import Any
 
 from lightning_mixedprec.checkpoint.resume import order as orders
-from lightning_mixedprec.checkpoint.resume.order import Layout, Order
+from lightning_mixedprec.checkpoint.resume.order import Batching, Order
 from lightning_mixedprec.compat import fit_loop
 from lightning_mixedprec.compat.lightning import Trainer, rank_zero_warn
 
 
 def infer(
-    trainer: Trainer, replay: dict[str, Any], world_size: int, now: Layout, done: int, in_window: bool
-) -> tuple[Layout, Order] | None:
+    trainer: Trainer, replay: dict[str, Any], world_size: int, now: Batching, done: int, in_window: bool
+) -> tuple[Batching, Order] | None:
     """`replay` is rank 0's. The dataset and the seed are taken to be the same as in this run."""
     (loader,) = fit_loop.train_loaders(trainer)
     replicas, order = now.replicas, orders.order_of(loader, starts_workers=replay["number"] == 0)
@@ -45,7 +45,7 @@ def infer(
             f" Taking it for {sizes[0]}, so that no sample is lost. Some may be repeated."
         )
     rank = now.rank if replicas == now.replicas else 0
-    return Layout(replicas, rank, (likely or sizes)[0], accumulate), order
+    return Batching(replicas, rank, (likely or sizes)[0], accumulate), order
 
 
 def _as_lightning_distributes(order: Order, seed: int, loader: Any) -> Order:

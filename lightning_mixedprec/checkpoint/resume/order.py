@@ -1,7 +1,7 @@
 """The order in which an epoch goes through its samples, on all ranks together.
 
 Ranks take turns through that order, so what they have trained on is always a prefix of it. A checkpoint holds the few
-facts from which the order can be drawn again; a run with another layout deals out what follows the prefix.
+facts from which the order can be drawn again; a run with another layout regroups what follows the prefix.
 """
 
 import copy
@@ -24,7 +24,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class Batching:
     """How samples become steps. With `replicas` 1 among several ranks, each rank has data of its own."""
 
     replicas: int
@@ -71,7 +71,7 @@ def outer_sampler(loader: Any) -> Any:
     return getattr(loader if batches is None else batches, "sampler", None)
 
 
-def layout_of(loaders: list[Any], accumulate: int) -> Layout | None:
+def layout_of(loaders: list[Any], accumulate: int) -> Batching | None:
     """None unless this is one loader that cuts a sampler's indices into batches of one size."""
     if len(loaders) != 1 or not isinstance(loader := loaders[0], data.DataLoader):
         return None
@@ -80,7 +80,7 @@ def layout_of(loaders: list[Any], accumulate: int) -> Layout | None:
     if isinstance(loader.dataset, data.IterableDataset) or not is_plain:
         return None
     place = (sampler.num_replicas, sampler.rank) if isinstance(sampler, data.DistributedSampler) else (1, 0)
-    return Layout(*place, getattr(batches, "batch_size", 1), accumulate)
+    return Batching(*place, getattr(batches, "batch_size", 1), accumulate)
 
 
 def order_of(loader: Any, starts_workers: bool = True) -> Order | None:
@@ -170,7 +170,7 @@ def _draw_again(order: Order, start: dict[str, Any], loader: Any) -> list[int]:
         return list(sampler)
 
 
-def deal(indices: list[int], trained: int, layout: Layout, loader: Any) -> list[Any]:
+def batches_after(indices: list[int], trained: int, layout: Batching, loader: Any) -> list[Any]:
     """This rank's batches of the samples after the first `trained`. Padding repeats the epoch's first samples."""
     rest = indices[trained:]
     if getattr(outer_sampler(loader), "drop_last", False):

@@ -4,7 +4,7 @@ Lightning restores neither. After a mid-epoch save it starts the loader from the
 iterator, which draws a seed, at another moment than an unbroken run does. So we note the generators' states when an
 epoch's iterator is made and when its first batch is asked for, and go through the same motions on a resume.
 
-With another layout there is no unbroken run to equal. The rest of the epoch is then dealt out anew (see `dealing`).
+With another layout there is no unbroken run to equal. The rest of the epoch is then regrouped (see `rest_of_epoch`).
 """
 
 import os
@@ -17,16 +17,18 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from lightning_mixedprec.checkpoint.resume import dealing, loader_state, plateau, randomness
+from lightning_mixedprec.checkpoint.resume import loader_state, plateau, randomness, rest_of_epoch
 from lightning_mixedprec.checkpoint.resume import order as orders
 from lightning_mixedprec.compat import fit_loop
 from lightning_mixedprec.compat.lightning import Trainer, rank_zero_info, rank_zero_warn
 from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.stored import stored
 
 # Workers have generators of their own, which only loading the same batches again can bring to the same state.
 _MOST_BATCHES_RELOADED = 1000
 
 
+@stored
 class Position:
     """Follows one rank through `fit`."""
 
@@ -47,7 +49,7 @@ class Position:
         self._plateau: dict[str, Any] | None = None
         # The epoch under way.
         self._epoch: dict[str, Any] | None = None
-        self._deal: dealing.Deal | None = None
+        self._rest: rest_of_epoch.RestOfEpoch | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Position, ()
@@ -82,11 +84,11 @@ class Position:
         }
         if stage == "running" and self._epoch is not None:
             state["start"] = self._epoch
-            if self._epoch["at_iter"] and all(map(orders.has_fixed_order, loaders)) and self._deal is None:
+            if self._epoch["at_iter"] and all(map(orders.has_fixed_order, loaders)) and self._rest is None:
                 state["replay"] = self._epoch
             if self._read_ahead is not None and fit_loop.has_read_ahead(trainer):
                 state.update(loaders=self._read_ahead["states"], read_ahead=self._read_ahead["rng"])
-            state.update(dealing.describe(trainer, self._epoch, self._deal))
+            state.update(rest_of_epoch.describe(trainer, self._epoch, self._rest))
         return rank_group.gather(state)
 
     def _stage(self, trainer: Trainer) -> str | None:
@@ -158,7 +160,7 @@ class Position:
         if self._plateau is not None:
             plateau.restore(trainer, self._plateau)
             self._plateau = {**self._plateau, "ending_epoch": None}
-        self._new_loaders, self._epoch, self._deal = [], None, None
+        self._new_loaders, self._epoch, self._rest = [], None, None
         if not self._is_hooked:  # a tuner trains before the run does
             hooks = (self._until_next_epoch.close, self._start_epoch, self._before_fetch)
             self._patches.enter_context(fit_loop.hook_epochs(trainer, *hooks))
@@ -166,9 +168,9 @@ class Position:
         if not self._saved:
             return True
         self._done = fit_loop.batches_in_epoch(trainer).processed
-        self._deal = dealing.plan(trainer, self._saved, self._done, in_window)
-        if self._deal is not None:
-            return not self._deal.repeats_window
+        self._rest = rest_of_epoch.plan(trainer, self._saved, self._done, in_window)
+        if self._rest is not None:
+            return not self._rest.repeats_window
         before = self._saved[0].get("accumulate", trainer.accumulate_grad_batches)
         if in_window and before != trainer.accumulate_grad_batches:
             rank_zero_warn(
@@ -181,10 +183,10 @@ class Position:
     def stop(self) -> None:
         self._until_next_epoch.close()
         self._patches.close()
-        epoch, deal, read_ahead, seeds = self._epoch, self._deal, self._read_ahead, self._seeds
+        epoch, rest, read_ahead, seeds = self._epoch, self._rest, self._read_ahead, self._seeds
         self._forget()
         # A save may still follow.
-        self._epoch, self._deal, self._read_ahead, self._seeds = epoch, deal, read_ahead, seeds
+        self._epoch, self._rest, self._read_ahead, self._seeds = epoch, rest, read_ahead, seeds
         self._is_hooked = False
 
     def _before_fetch(self, trainer: Trainer) -> None:
@@ -199,7 +201,7 @@ class Position:
         # The counters are the judge, because on_load_checkpoint may have reset them.
         has_begun = saved is not None and self._done > 0
         self._saved, self._own, self._new_loaders, self._read_ahead = [], None, [], None
-        self._deal = self._deal if saved else None
+        self._rest = self._rest if saved else None
         replay, starts_workers = None, trainer.current_epoch == 0 and not saved
         if saved is not None:
             now = randomness.capture(device, loaders)
@@ -220,7 +222,7 @@ class Position:
             self._epoch = replay
             start()
             return
-        if fit_loop.batches_in_epoch(trainer).ready or self._deal is not None:
+        if fit_loop.batches_in_epoch(trainer).ready or self._rest is not None:
             self._at_iter = saved["start"]["at_iter"] if saved and "start" in saved and not lost_place else None
         elif trainer.current_epoch > 0 and (saved or fit_loop.will_make_iterator(trainer)):
             if saved and _is_reload_due(trainer) and not reloaded:
@@ -251,13 +253,13 @@ class Position:
         """Bring the loaders to the middle of the epoch. Returns that epoch's record, if it is the same epoch."""
         loaders, replay, done = fit_loop.train_loaders(trainer), saved["replay"], self._done
         states = fit_loop.take_loader_states(trainer, loader_state.stateful(loaders))
-        if self._deal is not None:
-            self._until_next_epoch.enter_context(dealing.carry_out(trainer, self._deal, fetcher))
+        if self._rest is not None:
+            self._until_next_epoch.enter_context(rest_of_epoch.carry_out(trainer, self._rest, fetcher))
             return None
         if is_exact and replay and replay["lengths"] == _lengths(loaders):
             _replay(replay, fetcher, loaders, done, trainer.strategy.root_device)
             return replay
-        dealing.keep_share_of_epoch(trainer, saved, done)
+        rest_of_epoch.keep_share_of_epoch(trainer, saved, done)
         if states:
             at_iter = saved.get("start", {}).get("at_iter") if is_exact else None
             samplers = [orders.outer_sampler(loader) for loader in loaders]

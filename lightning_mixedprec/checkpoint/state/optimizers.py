@@ -8,9 +8,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
-from lightning_mixedprec.checkpoint.format.shards import fitted
 from lightning_mixedprec.checkpoint.format.tree import RECORD
-from lightning_mixedprec.core.names import canonical, parameter_aliases, some
+from lightning_mixedprec.compat.lightning import rank_zero_warn
+from lightning_mixedprec.core.dtensors import laid_out_as, local
+from lightning_mixedprec.core.names import canonical, parameter_aliases, parameter_names, some
+from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.optim.saved_kinds import check_kind
 from lightning_mixedprec.optim.saved_state import has_torchs_form, load_saved
@@ -130,7 +132,7 @@ def _saved_keys(
 
 def _fit(parameter: Tensor, value: Any) -> Any:
     fits = (type(value) in (Tensor, nn.Parameter) or isinstance(value, DTensor)) and value.shape == parameter.shape
-    return fitted(parameter, value) if fits else value
+    return laid_out_as(parameter, value, move=False) if fits else value
 
 
 def _check_shapes(parameter: Tensor, name: str, entry: Mapping[str, Any]) -> None:
@@ -141,3 +143,34 @@ def _check_shapes(parameter: Tensor, name: str, entry: Mapping[str, Any]) -> Non
                 f"The saved {field} for {name} has shape {tuple(value.shape)}, not {tuple(parameter.shape)}."
                 " Give the optimizer the same parameters, in the same order, as in the saved run."
             )
+
+
+# The gradients of an accumulation window that a save interrupts.
+
+
+def describe_window(
+    module: nn.Module, scale: float, sums: Mapping[Tensor, Tensor], rank_group: RankGroup
+) -> dict[str, Any]:
+    """Gradients of parameters that are not sharded have not been averaged yet, so each rank's are kept."""
+    named = {name: sums[p].detach() for p, name in parameter_names(module).items() if p in sums}
+    own = {name: total.cpu() for name, total in named.items() if not isinstance(total, DTensor)}
+    # A parameter that no rank used has zeros from joining the reduction. Restored, they would count as a use.
+    used = set().union(*rank_group.all_gather({name for name, total in named.items() if local(total).any()}))
+    sharded = {name: total for name, total in named.items() if name not in own and name in used}
+    return {"scale": scale, "sharded": sharded, "by_rank": rank_group.gather(own)}
+
+
+def window_sums_for(module: nn.Module, saved: dict[str, Any], rank_group: RankGroup) -> dict[Tensor, Tensor]:
+    """This rank's gradient sums, by live parameter."""
+    if len(saved["by_rank"]) != rank_group.size:
+        rank_zero_warn(
+            "The checkpoint was saved inside an accumulation window on another number of ranks. The first step uses"
+            " only the rest of that window."
+        )
+        return {}
+    named = {**saved["sharded"], **saved["by_rank"][rank_group.rank]}
+    return {
+        parameter: laid_out_as(parameter, named[name], move=False).to(parameter.device, copy=True)
+        for parameter, name in parameter_names(module).items()
+        if name in named and parameter.requires_grad
+    }

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format.record import saved_rows
-from lightning_mixedprec.checkpoint.format.shards import fitted
 from lightning_mixedprec.compat.bitsandbytes import load_scales
-from lightning_mixedprec.core.dtensors import local
+from lightning_mixedprec.core.dtensors import laid_out_as, local
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly
 from lightning_mixedprec.core.names import canonical, parameter_aliases, some
 from lightning_mixedprec.core.packing import PACKING, Packing, is_quantized_wrapper, packed
@@ -65,7 +64,13 @@ def load_weights(
             " Build the same model, or fit the tensors to it in on_load_checkpoint."
         )
     omitted = {name: entry for name, entry in record.get("omitted", {}).items() if name not in values}
-    values.update({name: fitted(live[name], values[name]) for name in shared if values[name].shape == live[name].shape})
+    values.update(
+        {
+            name: laid_out_as(live[name], values[name], move=False)
+            for name in shared
+            if values[name].shape == live[name].shape
+        }
+    )
 
     changed = [name for name in shared if values[name].dtype != live[name].dtype]
     trainable = {name for name, (parameter, _) in parameters.items() if parameter.requires_grad}

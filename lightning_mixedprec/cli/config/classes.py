@@ -4,12 +4,15 @@ import inspect
 import os
 import pkgutil
 import sys
+import sysconfig
+import traceback
 from argparse import ArgumentError
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
+import lightning_mixedprec
 from lightning_mixedprec.cli.config.yaml_file import section
 
 _KEYS = ("class_path", "init_args", "dict_kwargs")
@@ -91,3 +94,29 @@ def _as_lightning_cli_would(kind: type, arguments: Mapping[str, Any], extra: Map
         raise ValueError(f"The arguments do not fit {kind.__name__}: {error}") from error
     instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes
     return instantiate(parsed).built
+
+
+# An error from the user's code, in one line.
+
+
+_NOT_THE_USERS = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(lightning_mixedprec.__file__) + os.sep,
+)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """`error`, then whatever it was raised from."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) is not None and earlier not in chain:
+        chain.append(earlier)
+    return chain
+
+
+def described(error: BaseException) -> str:
+    """Its message and the user's line. For a wrapped RuntimeError, those of that error."""
+    first = next((each for each in reversed(causes(error)) if isinstance(each, RuntimeError)), error)
+    frames = [f for f in traceback.extract_tb(first.__traceback__) if not f.filename.startswith(_NOT_THE_USERS)]
+    at = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
+    message = str(first).strip().partition("\n")[0]
+    return f"{type(first).__name__}: {message}{at}"

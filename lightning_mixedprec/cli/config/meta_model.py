@@ -10,8 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
-from lightning_mixedprec.cli.config.errors import causes, described
+from lightning_mixedprec.cli.config.classes import ClassSpec, causes, described, resolve
 from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.transformers_meta import from_config, instead_of_loading
 from lightning_mixedprec.core.dtypes import parse_dtype

@@ -10,10 +10,9 @@ from torch.optim import Optimizer
 
 from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
 from lightning_mixedprec.callbacks.master_weight_guard import MasterWeightGuard
-from lightning_mixedprec.cli.config.arguments import named_values
 from lightning_mixedprec.cli.config.classes import ClassSpec
 from lightning_mixedprec.cli.config.meta_model import outline_of_class, outline_of_pretrained
-from lightning_mixedprec.cli.config.target import Target
+from lightning_mixedprec.cli.config.target import Target, named_values
 from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.core.names import canonical, lineage, parameter_names
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
@@ -71,7 +70,7 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
         **options,
     )
     if strategy.cpu_offload:
-        notes.append("Under cpu_offload the resident bytes are on the host, and only the working copy on the device.")
+        notes.append("Under cpu_offload the held bytes are on the host, and only the working copy on the device.")
     allowed = [_is_allowed(plan[name].aliases, globs) for name in budget.exposed]
     accepted = bool(allowed) and all(allowed) and not plan.scaled
     return Planned(plan, budget, accepted, notes)
@@ -106,7 +105,7 @@ def _mesh(target: Target, strategy: FSDP2Strategy, arguments: argparse.Namespace
     if mesh.tensor > 1:
         raise ValueError(
             "Tensor parallelism is applied by your configure_model on a live mesh, so it cannot be planned here. "
-            "Without it the resident bytes are much the same: --strategy-arg tensor_parallel_size=1."
+            "Without it the held bytes are much the same: --strategy-arg tensor_parallel_size=1."
         )
     return mesh
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lightning_mixedprec.cli.config.arguments import named_values
 from lightning_mixedprec.cli.config.classes import ClassSpec, resolve
-from lightning_mixedprec.cli.config.yaml_file import read_yaml, section
+from lightning_mixedprec.cli.config.yaml_file import parse_yaml, read_yaml, section
 from lightning_mixedprec.compat.lightning import Trainer
 from lightning_mixedprec.compat.namespaces import STRATEGY_NAMES, check_module_class
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
@@ -114,3 +113,22 @@ def _from_file(path: Path) -> Target:
             "The file sets both trainer.precision and a precision plugin, which Lightning refuses. Keep one."
         )
     return target
+
+
+# The options that `plan` and `compare` share.
+
+
+def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model-class", metavar="CLASS", help="where the file or the transformers config names none")
+    for flag, what in (("--arg", "an argument of the model"), ("--strategy-arg", "an argument of FSDP2Strategy")):
+        parser.add_argument(flag, action="append", default=[], metavar="NAME=VALUE", help=f"{what}; may be repeated")
+
+
+def named_values(pairs: list[str], flag: str) -> dict[str, Any]:
+    if bad := [pair for pair in pairs if "=" not in pair]:
+        raise ValueError(f"{flag} takes NAME=VALUE, but got {bad[0]!r}.")
+    split = [pair.partition("=") for pair in pairs]
+    # A leading star is a glob here, not a YAML alias.
+    return {
+        name.strip(): text if text.startswith("*") else parse_yaml(text, f"{flag} {name}") for name, _, text in split
+    }

@@ -1,6 +1,5 @@
 """Reading YAML as people write it and as editors save it."""
 
-import math
 import re
 from collections.abc import Collection, Mapping
 from itertools import chain
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_unset
@@ -16,7 +15,7 @@ from lightning_mixedprec.core.parsing import is_unset
 LARGEST, DEEPEST = 1_000_000, 50
 _MOST_REFERENCED = 100_000
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*\}")
-_ENCODINGS = ["utf_16", "utf_8", "cp1252"]
+_ENCODINGS = ["utf-8", "windows-1252"]  # tried in this order, after a byte order mark
 
 
 class _Loader(yaml.SafeLoader):
@@ -85,15 +84,13 @@ def read_yaml(path: Path) -> Any:
         raw = file.read(LARGEST + 1)
     if len(raw) > LARGEST:
         raise ValueError(f"{path} is past the limit of {LARGEST:,} bytes for a config. Is it the right file?")
-    # Our order decides and not the library's scores, which take a short UTF-8 comment for cp1252.
-    readings = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    if not readings:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
+    text = UnicodeDammit(raw, user_encodings=_ENCODINGS).unicode_markup or ""
     # Text that was pasted from a page brings code fences and no-break spaces with it.
     text = re.sub(r"(?m)^```\w*(?=\s*$)", "", text.replace("\N{NO-BREAK SPACE}", " "))
     if (document := parse_yaml(text, str(path))) is None:
         raise ValueError(f"{path} is empty.")
+    if isinstance(document, str) and not document.isascii():
+        raise ValueError(f"{path} does not read as a config. Is it the right file? Save it as UTF-8.")
     return _interpolated(document, path)
 
 

@@ -25,7 +25,15 @@ from lightning_mixedprec.diagnostics.audit.report import Report
 from lightning_mixedprec.diagnostics.audit.run_findings import from_tracer
 from lightning_mixedprec.diagnostics.audit.survey import Survey
 from lightning_mixedprec.diagnostics.audit.updates import measuring_updates
-from lightning_mixedprec.diagnostics.history import Timeline, learning_rates, losses_in, read_losses
+from lightning_mixedprec.diagnostics.history import (
+    Timeline,
+    create_folder,
+    learning_rates,
+    losses_in,
+    parse_folder,
+    read_losses,
+    write_file,
+)
 from lightning_mixedprec.diagnostics.replay.accuracy import Accuracy, check_accuracy, obstacle_to_comparison
 from lightning_mixedprec.diagnostics.replay.batch import RecordedBatch
 from lightning_mixedprec.diagnostics.replay.causes import FirstBatch
@@ -42,8 +50,8 @@ from lightning_mixedprec.diagnostics.training import (
     published_records,
     unweighted_tokens,
 )
-from lightning_mixedprec.diagnostics.watch.folder import create_folder, parse_folder, write_file
 from lightning_mixedprec.errors import as_setup_error
+from lightning_mixedprec.stored import restore
 
 # A skipped step has no update to measure, so the next is watched too. fp16 takes fewer than this to settle.
 _RETRIES = 20
@@ -83,7 +91,7 @@ class PrecisionAudit(CheckedCallback):
     def _begin(self, first_step: int) -> None:
         self.report: Report | None = None
         self._due = [first_step + step for step in self.steps]
-        self._measured: defaultdict[str, Measured] = defaultdict(Measured)
+        self._measured: defaultdict[str, Measured] = defaultdict(partial(restore, "measured", "call"))
         self._timeline, self._watched = Timeline(), list[int]()
         self._survey: Survey | None = None
         self._folder: str | None = None

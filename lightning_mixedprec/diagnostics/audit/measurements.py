@@ -5,11 +5,14 @@ from collections import Counter
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from lightning_mixedprec.stored import stored
+
 FP16_LARGEST = 65504.0
 FP16_FLUSH = 2.0**-25  # at or below this, fp16 rounds to zero
 NEAR_FP16_LIMIT = FP16_LARGEST / 4
 
 
+@stored
 @dataclass
 class Span:
     """The smallest and largest finite magnitudes, zero aside."""
@@ -26,6 +29,7 @@ class Span:
         return (self.low, self.high) if self.high else None
 
 
+@stored
 @dataclass
 class Measured:
     flops: int = 0

@@ -12,10 +12,9 @@ from torch.autograd.graph import Node
 from typing_extensions import override
 
 from lightning_mixedprec.compat.lightning import LightningModule
-from lightning_mixedprec.compat.operations import Operation, bare_function, readable, spread, unobserved
+from lightning_mixedprec.compat.operations import Operation, bare_function, measuring, readable, spread
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
 from lightning_mixedprec.core.names import lineage
-from lightning_mixedprec.diagnostics.audit import kernels
 from lightning_mixedprec.diagnostics.audit.measurements import FP16_FLUSH, FP16_LARGEST, NEAR_FP16_LIMIT, Measured, Span
 from lightning_mixedprec.diagnostics.replay.widening import in_fp32
 from lightning_mixedprec.diagnostics.training import FULL_PRECISION_FILE
@@ -25,10 +24,69 @@ from lightning_mixedprec.diagnostics.watch.operations import (
     Watch,
     author,
     callers,
+    named_tensors,
     source_line,
-    tensors_in,
 )
 from lightning_mixedprec.planning import module_kinds as kinds
+
+# Where the first of the two matrices stands among the arguments.
+_MATMULS = {
+    "mm": 0,
+    "bmm": 0,
+    "mv": 0,
+    "addmm": 1,
+    "baddbmm": 1,
+    "addbmm": 1,
+    "addmv": 1,
+    "_scaled_mm": 0,
+    "_grouped_mm": 0,
+}
+_ELEMENTWISE = frozenset({"add", "sub", "rsub", "mul", "div", "where", "cat", "addcmul", "maximum", "minimum", "lerp"})
+# The gradients that these compute can be far smaller than those that they are given.
+_SHRINKING = frozenset({"_to_copy", "mul", "div", "mm", "bmm", "convolution_backward", "native_layer_norm_backward"})
+_SHRINKING |= {"_softmax_backward_data", "_log_softmax_backward_data", "sigmoid_backward", "mse_loss_backward"}
+
+
+def promotes(operation: Operation) -> bool:
+    return operation.name in _ELEMENTWISE
+
+
+def can_shrink_gradients(operation: Operation) -> bool:
+    return operation.name in _SHRINKING and not operation.written
+
+
+def product_of(operation: Operation, result: Any) -> tuple[int, list[Tensor]] | None:
+    """For a matmul, a convolution or fused attention: its FLOPs and its factors."""
+    name, args = operation.name, operation.args
+    if name in _MATMULS:
+        first, second = args[_MATMULS[name] : _MATMULS[name] + 2]
+        return 2 * first.numel() * (second.shape[-1] if second.ndim > 1 else 1), [first, second]
+    if name == "convolution":
+        image, weight, transposed = args[0], args[1], args[6]
+        return 2 * (image if transposed else result).numel() * math.prod(weight.shape[1:]), [image, weight]
+    if is_attention(operation):
+        query, key, value = args[:3]
+        return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]), [
+            query,
+            key,
+            value,
+        ]
+    return None
+
+
+def is_attention(operation: Operation) -> bool:
+    return operation.name.startswith("_scaled_dot_product") and "backward" not in operation.name
+
+
+def model_sizes(operation: Operation, factors: list[Tensor], weights: list[Tensor]) -> set[int]:
+    """The sizes that the model fixes, as against batch sizes and sequence lengths."""
+    if operation.name == "convolution":
+        weight, groups = factors[1], operation.args[8]
+        return {weight.shape[0] // groups, weight.shape[1]}
+    if is_attention(operation):
+        return {factor.shape[-1] for factor in factors}
+    return {size for weight in weights for size in weight.shape[-2:]}
+
 
 _MASK_FILL = 1e4
 _CHUNK = 2**24
@@ -60,7 +118,7 @@ class Survey(Watch):
 
     @override
     def on_batch(self, batch: Any) -> None:
-        for tensor in _readable(list(tensors_in(batch, "batch").values())):
+        for tensor in _readable(list(named_tensors(batch, "batch").values())):
             self._provenance(tensor).data = True
 
     @override
@@ -75,10 +133,10 @@ class Survey(Watch):
         result = operation.run()
         if location.recomputed or operation.is_collective or "empty" in operation.name:
             return result
-        with unobserved():
+        with measuring():
             if location.node is None:
                 self._forward(operation, result, location.path)
-            elif kernels.can_shrink_gradients(operation) and author() is not Author.RUNTIME:
+            elif can_shrink_gradients(operation) and author() is not Author.RUNTIME:
                 self._backward(operation, result, self.measured[location.path])
         return result
 
@@ -93,7 +151,7 @@ class Survey(Watch):
             return
         inputs = _readable(operation.operands)
         before, output = [self._provenance(tensor) for tensor in inputs], outputs[0]
-        product = kernels.product_of(operation, result)
+        product = product_of(operation, result)
         after = _Provenance(
             data=bool(product and any(each.weights for each in before)) or any(each.data for each in before),
             weights=any(each.weights for each in before),
@@ -119,7 +177,7 @@ class Survey(Watch):
         self._last_fp32_flops, self._in_fallback = 0, False
         if factors[0].itemsize <= 2:
             weights = [f for f in _readable(factors) if self._provenance(f).weights and not self._provenance(f).data]
-            for size in kernels.model_sizes(operation, factors, weights):
+            for size in model_sizes(operation, factors, weights):
                 if size % 8 and size > 8:  # padding a handful of channels or classes gains nothing
                     measured.odd_sizes[size] += flops
         elif in_fallback and not self._is_meant_in_fp32(path):
@@ -160,7 +218,7 @@ class Survey(Watch):
             return
         wide = [(t, self._provenance(t)) for t in inputs if t.dtype == torch.float32 and t.ndim]
         after.promoted_at = next((each.promoted_at for _, each in wide if each.promoted_at is not None), None)
-        if after.promoted_at is None and kernels.promotes(operation) and wide:
+        if after.promoted_at is None and promotes(operation) and wide:
             narrow = any(t.dtype in HALF_DTYPES and self._provenance(t).weights for t in inputs)
             # Not the fp32 residual stream of autocast, nor a target or a sample weight in the loss.
             strays = [

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.lightning import LightningModule
-from lightning_mixedprec.compat.operations import readable, unobserved
+from lightning_mixedprec.compat.operations import measuring, readable
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
 from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.diagnostics.audit.measurements import Measured
@@ -27,14 +27,14 @@ def measuring_updates(module: LightningModule, measured: defaultdict[str, Measur
     names, before = parameter_names(module), dict[Tensor, dict[str, Tensor]]()
 
     def before_step(optimizer: Optimizer, *unused: Any) -> None:
-        with unobserved():
+        with measuring():
             before.update({weight: _held(optimizer, weight) for weight in _moving(optimizer) if weight in names})
 
     def after_step(optimizer: Optimizer, *unused: Any) -> None:
         if getattr(optimizer, "found_inf", False):  # a fused optimizer that a stock scaler told to skip
             return
         exposed = weights_without_master(optimizer)
-        with unobserved():
+        with measuring():
             for weight in _moving(optimizer):
                 earlier, gradient = before.pop(weight, None), _sample(weight.grad)
                 if earlier and gradient is not None:

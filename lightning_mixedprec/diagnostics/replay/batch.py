@@ -16,7 +16,7 @@ from lightning_mixedprec.compat.lightning import (
     is_param_in_hook_signature,
 )
 from lightning_mixedprec.compat.modules import own_attributes
-from lightning_mixedprec.compat.operations import unobserved
+from lightning_mixedprec.compat.operations import measuring
 from lightning_mixedprec.compat.patch import MethodPatch, do_nothing
 from lightning_mixedprec.compat.trainer import at_global_step
 from lightning_mixedprec.diagnostics.replay.snapshot import restoring
@@ -105,7 +105,7 @@ def replay_validation(trainer: Trainer, recorded: RecordedBatch, watch: Watch) -
 
         def log(method: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
             if isinstance(value, Tensor):
-                with unobserved():
+                with measuring():
                     watch.on_loss(value)
 
         with MethodPatch(trainer.lightning_module, "log", log):

@@ -14,7 +14,7 @@ from lightning_mixedprec.diagnostics.replay.batch import RecordedBatch
 from lightning_mixedprec.diagnostics.replay.experiments import Experiments
 from lightning_mixedprec.diagnostics.replay.trial import Settings
 from lightning_mixedprec.diagnostics.training import from_each_rank
-from lightning_mixedprec.diagnostics.watch.operations import tensors_in
+from lightning_mixedprec.diagnostics.watch.operations import named_tensors
 
 NOT_PRECISION = "Precision is not the cause."
 _ABOVE_FIRST_BATCH, _ABOVE_OWN_MEDIAN = 100, 10_000
@@ -58,7 +58,7 @@ class FirstBatch:
 
 def _sizes(batch: Any) -> dict[str, Tensor]:
     """The finite magnitudes of each floating-point tensor, with zeros for the rest."""
-    tensors = {name: readable(tensor) for name, tensor in tensors_in(batch, "batch").items()}
+    tensors = {name: readable(tensor) for name, tensor in named_tensors(batch, "batch").items()}
     floats = {name: t for name, t in tensors.items() if t is not None and t.is_floating_point() and t.itemsize > 1}
     return {name: tensor.detach().abs().nan_to_num(0.0, 0.0) for name, tensor in floats.items()}
 
@@ -132,7 +132,7 @@ def harmful_outlier(experiments: Experiments, first: FirstBatch) -> Cause | None
 
 
 def _clamped(recorded: RecordedBatch, first: FirstBatch) -> RecordedBatch:
-    tensors = tensors_in(recorded.batch, "batch")
+    tensors = named_tensors(recorded.batch, "batch")
     limits = {id(tensors[name]): usual for name, (_, usual) in _outliers(recorded, first).items()}
 
     def clamp(tensor: Tensor) -> Tensor:

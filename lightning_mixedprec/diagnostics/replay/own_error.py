@@ -41,7 +41,7 @@ class _Call:
 
 
 class OwnErrors:
-    """See Note [Own error]. Call the methods under `unobserved`."""
+    """See Note [Own error]. Call the methods under `measuring`."""
 
     def __init__(self, wide_weight: Callable[[Tensor], Tensor]) -> None:
         self.found: dict[str, OwnError] = {}

@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.modules import map_tensors
-from lightning_mixedprec.compat.operations import Operation, readable, unobserved
+from lightning_mixedprec.compat.operations import Operation, measuring, readable
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core import tf32
 from lightning_mixedprec.core.names import first_paths, lineage, parameter_names
@@ -139,10 +139,10 @@ class Trial(Watch):
                 self._name_of(weight)
         if self.own_errors is None:
             return run_with_fp32_draws(operation)
-        with unobserved():
+        with measuring():
             twins = self.own_errors.before(operation)
         result = run_with_fp32_draws(operation)
-        with unobserved():
+        with measuring():
             self.own_errors.after(operation, result, twins)
         return result
 

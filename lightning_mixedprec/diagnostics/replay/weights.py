@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.lightning import Trainer
-from lightning_mixedprec.compat.operations import is_weight_copy, readable, unobserved
+from lightning_mixedprec.compat.operations import is_weight_copy, measuring, readable
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.dtensors import whole
 from lightning_mixedprec.core.names import first_paths, join, parameter_aliases, parameter_names
@@ -90,7 +90,7 @@ class WideWeights:
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         """fp32 must fit where 16 bits did: a lent weight is made again, and large activations wait on the host."""
         is_weight = is_weight_copy(tensor)
-        with unobserved():
+        with measuring():
             if type(tensor) is Tensor and readable(tensor) is not None and not is_weight:
                 if lent := self._copies.get(tensor.untyped_storage()):
                     layout = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -103,7 +103,7 @@ class WideWeights:
 
 
 def _unpack(restore: Callable[[], Tensor]) -> Tensor:
-    with unobserved():
+    with measuring():
         return restore()
 
 
@@ -118,12 +118,12 @@ class _Lend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        with unobserved():
+        with measuring():
             ctx.take(gradient)
         with _unless_distributed(gradient):
             return torch.zeros_like(gradient, dtype=ctx.dtype), None, None
 
 
 def _unless_distributed(tensor: Tensor) -> Any:
-    """A DTensor needs the dispatch that `unobserved` turns off."""
-    return torch.no_grad() if isinstance(tensor, DTensor) else unobserved()
+    """A DTensor needs the dispatch that `measuring` turns off."""
+    return torch.no_grad() if isinstance(tensor, DTensor) else measuring()

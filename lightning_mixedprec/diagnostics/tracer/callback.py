@@ -21,11 +21,24 @@ from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.names import some
 from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice, parse_count, parse_float
-from lightning_mixedprec.diagnostics.history import Point, learning_rates, losses_in, point_of
+from lightning_mixedprec.diagnostics.history import (
+    Point,
+    create_folder,
+    learning_rates,
+    losses_in,
+    parse_folder,
+    point_of,
+    write_file,
+)
 from lightning_mixedprec.diagnostics.replay.batch import RecordedBatch, obstacle_to_replay, replay
 from lightning_mixedprec.diagnostics.replay.causes import Cause, FirstBatch, diverging, odd_batch
-from lightning_mixedprec.diagnostics.tracer.culprit import Culprit, culprit_for, is_due_to_scale
-from lightning_mixedprec.diagnostics.tracer.diagnosis import diagnosed, with_cast_of_weight
+from lightning_mixedprec.diagnostics.tracer.culprit import (
+    Culprit,
+    culprit_for,
+    diagnosed,
+    is_due_to_scale,
+    with_cast_of_weight,
+)
 from lightning_mixedprec.diagnostics.tracer.notices import Notice, is_spike, overflow_notice, spike_notice
 from lightning_mixedprec.diagnostics.tracer.tape import Tape
 from lightning_mixedprec.diagnostics.tracer.validation import ValidationWatch
@@ -37,8 +50,7 @@ from lightning_mixedprec.diagnostics.training import (
     hear_stock_steps,
     published_records,
 )
-from lightning_mixedprec.diagnostics.watch.folder import create_folder, parse_folder, write_file
-from lightning_mixedprec.diagnostics.watch.operations import shown_path, tensors_in
+from lightning_mixedprec.diagnostics.watch.operations import named_tensors, shown_path
 from lightning_mixedprec.errors import SetupError, as_setup_error
 
 _RECENT_STEPS = 100
@@ -127,7 +139,7 @@ class NonFiniteTracer(CheckedCallback):
 
         def remember(training_step: Callable[..., Any], batch: Any, *others: Any) -> Any:
             # Batches are kept by reference, unless the step is seen to edit them in place.
-            tensors = list(tensors_in(batch, "batch").values())
+            tensors = list(named_tensors(batch, "batch").values())
             versions = list(map(times_written, tensors))
             kept = None if isinstance(batch, Iterator) else batch
             self._window.append(

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_mixedprec.compat.lightning import LightningModule
-from lightning_mixedprec.compat.operations import Operation, node_number, readable, running_node, spread, unobserved
+from lightning_mixedprec.compat.operations import Operation, measuring, number_or_latest, readable, running_node, spread
 from lightning_mixedprec.core.names import canonical, join
-from lightning_mixedprec.diagnostics.watch.operations import Location, Watch, source_line, tensors_in
+from lightning_mixedprec.diagnostics.watch.operations import Location, Watch, named_tensors, source_line
 
 # These never read their first argument, which may be fresh memory.
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "_foreach_copy_"})
@@ -102,7 +102,7 @@ class Tape(Watch):
     def on_batch(self, batch: Any) -> None:
         for name, buffer in self.root.named_buffers():
             self._label(buffer, External("weight", canonical(name)))
-        for name, tensor in tensors_in(batch, "batch").items():
+        for name, tensor in named_tensors(batch, "batch").items():
             self._label(tensor, External("data", name))
 
     @override
@@ -138,12 +138,12 @@ class Tape(Watch):
             return result
         event.fills_infinity = any(isinstance(operand, float) and math.isinf(operand) for operand in operands)
         ignores_first = name in _OVERWRITING or name.endswith(_SHAPED_LIKE)
-        with unobserved():
+        with measuring():
             inputs = self._read(operands[len(spread(operation.args[:1])) :] if ignores_first else operands, event)
             if location.node and name in _POLES and (operand := readable(operands[_POLES[name]])) is not None:
                 event.at_pole = (operand == 0).any()
         result = operation.run()
-        with unobserved():
+        with measuring():
             for tensor in filter(_has_floats, map(readable, operation.written or spread(result))):
                 value, memory = self._measure(tensor, inputs, event), self._memory_of(tensor)
                 covers = tensor.nbytes >= tensor.untyped_storage().nbytes()
@@ -154,9 +154,9 @@ class Tape(Watch):
         """In the backward pass, the line of the operation whose derivative this is."""
         line = source_line()
         if location.node is None:
-            self._lines.setdefault((node_number(), location.path), line)
+            self._lines.setdefault((number_or_latest(), location.path), line)
         elif not location.recomputed:
-            return self._lines.get((node_number(running_node()), location.path), line)
+            return self._lines.get((number_or_latest(running_node()), location.path), line)
         return line
 
     def _follow_collective(self, operation: Operation) -> Any:

@@ -22,7 +22,7 @@ from torch.autograd.graph import Node
 
 import lightning_mixedprec
 from lightning_mixedprec.compat.lightning import LightningModule, Strategy, lightning
-from lightning_mixedprec.compat.operations import Interception, Operation, running_node, unobserved
+from lightning_mixedprec.compat.operations import Interception, Operation, measuring, running_node
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.names import modules_by_path
 from lightning_mixedprec.diagnostics.training import PLAN_FILES, RUNTIME_FOLDERS
@@ -93,22 +93,22 @@ class Watch:
             yield
 
     def forward(self, training_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        with unobserved():
+        with measuring():
             self.on_batch(batch)
         with self._observing(True):
             output = training_step(batch, *args)
         if self.root.automatic_optimization and isinstance(loss := loss_in(output), Tensor):
-            with unobserved():
+            with measuring():
                 self.on_loss(loss)
         return output
 
     def note_manual_loss(self, loss: Tensor) -> None:
         if not self.root.automatic_optimization:
-            with unobserved():
+            with measuring():
                 self.on_loss(loss)
 
     def backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with unobserved():
+        with measuring():
             self._mark_graph([loss])
         with self._observing(True), self._until_backward_ends:
             self._until_backward_ends.callback(self._leaves.clear)
@@ -138,15 +138,15 @@ class Watch:
 
     def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._on:
-            with unobserved():
-                self._mark_graph(inputs := list(tensors_in((args, kwargs)).values()))
+            with measuring():
+                self._mark_graph(inputs := list(named_tensors((args, kwargs)).values()))
                 self.calls.append(path)
                 self.on_enter(path, inputs)
 
     def _leave(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
         if self._on and self.calls[-1:] == [path]:
-            with unobserved():
-                self._mark_graph(outputs := list(tensors_in(output).values()))
+            with measuring():
+                self._mark_graph(outputs := list(named_tensors(output).values()))
                 self.on_leave(self.calls.pop(), outputs)
 
     def _intercept(self, operation: Operation) -> Any:
@@ -180,7 +180,7 @@ class Watch:
     def _hook_leaf(self, leaf: Any) -> None:
         def look(gradients: tuple[Tensor | None, ...]) -> None:
             if gradients[0] is not None:
-                with unobserved():
+                with measuring():
                     self.on_gradient(leaf.variable, gradients[0])
 
         self._until_backward_ends.enter_context(leaf.register_prehook(look))
@@ -190,7 +190,7 @@ def loss_in(output: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else output
 
 
-def tensors_in(value: Any, name: str = "", depth: int = 0) -> dict[str, Tensor]:
+def named_tensors(value: Any, name: str = "", depth: int = 0) -> dict[str, Tensor]:
     """The tensors in tuples, lists, mappings and dataclasses, each under the expression that reaches it."""
     if isinstance(value, Tensor):
         return {name: value}
@@ -206,7 +206,7 @@ def tensors_in(value: Any, name: str = "", depth: int = 0) -> dict[str, Tensor]:
         items = {f"{name}.{field}": item for field, item in vars(value).items()}
     else:
         return {}
-    return {key: t for part, item in items.items() for key, t in tensors_in(item, part, depth + 1).items()}
+    return {key: t for part, item in items.items() for key, t in named_tensors(item, part, depth + 1).items()}
 
 
 def callers() -> Iterator[FrameType]:

@@ -10,34 +10,34 @@ from typing import Any
 
 from lightning_mixedprec.checkpoint.resume import inference
 from lightning_mixedprec.checkpoint.resume import order as orders
-from lightning_mixedprec.checkpoint.resume.order import Layout, Order
+from lightning_mixedprec.checkpoint.resume.order import Batching, Order
 from lightning_mixedprec.compat import fit_loop
 from lightning_mixedprec.compat.lightning import Trainer, rank_zero_info, rank_zero_warn
 
 
 @dataclass(frozen=True)
-class Deal:
+class RestOfEpoch:
     """From batch `first_batch` on, the epoch has the samples of `order` that follow the first `trained`."""
 
     order: Order
     starts: list[dict[str, Any]]
-    layout: Layout
+    layout: Batching
     trained: int
     first_batch: int
     repeats_window: bool
 
 
-def describe(trainer: Trainer, epoch: dict[str, Any], deal: Deal | None) -> dict[str, Any]:
+def describe(trainer: Trainer, epoch: dict[str, Any], rest: RestOfEpoch | None) -> dict[str, Any]:
     """For this rank's entry in a checkpoint from the middle of an epoch."""
     loaders = fit_loop.train_loaders(trainer)
     layout = orders.layout_of(loaders, trainer.accumulate_grad_batches)
     if layout is None:
         return {}
     is_shared = _is_shared(trainer, layout)
-    if deal is not None:
-        starts = deal.starts if trainer.global_rank == 0 or not is_shared else []
-        dealt = {"starts": starts, "trained": deal.trained, "first_batch": deal.first_batch}
-        return {"order": asdict(deal.order), "shared": is_shared, "dealt": dealt}
+    if rest is not None:
+        starts = rest.starts if trainer.global_rank == 0 or not is_shared else []
+        regrouped = {"starts": starts, "trained": rest.trained, "first_batch": rest.first_batch}
+        return {"order": asdict(rest.order), "shared": is_shared, "dealt": regrouped}
     order = orders.order_of(loaders[0], epoch.get("started_workers", epoch["number"] == 0))
     # After a resume that could not find its place, the count of batches says nothing of the samples.
     if order is None or not epoch.get("in_order", True) or (order.kind != "sequential" and not epoch["at_iter"]):
@@ -45,15 +45,15 @@ def describe(trainer: Trainer, epoch: dict[str, Any], deal: Deal | None) -> dict
     return {"order": asdict(order), "shared": is_shared}
 
 
-def plan(trainer: Trainer, ranks: list[dict[str, Any]], done: int, in_window: bool) -> Deal | None:
-    """None if nothing needs to be dealt anew, or nothing can be."""
+def plan(trainer: Trainer, ranks: list[dict[str, Any]], done: int, in_window: bool) -> RestOfEpoch | None:
+    """None if nothing needs to be regrouped, or nothing can be."""
     loaders = fit_loop.train_loaders(trainer)
     now = orders.layout_of(loaders, trainer.accumulate_grad_batches)
     same_ranks = len(ranks) == trainer.world_size
     own = ranks[trainer.global_rank if same_ranks else 0]
     if now is None:
         return None
-    before = Layout(**own["layout"]) if own.get("layout") else None
+    before = Batching(**own["layout"]) if own.get("layout") else None
     order = Order(**own["order"]) if own.get("order") else None
     if "layout" not in own and own["replay"] and done:
         before, order = inference.infer(trainer, own["replay"], len(ranks), now, done, in_window) or (None, None)
@@ -68,27 +68,31 @@ def plan(trainer: Trainer, ranks: list[dict[str, Any]], done: int, in_window: bo
         return None
     if is_shared != _is_shared(trainer, now) or not (is_shared or same_ranks):
         return None
-    dealt = (ranks[0] if is_shared else own).get("dealt")
+    regrouped = (ranks[0] if is_shared else own).get("dealt")
     is_unchanged = same_ranks and before == now
-    if is_unchanged and dealt is None and _shuffles_alike(order, loaders[0], own["epoch"]):
+    if is_unchanged and regrouped is None and _shuffles_alike(order, loaders[0], own["epoch"]):
         return None
 
     repeated = 0 if is_unchanged else done % before.accumulate
-    earlier = dealt or {"trained": 0, "first_batch": 0, "starts": _starts(ranks if is_shared else [own], order, before)}
+    earlier = regrouped or {
+        "trained": 0,
+        "first_batch": 0,
+        "starts": _starts(ranks if is_shared else [own], order, before),
+    }
     trained = earlier["trained"] + (done - repeated - earlier["first_batch"]) * before.samples_per_batch
     first_batch = done if is_unchanged else trained // now.samples_per_step * now.accumulate
-    return Deal(order, earlier["starts"], now, trained, first_batch, repeats_window=repeated > 0)
+    return RestOfEpoch(order, earlier["starts"], now, trained, first_batch, repeats_window=repeated > 0)
 
 
-def carry_out(trainer: Trainer, deal: Deal, fetcher: Any) -> ExitStack:
+def carry_out(trainer: Trainer, rest: RestOfEpoch, fetcher: Any) -> ExitStack:
     """At the start of the epoch. Returns what gives the next one its usual length."""
     (loader,) = fit_loop.train_loaders(trainer)
-    indices = orders.draw(deal.order, deal.starts, loader)
-    batches = orders.deal(indices, deal.trained, deal.layout, loader)
-    again = ", those of the open accumulation window included" if deal.repeats_window else ""
-    rank_zero_info(f"This epoch goes on with the {max(0, len(indices) - deal.trained)} samples that are left{again}.")
-    end = int(min(deal.first_batch + len(batches), trainer.num_training_batches))
-    first_batch = min(deal.first_batch, end)
+    indices = orders.draw(rest.order, rest.starts, loader)
+    batches = orders.batches_after(indices, rest.trained, rest.layout, loader)
+    again = ", those of the open accumulation window included" if rest.repeats_window else ""
+    rank_zero_info(f"This epoch goes on with the {max(0, len(indices) - rest.trained)} samples that are left{again}.")
+    end = int(min(rest.first_batch + len(batches), trainer.num_training_batches))
+    first_batch = min(rest.first_batch, end)
     fit_loop.restart_with(fetcher, loader, batches)
     fit_loop.set_batches_done(trainer, first_batch)
     return fit_loop.end_epoch_at(trainer, fetcher, end)
@@ -103,7 +107,7 @@ def keep_share_of_epoch(trainer: Trainer, saved: dict[str, Any], done: int) -> N
         fit_loop.set_batches_done(trainer, int(done * now // before) // window * window)
 
 
-def _is_shared(trainer: Trainer, layout: Layout) -> bool:
+def _is_shared(trainer: Trainer, layout: Batching) -> bool:
     """Whether the ranks go through one order together."""
     return layout.replicas > 1 or (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1) == 1
 
@@ -112,7 +116,7 @@ def _shuffles_alike(order: Order, loader: Any, epoch: int) -> bool:
     return order.shuffle_seed is None or order.shuffle_seed == getattr(orders.outer_sampler(loader), "seed", 0) + epoch
 
 
-def _starts(ranks: list[dict[str, Any]], order: Order, layout: Layout) -> list[dict[str, Any]]:
+def _starts(ranks: list[dict[str, Any]], order: Order, layout: Batching) -> list[dict[str, Any]]:
     """The generators' states at the start of the epoch, for each replica."""
     if order.kind == "sequential":
         return []

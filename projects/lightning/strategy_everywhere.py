@@ -13,10 +13,10 @@ from lightning_mixedprec import FSDP2Strategy
 
 CASES_OF_A_TEST = 2
 NEEDS_MORE = re.compile(
-    r"MNIST|tmpdir_server|download|s3://|gs://|gcs://|BasicGAN|wandb|mlflow|comet|neptune|LEGACY"
+    r"MNIST|tmpdir_server|download|s3://|gs://|gcs://|BasicGAN|wandb|mlflow|comet|neptune|native_print"
     r"|MASTER_ADDR|SLURM|LSB_|KUBERNETES|ClusterEnvironment",
     re.IGNORECASE,
-)  # a network, a cluster or stored files
+)  # a network, a cluster or a terminal
 BY_REASON = yaml.safe_load(Path(__file__).with_name("expected_failures.yaml").read_text())
 REASONS = {test: reason for reason, tests in BY_REASON.items() for test in tests}
 

@@ -70,7 +70,10 @@ def names_in(value):
 
 
 def test_new_pickles_name_only_public_names_and_one_function():
-    made = [load("objects"), mp.MixedPrecisionPlugin("bf16-mixed")]
+    made = [
+        {**load("objects"), "tools": [mp.PrecisionAudit(), mp.NonFiniteTracer(), mp.TokenWeightedLoss()]},
+        mp.MixedPrecisionPlugin("bf16-mixed"),
+    ]
     in_fp8 = Task(lambda: torch.nn.Sequential(torch.nn.Linear(8, 16), Block(16), Block(16), torch.nn.Linear(16, 1)))
     make_trainer("transformer-engine", plugin={"fp8_backend": "torchao"}).fit(in_fp8, loader(batches(1)))
     made.append(in_fp8.model)

@@ -126,6 +126,8 @@ def _restore_environment():
     yield
     os.environ.clear()
     os.environ.update(before)
+    if torch.distributed.is_initialized():  # a later test's metrics would sync over it
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="session")

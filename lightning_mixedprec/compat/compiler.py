@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -33,6 +33,11 @@ def launching_without_gil(arguments: Mapping[str, Any]) -> dict[str, Any]:
         return arguments  # torch refuses the latter
     of_mode = torch._inductor.list_mode_options(arguments.pop("mode", None) or "default", arguments.get("dynamic"))
     return arguments | {"options": {"use_static_cuda_launcher": False, **of_mode, **(arguments.get("options") or {})}}
+
+
+def compiling_backward_without_autocast() -> AbstractContextManager[None]:
+    """As we run it. Torch would compile it under the caller's autocast, even for code that had turned that off."""
+    return import_module("torch._functorch.config").patch(backward_pass_autocast="off")
 
 
 def forgetting_step_marks() -> Patch:

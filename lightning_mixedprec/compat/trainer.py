@@ -151,3 +151,13 @@ def at_global_step(trainer: Trainer, step: int) -> Iterator[None]:
         yield
     finally:
         progress.total.completed = now
+
+
+def surround_run(trainer: Any, context: Callable[[], AbstractContextManager[None]]) -> Patch:
+    """All of a run's loops and their hooks."""
+    return MethodPatch(trainer, "_run_stage", _inside, context)
+
+
+def _inside(method: Callable[[], Any], context: Callable[[], AbstractContextManager[None]]) -> Any:
+    with context():
+        return method()

@@ -138,7 +138,7 @@ class _InPieces(torch.autograd.Function):
         to_weight = make(weight.shape, dtype=wide) if wanted[1] else None
         to_bias = hidden.new_zeros(len(weight), dtype=wide) if wanted[2] else None
         score = _triton_score(hidden.device) if hidden.is_cuda and wide == torch.float32 else _score
-        size = _piece_size(tokens, len(weight))
+        size = _piece_size(tokens, classes, len(weight))
         for start in range(0, tokens, size):
             rows = slice(start, start + size)
             piece = F.linear(hidden[rows], weight, bias)
@@ -179,8 +179,9 @@ def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def _piece_size(tokens: int, classes: int) -> int:
-    pieces = max(2, math.ceil(tokens * classes / _PIECE))
+def _piece_size(tokens: int, classes: int, width: int) -> int:
+    """No piece is over half of the logits, though it is padded to `width`."""
+    pieces = math.ceil(max(2 * width / classes, tokens * width / _PIECE))
     size = max(1, min(math.ceil(tokens / pieces), tokens // 2))
     return size if size < _TILE else size - size % 8
 

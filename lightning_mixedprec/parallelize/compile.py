@@ -1,7 +1,9 @@
 """Per-block `torch.compile`. It sits inside our hooks, so they cause no graph break."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -88,7 +90,7 @@ class _Compiled:
         self._options, self._blocks, self._as_graph = options, blocks, as_graph
         self._budget, self._advised = options.get(_BUDGET), False
         arguments = {name: value for name, value in options.items() if name != _BUDGET}
-        self._function = torch.compile(_call_as_graph if as_graph else _call, **arguments)
+        self._function = torch.compile(_call_for(as_graph, bool(options.get("fullgraph"))), **arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Compiled, (self._options, self._blocks, self._as_graph)
@@ -117,6 +119,7 @@ def _call(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _call_as_graph(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo keeps compiled code, and what it has seen of shapes, with the function. So graphs need their own."""
-    return forward(*args, **kwargs)
+@cache
+def _call_for(*kind: bool) -> Callable[..., Any]:
+    """Dynamo keeps compiled code, what it has seen of shapes, and a decision to skip with a function's code."""
+    return FunctionType(_call.__code__.replace(co_name=f"_call_{'_'.join(map(str, kind))}"), globals())

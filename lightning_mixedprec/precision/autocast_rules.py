@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_mixedprec.compat.compiler import compiling_backward_without_autocast
 from lightning_mixedprec.compat.operations import autocast_rules, losses_in_fp32_on_cpu_only
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
@@ -22,7 +23,7 @@ def mended_autocast() -> Iterator[None]:
     rules = {("aten::embedding", device): partial(_embedding, device) for device in ("cpu", "cuda")}
     # Such as `cross_entropy`, which on CUDA would take its log-softmax in 16 bits.
     rules |= {(op.name(), "cuda"): partial(_in_fp32, op) for op in losses_in_fp32_on_cpu_only()}
-    with autocast_rules(rules), ExitStack() as patches:
+    with autocast_rules(rules), compiling_backward_without_autocast(), ExitStack() as patches:
         if stock := getattr(F, "linear_cross_entropy", None):  # from torch 2.13, and not an operator
             patches.enter_context(Patch(F, "linear_cross_entropy", wraps(stock)(partial(_linear_cross_entropy, stock))))
         yield

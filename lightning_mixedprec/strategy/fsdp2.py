@@ -45,6 +45,7 @@ from lightning_mixedprec.compat.trainer import (
     set_device_mesh,
     starts_accumulation_window,
     staying_in_place,
+    surround_run,
 )
 from lightning_mixedprec.compat.versions import warn_if_untested
 from lightning_mixedprec.core.parsing import (
@@ -410,6 +411,9 @@ class FSDP2Strategy(ParallelStrategy):
             self._until_teardown.callback(runtime.end_run)
         if self._prepared.graphs is not None:
             self._until_teardown.enter_context(forgetting_step_marks())
+        if self._connection is not None:  # for collectives in the user's hooks
+            naming = self._connection.collective_check.naming_lost_contact
+            self._until_teardown.enter_context(surround_run(trainer, naming))
         self._defer_signals(trainer)
         if trainer.state.fn == "fit":
             self._setup_fit(trainer)

@@ -116,7 +116,9 @@ static int reduce(Communicator* comm, const void* in, bool scatter, void* out, s
 }
 
 IGNORE(ncclCommAbort)
+IGNORE(ncclCommDeregister)
 IGNORE(ncclCommDestroy)
+IGNORE(ncclCommRegister)
 IGNORE(ncclCommFinalize)
 IGNORE(ncclRedOpDestroy)
 

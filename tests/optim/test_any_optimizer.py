@@ -58,7 +58,12 @@ def unbroken_and_resumed(make, path, data=TWO, **options):
     return unbroken, trained(make, data, max_epochs=2, resume=path, **options)
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if name not in LEFT_OUT])
+OWN_KERNELS = pytest.mark.not_simulated("bitsandbytes launches kernels of its own")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[OWN_KERNELS] if "bitsandbytes" in n else []) for n in ZOO if n not in LEFT_OUT]
+)
 def test_an_optimizer_gives_ddps_result_and_resumes_exactly(ranks, name, tmp_path):
     make = installed(ZOO[name])
     expected = ranks(2, trained, make, TWO, max_epochs=2, strategy="ddp")[0]

@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_mixedprec import GradientMonitor, MasterWeightGuard, MixedPrecisionPlugin
+from lightning_mixedprec import GradientMonitor, MasterWeightGuard, MixedPrecisionPlugin, full_precision
 from lightning_mixedprec.planning.fp8 import with_fp8
 from lightning_mixedprec.planning.matching import Matcher
 from lightning_mixedprec.planning.rules import make_plan
-from tests.device import DEVICE
 from tests.parallelize.models import Dealt, TensorParallel, Wide
 from tests.training import (
     Task,
@@ -126,9 +125,7 @@ def test_protected_and_excluded_layers_do_not_round_to_fp8():
 
     for path in (*LAYERS, "model.stem", "model.head"):
         hook = partial(compare, path)
-        module.get_submodule(path).register_forward_hook(
-            torch.autocast(DEVICE, enabled=False)(hook) if path == LAYERS[0] else hook
-        )
+        module.get_submodule(path).register_forward_hook(full_precision()(hook) if path == LAYERS[0] else hook)
     trainer = make_trainer(FP8, strategy={"keep_fp32": LAYERS[0]}, plugin={**TORCHAO, "fp8_exclude": "*.1.down"})
     trainer.fit(module, loader(batches(1)))
     assert tuple(path for path in exact if not exact[path]) == trainer.strategy.plan.fp8 == LAYERS[1:3]

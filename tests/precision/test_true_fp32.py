@@ -171,7 +171,6 @@ def test_an_error_in_a_protected_backward_pass_leaves_the_settings_as_they_were(
 
 
 @pytest.mark.parametrize("compile_blocks", [False, True])
-@pytest.mark.gpu_only
 def test_a_protected_layers_values_are_those_of_fp64(pool, compile_blocks):
     if CUDA and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("TF32 needs compute capability 8.0")
@@ -189,7 +188,7 @@ def test_a_protected_layers_values_are_those_of_fp64(pool, compile_blocks):
     data = batches(1, 128, (256,))
 
     def gradient():
-        strategy = {"keep_fp32": "model.*", "compile_blocks": compile_blocks}
+        strategy = {"keep_fp32": "model.*", "compile_blocks": compile_blocks and (CUDA or {"backend": "aot_eager"})}
         sharded_trainer("bf16-mixed", strategy).fit(module := Alone(build), loader(data))
         return module.gradient
 

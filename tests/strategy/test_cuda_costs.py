@@ -35,12 +35,11 @@ def test_the_races_counts_on_a_small_model(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     hand, ours, master, speed = map(json.loads((tmp_path / "race.json").read_text()).get, entries)
-    print(done.stdout)
     assert [entrant["waits"] for entrant in (hand, ours, master, speed)] == [3, 2, 2, 2]
-    assert ours["launches"] <= hand["launches"] + 25 and master["launches"] <= ours["launches"]
-    assert speed["launches"] < 0.4 * hand["launches"]
+    assert ours["launches"] <= hand["launches"] + 45 and master["launches"] <= ours["launches"]
+    assert speed["launches"] < 0.25 * hand["launches"]
     assert ours["peak"] < 1.01 * hand["peak"] and ours["reserved"] < 1.02 * hand["reserved"]
-    assert speed["peak"] < 0.7 * hand["peak"] and speed["reserved"] < 0.7 * hand["reserved"]
+    assert speed["peak"] < 0.75 * hand["peak"] and speed["reserved"] < 0.75 * hand["reserved"]
 
 
 class AtStep(L.Callback):

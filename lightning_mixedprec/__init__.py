@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_mixedprec.compat.checkpoint_lookup import load_folders_with
 from lightning_mixedprec.compat.namespaces import register_strategy
 from lightning_mixedprec.stored import keep_moved_paths
+from lightning_mixedprec.weights.meta_writes import record_meta_writes
 
 if TYPE_CHECKING:
     from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
@@ -82,5 +83,6 @@ def _load_folder(path: str, map_location: Any, weights_only: bool | None) -> dic
 
 
 keep_moved_paths()
+record_meta_writes()
 load_folders_with(_load_folder)
 register_strategy()

@@ -72,7 +72,7 @@ def load_if_our_folder(path: str, map_location: Any, weights_only: bool | None) 
     place = StoragePath.of(path)
     place.fs.invalidate_cache()
     file = place / atomic.INDEX
-    if not file.is_file() or not index.is_ours(file.read()):
+    if not file.is_file() or not index.is_ours(index.read(file)):
         return None
     checkpoint = load(path, checkpoint_ranks(), weights_only)
     # `map_location` has four forms, and torch knows what each means for a tensor that was saved from the CPU.

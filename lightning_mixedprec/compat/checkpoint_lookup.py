@@ -27,9 +27,9 @@ def load_folders_with(load: Callable[[str, Any, bool | None], dict[str, Any] | N
 
 
 def find_checkpoints_with(
-    strategy: type, find_last: Callable[[Any], str | None], highest_number: Callable[[str, str], int | None]
+    strategy: type, find_last: Callable[[Any, str | None], str | None], highest_number: Callable[[str, str], int | None]
 ) -> None:
-    """For Trainers with this `strategy`, ask `find_last` about "last", and `highest_number` about SLURM's saves."""
+    """For Trainers with this `strategy`, ask `find_last` about "last" and None, and `highest_number` about SLURM's."""
     require(_CheckpointConnector, "_parse_ckpt_path", _HIGHEST_NUMBER)
     original = _CheckpointConnector._parse_ckpt_path
     require_parameters(original, "self", "state_fn", "ckpt_path")
@@ -38,8 +38,8 @@ def find_checkpoints_with(
     def parse(self: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self.trainer.strategy, strategy):
             return original(self, state_fn, ckpt_path, *args, **kwargs)
-        if ckpt_path == "last":
-            ckpt_path = find_last(self.trainer) or ckpt_path
+        if ckpt_path == "last" or (ckpt_path is None and state_fn == "fit"):
+            ckpt_path = find_last(self.trainer, ckpt_path) or ckpt_path
         with Patch(self, _HIGHEST_NUMBER, highest_number):
             return original(self, state_fn, ckpt_path, *args, **kwargs)
 

@@ -2,12 +2,19 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_mixedprec.compat.lightning import DistributedSamplerWrapper
+from lightning_mixedprec.compat.lightning import (
+    _SUPPORTED_MODES,
+    DistributedSamplerWrapper,
+    _DataFetcher,
+    _PrefetchDataFetcher,
+    sized_len,
+)
 from lightning_mixedprec.compat.patch import MethodPatch, Patch, do_nothing
 from lightning_mixedprec.compat.versions import require
 
@@ -17,16 +24,25 @@ def train_loaders(trainer: Any) -> list[Any]:
     return [] if combined is None else list(combined.flattened)
 
 
-def validation_due(trainer: Any) -> list[Any]:
-    """The loaders of a validation that is to follow the batch which is just ending. A resume skips it."""
-    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
-    batches = loop.batch_progress.total
-    # With a time interval the question is a collective, and no two runs are alike anyway.
-    timed = getattr(trainer, "_val_check_time_interval", None) is not None
-    if fetcher is None or timed or batches.completed == batches.processed or not loop._should_check_val_fx(fetcher):
-        return []
-    combined = loop.val_loop._combined_loader
-    return [] if combined is None else list(combined.flattened)
+def complete_batch(state: dict[str, Any]) -> bool:
+    """Edit a fit loop's state dict. True if it was saved in `on_train_batch_end`, before what follows that batch."""
+    batches = state["epoch_loop.batch_progress"]
+    if (
+        batches["total"]["completed"] == batches["total"]["processed"]
+        or batches["total"]["ready"] > batches["total"]["processed"]
+    ):
+        return False
+    for counts in (batches["total"], batches["current"]):
+        counts["completed"] = counts["processed"]
+    return True
+
+
+def end_batch(trainer: Any, fetcher: Any) -> None:
+    """What follows `on_train_batch_end`: a validation, if one is due, and the plateau schedulers' step."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.restarting = False
+    stop_restarting(trainer)
+    loop.on_advance_end(fetcher)
 
 
 def place_within_epoch(state: dict[str, Any], epoch: int) -> None:
@@ -45,9 +61,6 @@ def place_between_epochs(state: dict[str, Any], next_epoch: int) -> None:
     for counts in state["epoch_progress"].values():
         counts.update(dict.fromkeys(counts, next_epoch))
     batches = state["epoch_loop.batch_progress"]
-    if batches["total"]["completed"] < batches["total"]["processed"]:
-        batches["total"]["completed"] += 1
-        state["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
     batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
 
 
@@ -75,6 +88,30 @@ def hook_epochs(
     patches.enter_context(MethodPatch(trainer.fit_loop.epoch_loop, "on_run_start", on_run_start))
     patches.enter_context(MethodPatch(trainer.fit_loop.epoch_loop, "_on_before_fetch", on_before_fetch))
     return patches
+
+
+def hook_batches(trainer: Any, around: Callable[[Callable[[Any], None], Any], None]) -> Patch:
+    """`around(run, fetcher)` is called for each training batch, before that is fetched."""
+    return MethodPatch(trainer.fit_loop.epoch_loop, "advance", around)
+
+
+def leave_streams_unread(trainer: Any, wanted: Callable[[], bool]) -> Patch:
+    """Set-up makes an iterator and reads a batch, which a source that reading uses up would not give again."""
+
+    def begin(fetcher: Any) -> Any:
+        combined = fetcher.combined_loader
+        if not (_has_stream(fetcher) and wanted()):
+            return stock(fetcher)
+        combined._iterator = _SUPPORTED_MODES[combined._mode]["iterator"](combined.flattened, combined._limits)
+        fetcher.reset()
+        return fetcher
+
+    def setup_data(method: Callable[[], None]) -> None:
+        with Patch(_PrefetchDataFetcher, "__iter__", begin):
+            method()
+
+    stock = _PrefetchDataFetcher.__iter__
+    return MethodPatch(trainer.fit_loop, "setup_data", setup_data)
 
 
 def after_fit_loop(trainer: Any, hook: Callable[[], None]) -> Patch:
@@ -134,15 +171,72 @@ def take_loader_states(trainer: Any, loaders: list[Any]) -> list[tuple[Any, Any]
     return list(zip(loaders, states, strict=False))
 
 
-def reads_ahead(trainer: Any) -> bool:
+def reads_stream(trainer: Any) -> bool:
+    """Whether the batches come one by one from a loader with no length."""
     fetcher = trainer.fit_loop._data_fetcher
-    return fetcher.length is None and hasattr(fetcher, "batches")
+    return hasattr(fetcher, "batches") and _has_stream(fetcher)
 
 
-def has_read_ahead(trainer: Any) -> bool:
-    fetcher = trainer.fit_loop._data_fetcher
-    # After `fit`, the fetcher is gone with the batch that it held.
-    return fetcher is None or bool(getattr(fetcher, "batches", None))
+def _has_stream(fetcher: Any) -> bool:
+    return any(sized_len(loader) is None for loader in fetcher.combined_loader.flattened)
+
+
+def waiting_batches(fetcher: Any) -> list[Any]:
+    """Those that it has read ahead, each with its two indices."""
+    return getattr(fetcher, "batches", [])
+
+
+def fetcher_of(trainer: Any) -> Any:
+    return trainer.fit_loop._data_fetcher
+
+
+def read_ahead(fetcher: Any, count: int) -> list[Any]:
+    """The fetcher's own list of waiting batches, with `count` of them unless the stream ends first."""
+    with contextlib.suppress(StopIteration):
+        while len(fetcher.batches) < count and not fetcher.done:
+            fetcher.batches.append(_DataFetcher.__next__(fetcher))
+    return fetcher.batches
+
+
+@contextlib.contextmanager
+def serving(fetcher: Any, batch: Any, is_last: bool) -> Iterator[None]:
+    """Meanwhile the fetcher's next batch is this one, and it reads nothing."""
+
+    def serve() -> Any:
+        fetcher.done = is_last
+        return batch
+
+    has_ended, kind = fetcher.done, type(fetcher)
+    fetcher.__class__ = _serving_class(kind)  # type: ignore[arg-type]
+    try:
+        with Patch(fetcher, "serve", serve):
+            yield
+    finally:
+        fetcher.__class__, fetcher.done = kind, has_ended
+
+
+@cache
+def _serving_class(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__next__": lambda fetcher: fetcher.serve()})
+
+
+def take_batch(fetcher: Any) -> Any:
+    """None at the end."""
+    return waiting.pop(0) if (waiting := waiting_batches(fetcher)) else next(fetcher.iterator, None)
+
+
+def give_back(fetcher: Any, batches: list[Any]) -> None:
+    if fetcher.length is None and hasattr(fetcher, "batches"):
+        fetcher.batches[:0] = batches
+    else:
+        fetcher.iterator = itertools.chain(batches, fetcher.iterator)
+
+
+def count_as_read(fetcher: Any) -> None:
+    """After `take_batch` and `give_back`. Lightning adds the batches that the epoch has had."""
+    if fetcher.length is None and hasattr(fetcher, "batches"):
+        fetcher.done = False
+        fetcher.fetched = len(read_ahead(fetcher, 1))
 
 
 def drawing_as_before(fetcher: Any, samplers: list[Any], rewind: Callable[[], None] | None) -> contextlib.ExitStack:
@@ -158,10 +252,6 @@ def drawing_as_before(fetcher: Any, samplers: list[Any], rewind: Callable[[], No
         for wrapper in wrappers:
             patches.enter_context(Patch(wrapper.dataset, "reset", do_nothing))
     return patches
-
-
-def cycles(fetcher: Any) -> bool:
-    return fetcher.combined_loader._mode == "max_size_cycle"
 
 
 def stop_workers(fetcher: Any) -> None:
@@ -213,11 +303,6 @@ class _OtherFirstPass:
         # Only the first pass that is really read differs; persistent workers reuse this object for later epochs.
         indices, self.indices = self.indices, None
         yield from self.sampler if indices is None else indices(self.sampler)
-
-
-def discard(fetcher: Any, count: int) -> None:
-    for _ in range(count):
-        next(fetcher.iterator)
 
 
 def stop_restarting(trainer: Any) -> None:

@@ -2,6 +2,7 @@
 
 import lightning
 from lightning.fabric.plugins.environments import SLURMEnvironment
+from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.distributed import (
     DistributedSamplerWrapper,
@@ -23,6 +24,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.core import saving
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from lightning.pytorch.plugins import (
     CheckpointIO,
     ClusterEnvironment,
@@ -45,6 +47,7 @@ from lightning.pytorch.strategies.launchers.subprocess_script import _Subprocess
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType, rank_zero_info, rank_zero_only, rank_zero_warn
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -55,6 +58,7 @@ __all__ = [
     "STEP_OUTPUT",
     "_IS_INTERACTIVE",
     "_PATH",
+    "_SUPPORTED_MODES",
     "Accelerator",
     "BaseFinetuning",
     "Callback",
@@ -87,7 +91,9 @@ __all__ = [
     "TransformerEnginePrecision",
     "WeightAveraging",
     "_CheckpointConnector",
+    "_DataFetcher",
     "_MultiProcessingLauncher",
+    "_PrefetchDataFetcher",
     "_SubprocessScriptLauncher",
     "_init_dist_connection",
     "_sync_ddp_if_available",
@@ -101,4 +107,5 @@ __all__ = [
     "reset_seed",
     "saving",
     "seed_everything",
+    "sized_len",
 ]

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
+
+from lightning_mixedprec.compat.patch import Patch
 
 # The real ones, for tensor classes that override them.
 TENSOR_DATA: Any = torch._C.TensorBase.data
@@ -121,3 +124,28 @@ _REGISTRIES = frozenset(vars(nn.Module())) - {"_buffers", "training"}
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """A module's attributes and its table of buffers, without torch's tables of parameters, children and hooks."""
     return {name: value for name, value in vars(module).items() if name not in _REGISTRIES}
+
+
+def storage_of(tensor: Tensor) -> Any:
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()
+
+
+def watch_meta_device(note: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:
+    """Tell `note` of each call under `torch.device("meta")`, and of its result. Other devices are left as they are."""
+
+    class Watching(DeviceContext):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = super().__torch_function__(func, types, args, kwargs)
+            if not torch.compiler.is_compiling():
+                note(func, args, kwargs or {}, result)
+            return result
+
+    stock = DeviceContext.__init__
+
+    def initialise(context: DeviceContext, device: Any) -> None:
+        stock(context, device)
+        if context.device.type == "meta" and type(context) is DeviceContext:
+            context.__class__ = Watching
+
+    Patch(DeviceContext, "__init__", initialise)

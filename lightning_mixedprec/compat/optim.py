@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
@@ -59,3 +60,14 @@ def step_with_hooks_outside(optimizer: Optimizer, step: Callable[..., Any], args
     for hook in after:
         hook(optimizer, args, kwargs)
     return result
+
+
+def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> None:
+    """Where at most a scheduler has wrapped it. Schedulers look for the mark, and for the note of a call."""
+
+    def noted(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        vars(optimizer)["_opt_called"] = True
+        return step(*args, **kwargs)
+
+    vars(noted).update(_wrapped_by_lr_sched=True, __wrapped__=type(optimizer).step)
+    Patch(optimizer, "step", MethodType(noted, optimizer))

@@ -1,12 +1,13 @@
 """Moving values between whole tensors and the shards of a DTensor."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from lightning_mixedprec.compat.dtensor import as_stock, laid_out_alike, own_slices, wrap_where_it_is
+from lightning_mixedprec.compat.dtensor import as_stock, laid_out_alike, local_part, own_slices, wrap_where_it_is
+from lightning_mixedprec.core.dropped_bits import dropped_bits
 
 # Gloo or NCCL lacks these. A gather copies bits, so any type of the same size will do.
 _CARRIED_AS = {
@@ -27,11 +28,29 @@ def local(tensor: Tensor) -> Tensor:
         return tensor.to_local()
 
 
+def exact(tensor: Tensor, device: str | None = None) -> Tensor:
+    """`tensor`, or a copy with the bits that its storage has dropped. See Note [Dropped bits]."""
+    bits = dropped_bits(tensor)
+    return tensor if bits is None else like(tensor, bits.added_to(local_part(tensor).to(device or tensor.device)))
+
+
+def exact_dtype(tensor: Tensor) -> torch.dtype:
+    return tensor.dtype if (bits := dropped_bits(tensor)) is None else bits.dtype
+
+
+def write_part(tensor: Tensor, values: Tensor) -> None:
+    """Overwrite this rank's part, and lose no bit that it can keep."""
+    bits, part = dropped_bits(tensor), local_part(tensor)
+    with torch.no_grad():
+        part.copy_(values if bits is None else bits.keep(values.expand(part.shape)))
+
+
 def whole(tensor: Tensor) -> Tensor:
     """All of `tensor`. For a DTensor this is a collective."""
     if not isinstance(tensor, DTensor):
         return tensor
     with torch.no_grad():
+        tensor = cast(DTensor, exact(tensor))
         part = local(tensor).to(tensor.device_mesh.device_type)
         carried = _CARRIED_AS.get(tensor.dtype, tensor.dtype)
         stock: Any = as_stock(like(tensor, part if carried == tensor.dtype else part.view(carried)))

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from lightning_mixedprec.compat.modules import non_persistent
-
 _WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 
@@ -41,11 +39,6 @@ def parameter_aliases(root: nn.Module) -> dict[Tensor, tuple[str, ...]]:
 
 def buffer_aliases(root: nn.Module) -> dict[Tensor, tuple[str, ...]]:
     return _aliases(root.named_buffers(remove_duplicate=False))
-
-
-def transient_buffers(root: nn.Module) -> set[str]:
-    """The names of the buffers that are left out of a state dict."""
-    return {join(path, name) for path, module in modules_by_path(root).items() for name in non_persistent(module)}
 
 
 def parameter_names(root: nn.Module) -> dict[Tensor, str]:

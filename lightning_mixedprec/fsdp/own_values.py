@@ -13,6 +13,7 @@ Note [Edits by some ranks]
 """
 
 import zlib
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ from torch.distributed.tensor import DTensor
 from lightning_mixedprec.compat.dtensor import own_slices
 from lightning_mixedprec.compat.fsdp2 import fsdp_version
 from lightning_mixedprec.compat.modules import TENSOR_GRAD, times_written, without_torch_function
-from lightning_mixedprec.core.dtensors import laid_out_as, local, whole
+from lightning_mixedprec.core.dtensors import exact, exact_dtype, laid_out_as, local, whole, write_part
 from lightning_mixedprec.core.names import some
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.param import PlannedParam, merged
@@ -137,15 +138,15 @@ class CopyEdits:
                 f"Only some ranks edited {p.name} in a forward pass, and the others cannot take that over, because it "
                 "is tensor-parallel or was edited again. Make the edit on all ranks, in on_train_batch_start."
             )
-        like = {"dtype": shard.dtype, "device": self._device}
+        like: dict[str, Any] = {"dtype": exact_dtype(shard), "device": self._device}
         value = torch.empty(shard.shape, **like) if edited is None else edited.to(**like).contiguous()
         dist.broadcast(value, source)
-        part = local(shard).to(self._device)
+        part = local(exact(shard)).to(self._device)
         if edited is None:
             new = value[own_slices(shard)]
             # The editor started from the rounded copy, so its change counts, and not its result.
             part = part + (new - part.to(p.compute_dtype)) if p.is_narrow else new.contiguous()
         if (mesh := shard.device_mesh).ndim > 1 and shard.placements[0].is_replicate():
             dist.broadcast(part, group=mesh.get_group(0), group_src=0)  # replicas stay equal to the bit
-        local(shard).copy_(part)
+        write_part(shard, part)
         torch.autograd.graph.increment_version(shard)

@@ -15,7 +15,8 @@ from typing_extensions import override
 from lightning_mixedprec.compat.autograd import in_dispatch
 from lightning_mixedprec.compat.dtensor import own_slices
 from lightning_mixedprec.compat.modules import TENSOR_DATA, TENSOR_GRAD
-from lightning_mixedprec.core.dtensors import laid_out_as, local
+from lightning_mixedprec.core.dropped_bits import DROPPED
+from lightning_mixedprec.core.dtensors import exact, laid_out_as, local, write_part
 from lightning_mixedprec.core.packing import PACKING
 from lightning_mixedprec.fsdp.copy_edits import IN_PLACE_METHODS, expect_edits
 from lightning_mixedprec.fsdp.parameter_class import inherit_noted_class
@@ -116,7 +117,7 @@ class PlannedParam(FSDPParam):
 
     @property
     def is_narrow(self) -> bool:
-        return self.compute_dtype.itemsize < self.orig_dtype.itemsize
+        return self.compute_dtype.itemsize < self.orig_dtype.itemsize or DROPPED in vars(self.sharded_param)
 
     @override
     def to_sharded_dtensor(self, tensor: Tensor) -> DTensor:
@@ -183,7 +184,7 @@ class PlannedParam(FSDPParam):
         if packing := vars(shard).get(PACKING):  # see Note [Packed weights]
             self._unsharded_param = nn.Parameter(packing.unpack(self._unsharded_param.detach()), requires_grad=False)
         copy = self._unsharded_param
-        vars(copy).update({name: value for name, value in vars(shard).items() if name not in vars(copy)})
+        vars(copy).update({name: value for name, value in vars(shard).items() if name not in (*vars(copy), DROPPED)})
         if type(copy) is nn.Parameter:
             copy.__class__ = WorkingCopy
             copy._slot = self  # type: ignore[attr-defined]
@@ -230,8 +231,8 @@ class PlannedParam(FSDPParam):
             return
         copy = self._unsharded_param
         with self._editing_shard():
-            shard, edited = local(self.sharded_param), local(laid_out_as(self.sharded_param, copy.detach()))
-            shard.copy_(merged(shard, edited))
+            shard, edited = local(exact(self.sharded_param)), local(laid_out_as(self.sharded_param, copy.detach()))
+            write_part(self.sharded_param, merged(shard, edited))
             self._keep_for_other_ranks(copy.detach())
         if self.is_narrow and isinstance(copy, WorkingCopy):
             expect_edits(copy)
@@ -255,16 +256,16 @@ class PlannedParam(FSDPParam):
     def widened(self) -> Tensor:
         """The working copy in the storage dtype, exact in this rank's part."""
         with torch.no_grad(), torch._C.DisableTorchFunction():
-            copy, shard = self._unsharded_param.detach(), local(self.sharded_param)
-            wide, own = copy.to(self.orig_dtype), own_slices(self.sharded_param)
+            copy, shard = self._unsharded_param.detach(), local(exact(self.sharded_param))
+            wide, own = copy.to(shard.dtype), own_slices(self.sharded_param)
             if shard.numel():
                 wide[own] = merged(shard.to(copy.device), copy[own])
         return wide
 
     def write(self, wide: Tensor) -> None:
         with self._editing_shard():
-            if (shard := local(self.sharded_param)).numel():
-                shard.copy_(wide[own_slices(self.sharded_param)])
+            if local(self.sharded_param).numel():
+                write_part(self.sharded_param, wide[own_slices(self.sharded_param)])
             copy, earlier = TENSOR_DATA.__get__(self._unsharded_param), (self.edits or {}).get(self)
             self._keep_for_other_ranks(wide if earlier is None else earlier.to(wide.device) + (wide - copy))
             # Unseen by autograd, which under DDP's autocast would have saved a cast and not the weight.

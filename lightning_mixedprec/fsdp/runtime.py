@@ -49,7 +49,7 @@ class Runtime:
     def __init__(self, root: nn.Module, plan: Plan, device: torch.device, host_group: Any, resident: bool) -> None:
         self.device, self._dtype, self.timeout = device, plan.forward_dtype, _TIMEOUT_BETWEEN_RUNS
         self.state, self.early_norm, self.unused = StepState(), EarlyNorm(), UnusedParameters()
-        self.flags = self.stop, self.buffers_resized = Flag(), Flag()
+        self.flags = self.stop, self.buffers_resized, self.has_more = Flag(), Flag(), Flag()
         self._evaluating = False  # in a loop of evaluation steps
         self._microbatch = Microbatch.LAST_BATCH
         self._direct_call: ExitStack | None = None

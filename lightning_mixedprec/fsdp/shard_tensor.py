@@ -25,6 +25,7 @@ from lightning_mixedprec.compat.autograd import accumulator_of
 from lightning_mixedprec.compat.dtensor import (
     as_stock,
     changed_spec,
+    local_part,
     mark_as_alias,
     own_slices,
     register_for_foreach,
@@ -38,7 +39,8 @@ from lightning_mixedprec.compat.modules import (
     times_written,
 )
 from lightning_mixedprec.compat.operations import decomposed, is_being_traced, spread, written_arguments
-from lightning_mixedprec.core.dtensors import laid_out_as, whole
+from lightning_mixedprec.core.dropped_bits import dropped_bits, pass_on
+from lightning_mixedprec.core.dtensors import exact, exact_dtype, laid_out_as, whole, write_part
 from lightning_mixedprec.fsdp.parameter_class import from_noted_class
 from lightning_mixedprec.fsdp.shard_rules import Part, Ranks, is_ranks_own, is_split, replicated, rule_for
 
@@ -96,9 +98,9 @@ class _Copy:
         require_all()
         with outside_inference():
             shard = self.shard
-            value = whole(as_stock(shard))
+            value = whole(as_stock(exact(shard)))
             if self.value is None:
-                self.value = torch.empty_strided(shard.shape, shard.stride(), dtype=shard.dtype, device=shard.device)
+                self.value = torch.empty_strided(shard.shape, shard.stride(), dtype=value.dtype, device=shard.device)
             self.value.copy_(value)
         self._seen = times_written(shard)
 
@@ -111,7 +113,7 @@ class _Copy:
         if any(placement.is_partial() for placement in shard.placements):
             raise RuntimeError("A DTensor that is a partial sum cannot be written to from a shard. Redistribute it.")
         if shard._local_tensor.numel():
-            shard._local_tensor.copy_(self.value[own_slices(shard)])
+            write_part(shard, self.value[own_slices(shard)])
         torch.autograd.graph.increment_version(shard._local_tensor)
         self._seen = times_written(shard)
 
@@ -164,7 +166,35 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (viewed := vars(args[0]).get("_viewed")) is not None:
             vars(alias)["_viewed"] = viewed
         _ALIASES[id(alias)] = alias
+        pass_on(args[0], alias, shared=True)
         return alias
+    lowered = {id(t): t for t in spread([*args, *kwargs.values()]) if isinstance(t, ShardTensor) and dropped_bits(t)}
+    if lowered and (result := _with_dropped_bits(op, args, kwargs, lowered)) is not NotImplemented:
+        return result
+    return _by_rule(op, args, kwargs)
+
+
+def _with_dropped_bits(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lowered: dict[int, Any]) -> Any:
+    """See Note [Dropped bits]. Results have the dtype that the weight arrived in, but for plain copies."""
+    name = op.overloadpacket.__name__
+    thawed = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in lowered.values())
+    if thawed or name.endswith("_like") or name.startswith(("new_", "is_", "record_")) or is_being_traced():
+        return NotImplemented
+    if name in ("clone", "_to_copy", "_pin_memory") and kwargs.get("dtype") in (None, args[0].dtype):
+        pass_on(args[0], twin := _by_rule(op, args, kwargs), shared=False)
+        return twin
+    if _is_view(op) or torch.Tag.inplace_view in op.tags:
+        return _on_whole(op, args, kwargs, _checking(name))
+    wide = {key: exact(tensor) for key, tensor in lowered.items()}
+    result = _by_rule(op, *map_tensors(lambda tensor: wide.get(id(tensor), tensor), (args, kwargs)))
+    for tensor in written_arguments(op, args, kwargs):
+        if id(tensor) in wide:
+            write_part(tensor, local_part(wide[id(tensor)]))
+    originals = {id(wide[key]): tensor for key, tensor in lowered.items()}
+    return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _by_rule(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     rule, require_all, traced = rule_for(op), _checking(op.overloadpacket.__name__), is_being_traced()
     tracked = [t for t in spread(args) if isinstance(t, DTensor) and t.requires_grad] if torch.is_grad_enabled() else []
     if traced and (tracked or not op._schema.is_mutable):
@@ -307,6 +337,9 @@ class ShardTensor(DTensor):
             with torch._C.DisableTorchFunctionSubclass():
                 _expect_whole_gradient(self)
 
+    def full_tensor(self, **options: Any) -> Tensor:
+        return DTensor.full_tensor(self if self.requires_grad else exact(self), **options)  # type: ignore[arg-type]
+
     def to_local(self, **options: Any) -> Tensor:
         self._before_use_by_hand("to_local")
         return super().to_local(**options)
@@ -362,7 +395,9 @@ class ShardTensor(DTensor):
         with torch.no_grad():
             if getattr(value, "_local_tensor", None) is self._local_tensor and value._spec is self._spec:  # type: ignore[attr-defined]
                 return
-            converts = isinstance(value, DTensor) and (value.dtype, value.device) != (self.dtype, self.device)
+            converts = isinstance(value, DTensor) and (
+                value.dtype not in (self.dtype, exact_dtype(self)) or value.device != self.device
+            )
             if converts or value.shape != self.shape:
                 ours = isinstance(value, DTensor)
                 set_layout(self, *((value._local_tensor, value._spec) if ours else replicated(value, self._spec)))  # type: ignore[attr-defined]
@@ -372,6 +407,7 @@ class ShardTensor(DTensor):
                 earlier = self._local_tensor.clone()
                 for alias in aliases:
                     alias._local_tensor = earlier
+                    pass_on(self, alias, shared=False)
             self.copy_(value.detach())
 
     # Torch's `.data` has a version counter of its own, so an edit through it would leave no trace.

@@ -106,25 +106,11 @@ class MasterAdamW(Optimizer):
                 check_weight_dtype(group, parameter.dtype)
         self.param_groups.append(group)
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` returns."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        # Everything that can be refused is refused before the first weight changes.
-        work, position = [], 0
-        # Not set in `__init__`, because a copy or a pickle of an optimizer has only its settings and state.
-        kept = vars(self).get("_kept", [])
-        if len(kept) != len(self.param_groups):
-            kept = self._kept = [KeptBatches() for _ in self.param_groups]
-        for group, batches in zip(self.param_groups, kept, strict=True):
-            rule = Rule.of(group, self.grad_factor, grad_scale, found_inf)
-            work += [(kernel, batch, rule) for kernel, batch in batches.for_step(self, group, position)]
-            position += len(group["params"])
-        for kernel, batch, rule in work:
-            kernel(batch, rule)
-            batch.finish()
+        step_with_kernels(self, self.param_groups)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -149,3 +135,22 @@ class MasterAdamW(Optimizer):
             self.register_load_state_dict_post_hook(put_state_in, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+
+@torch.no_grad()
+def step_with_kernels(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> None:
+    """`groups` are the optimizer's, with `MasterAdamW`'s settings."""
+    grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    # Everything that can be refused is refused before the first weight changes.
+    work, position = [], 0
+    # Not set in `__init__`, because a copy or a pickle of an optimizer has only its settings and state.
+    kept = vars(optimizer).get("_kept", [])
+    if len(kept) != len(groups):
+        kept = vars(optimizer)["_kept"] = [KeptBatches() for _ in groups]
+    for group, batches in zip(groups, kept, strict=True):
+        rule = Rule.of(group, getattr(optimizer, "grad_factor", 1.0), grad_scale, found_inf)
+        work += [(kernel, batch, rule) for kernel, batch in batches.for_step(optimizer, group, position)]
+        position += len(group["params"])
+    for kernel, batch, rule in work:
+        kernel(batch, rule)
+        batch.finish()

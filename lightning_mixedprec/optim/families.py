@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.optim.formats import MOMENTS
 
-# The attribute that marks an optimizer under `FSDP2Strategy(master_weights=True)`.
-GIVEN_MASTERS = "_mixedprec_given_masters"
+# The attributes that mark an optimizer whose masters the strategy keeps, and one that it steps with our kernels.
+GIVEN_MASTERS, OUR_KERNELS = "_mixedprec_given_masters", "_mixedprec_our_kernels"
 
 
 class Family(Enum):
@@ -40,6 +40,10 @@ def _family_of_class(kind: type) -> Family:
             if base is not Optimizer and f"{base.__module__}.".startswith(f"{family.value}."):
                 return family
     return Family.UNKNOWN
+
+
+def runs_our_kernels(optimizer: Optimizer) -> bool:
+    return family_of(optimizer) is Family.OURS or OUR_KERNELS in vars(optimizer)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -10,7 +10,14 @@ from torch.optim import Optimizer
 
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.optim.chained import ChainedOptimizer
-from lightning_mixedprec.optim.families import Family, family_of, given_master_dtype, master_dtype, moment_dtypes
+from lightning_mixedprec.optim.families import (
+    Family,
+    family_of,
+    given_master_dtype,
+    master_dtype,
+    moment_dtypes,
+    runs_our_kernels,
+)
 from lightning_mixedprec.optim.formats import MOMENTS
 
 Severity = Literal["error", "warning"]
@@ -59,7 +66,7 @@ def find_rounding_risks(optimizer: Optimizer, stepped: bool = False) -> list[Rou
 
 def unscales_in_fp32(optimizer: Optimizer) -> bool:
     """Whether it keeps masters and unscales after widening, so that small fp16 gradients survive."""
-    return family_of(optimizer) is Family.OURS and all(
+    return runs_our_kernels(optimizer) and all(
         master_dtype(optimizer, group, parameter.dtype) is not None
         for group in optimizer.param_groups
         for parameter in group["params"]

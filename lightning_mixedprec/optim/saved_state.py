@@ -114,7 +114,7 @@ def _load_own_form(optimizer: Optimizer, saved: dict[str, Any], weights: Mapping
             index = index_of[binding.parameter]
             exact[binding] = _exact(binding.parameter, weights.get(index), masters.pop(index, None))
     if masters:
-        raise ValueError("Its masters would be lost. Resume in the saved precision, with master_weights=True.")
+        raise ValueError("Its masters would be lost. Resume in the saved precision, without master_weights=False.")
     if stand_ins is None:
         optimizer.load_state_dict(saved)
         return []

@@ -30,6 +30,7 @@ from lightning_mixedprec.optim.families import GIVEN_MASTERS, Family, family_of,
 from lightning_mixedprec.optim.formats import MASTER, split
 from lightning_mixedprec.optim.layouts import Layout, Whole, gathered
 from lightning_mixedprec.optim.references import replace_references
+from lightning_mixedprec.optim.stock_adam import suits_our_kernels, use_our_kernels
 from lightning_mixedprec.planning.optimizer_kinds import TORCHAO_8_BIT, tested_kind
 
 _ATTRIBUTE = "_mixedprec_stand_ins"
@@ -110,12 +111,15 @@ class StandIns:
                 "`self.state = defaultdict(dict)`, or join optimizers with lightning_mixedprec.ChainedOptimizer."
             )
         Patch(optimizer, GIVEN_MASTERS, masters)
-        if earlier is None:
-            Patch(optimizer, _ATTRIBUTE, self)
-            # A wrapper such as SAM steps the optimizer inside it from methods of its own.
-            for found in replace_references(optimizer, lambda tensor: tensor, {}):
+        Patch(optimizer, _ATTRIBUTE, self)
+        if earlier is None and masters and not self.whole and suits_our_kernels(optimizer, self.tested):
+            use_our_kernels(optimizer)
+            return self
+        # A wrapper such as SAM steps the optimizer inside it from methods of its own.
+        for found in replace_references(optimizer, lambda tensor: tensor, {}):
+            if earlier is None:
                 self._wrap_step(found)
-                self._widen_first_state(found)
+            self._widen_first_state(found)
         return self
 
     def layout_of(self, parameter: Tensor) -> Layout:
@@ -170,7 +174,7 @@ class StandIns:
         for parameter, stored in masters.items():
             if self.optimizer.state.setdefault(parameter, {}).setdefault(MASTER, stored) is not stored:
                 raise RuntimeError(
-                    f"{type(self.optimizer).__name__} keeps masters of its own. Leave master_weights=True out."
+                    f"{type(self.optimizer).__name__} keeps its own masters. Pass FSDP2Strategy(master_weights=False)."
                 )
 
     def _bind(self, bindings: list[Binding], masters: dict[Tensor, Tensor]) -> None:
@@ -197,7 +201,7 @@ class StandIns:
             raise RuntimeError(
                 f"{type(self.optimizer).__name__} changed weights that it did not take from its param_groups, while it "
                 "was stepping copies of them. Take them from param_groups, or use FSDP2Strategy(shard_optimizer=True) "
-                "with no master_weights."
+                "with fp32 storage."
             )
 
     def _replace(self, new: dict[Tensor, Tensor], gather: bool) -> None:

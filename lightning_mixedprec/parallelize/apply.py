@@ -40,7 +40,7 @@ from lightning_mixedprec.precision.direct_calls import autocast_direct_calls, fo
 from lightning_mixedprec.precision.fp8 import Fp8, open_backend
 from lightning_mixedprec.precision.master_seeds import AppliedPlan
 from lightning_mixedprec.precision.regions import install_regions
-from lightning_mixedprec.precision.storage import report_raised, report_thawed, store_buffers
+from lightning_mixedprec.precision.storage import report_raised, store_buffers
 from lightning_mixedprec.weights.materialize import fill_blanks
 
 
@@ -63,7 +63,6 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
 
     # Keep an earlier run's layout, or make the model whole again.
     if earlier is not None:
-        report_thawed(earlier.applied.plan, earlier.applied.names)
         if earlier.is_intact(options) and earlier.stores_as(options.plan_for(root, decisions)):
             if root.trainer.state.fn == "fit":
                 earlier.keep_masters()
@@ -104,7 +103,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         resolved = resolve_resharding(plan, options, rank_group)
         resident = is_resident(plan, resolved)
         shard(root, plan, resolved, placed)
-        keep_layer_drop(root, plan, ranks_may_differ=resident or rank_group.size == 1)
+        keep_layer_drop(root)
         apply_prefetch(root, plan, options.prefetch)
     redirect_references(root)
     fill_blanks(root, plan, device, placed.blank, placed.seeds, rank_group, placed.writes)

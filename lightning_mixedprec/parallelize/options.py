@@ -63,7 +63,15 @@ class ParallelOptions:
         return replace(options, preset_report=preset.describe(chosen))
 
     def plan_for(self, root: nn.Module, decisions: dict[str, bool]) -> Plan:
-        return plan_for(root, self.precision, self.settings, self.mesh_shape, decisions, self.device)
+        return plan_for(
+            root,
+            self.precision,
+            self.settings,
+            self.mesh_shape,
+            decisions,
+            self.device,
+            self.reshard_after_forward is False,
+        )
 
     def check(self) -> None:
         if self.cpu_offload and not self.mesh_shape.sharded and self.device.type != "cpu":

@@ -151,9 +151,13 @@ class Parallelized:
         # FSDP2 would put its own parameters back over any that the user has assigned, tied or deleted since.
         tables = {module: dict(parameter_table(module)) for module in self.root.modules()}
         gathered: dict[Tensor, nn.Parameter] = {}
+        rows = {shard: self.applied.plan[name] for shard, name in self.applied.names.items()}
 
         def gather(shard: Tensor) -> nn.Parameter:
             value, packing = whole_on_cpu(shard), vars(shard).pop(PACKING, None)
+            if (row := rows.get(shard)) and row.lowered and value.dtype != row.arrived:  # it has thawed
+                master = _MASTERS[self.root].pop(row.name, None)
+                value = (value if master is None else exact_values(value, master, value.dtype)).to(row.arrived)
             gathered[shard] = as_noted_class(packing.unpack(value, copy=True) if packing else value, shard)
             return gathered[shard]
 

@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.dtensor import drop_values
 from lightning_mixedprec.compat.modules import carry_over, map_tensors, own_attributes
+from lightning_mixedprec.core.dropped_bits import DROPPED
 from lightning_mixedprec.core.dtensors import laid_out_as
 from lightning_mixedprec.core.packing import is_quantized_wrapper
 
@@ -81,6 +82,7 @@ def supersede(old: Tensor, new: Tensor) -> None:
     if is_quantized_wrapper(old):
         for name in vars(old.detach()):  # its values, where other attributes are the user's
             vars(old).pop(name, None)
+    vars(old).pop(DROPPED, None)
     carry_over(old, new)
     with torch._C.DisableTorchFunctionSubclass():
         drop_values(old)

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
-from lightning_mixedprec.core.names import first_paths, lineage
+from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.sharded_model import hide_from_transformers
 from lightning_mixedprec.parallelize.options import ParallelOptions
@@ -34,20 +33,11 @@ def is_resident(plan: Plan, options: ParallelOptions) -> bool:
     return all(setting is False for setting in [own.get(path, default) for path in plan.blocks] or [default])
 
 
-def keep_layer_drop(root: nn.Module, plan: Plan, ranks_may_differ: bool) -> None:
-    """transformers' speech encoders run every layer wherever they find themselves sharded."""
-    above_blocks = {path for block in plan.blocks for path in lineage(block)[:-1]}
-    for module, path in first_paths(root).items():
-        has_layers = any(isinstance(child, nn.ModuleList) for child in module.children())
-        if not (has_layers and type(module).__module__.startswith("transformers")) or hasattr(module, "generate"):
-            continue
-        if ranks_may_differ or path not in above_blocks:
+def keep_layer_drop(root: nn.Module) -> None:
+    """transformers' encoders run every layer wherever they find themselves sharded."""
+    for module in root.modules():
+        if not hasattr(module, "generate"):
             hide_from_transformers(module)
-        elif getattr(getattr(module, "config", None), "layerdrop", 0) and module.training:
-            rank_zero_warn(
-                f"LayerDrop cannot work in {path}, because every rank must run the same blocks. "
-                "Use FSDP2Strategy(reshard_after_forward=False) to keep it, or set layerdrop=0."
-            )
 
 
 def _memory_of(device: torch.device, ranks: int) -> int:

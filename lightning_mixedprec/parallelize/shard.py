@@ -13,12 +13,12 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from lightning_mixedprec.compat import bitsandbytes
 from lightning_mixedprec.compat.fsdp2 import allow_any_bases, fsdp_version, reshard_over, sharding_integers
-from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.process_groups import broadcast_tensors
+from lightning_mixedprec.core.dropped_bits import DROPPED, DroppedBits
 from lightning_mixedprec.core.dtensors import whole
 from lightning_mixedprec.core.dtypes import widest
-from lightning_mixedprec.core.names import lineage, modules_by_path, parameter_aliases
+from lightning_mixedprec.core.names import buffer_aliases, lineage, modules_by_path, parameter_aliases
 from lightning_mixedprec.core.overrides import override_forward
 from lightning_mixedprec.core.packing import PACKING, is_quantized_wrapper, packed, packing_of
 from lightning_mixedprec.distributed.mesh import Meshes
@@ -34,6 +34,7 @@ from lightning_mixedprec.planning.settings import SHARES_MEMORY
 from lightning_mixedprec.precision.master_seeds import MasterSeeds, needs_seed
 from lightning_mixedprec.precision.storage import to_storage
 from lightning_mixedprec.weights.lazy_tensor import is_blank
+from lightning_mixedprec.weights.meta_writes import Writes
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Placed:
 
     seeds: MasterSeeds = field(default_factory=MasterSeeds)
     blank: set[str] = field(default_factory=set)  # came from the meta device: allocated, with no values yet
-    writes: dict[str, int] = field(default_factory=dict)  # how often each of those had been written to there
+    writes: dict[str, Writes] = field(default_factory=dict)  # what was done to each of those there
 
 
 def check_same_model(plan: Plan, rank_group: RankGroup) -> None:
@@ -96,6 +97,9 @@ def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed)
             owner, _, leaf = row.name.rpartition(".")
             old, new = originals[row.name], getattr(modules[owner], leaf)
             new.__class__ = ShardTensor
+            if row.lowered:
+                vars(new)[DROPPED] = DroppedBits(row.arrived, row.storage)
+                placed.seeds.lowered.add(id(new))
             if row.name not in placed.blank and needs_seed(row, row.arrived):
                 placed.seeds.keep(row.name, new, values[row.name])
             note_class(old, new)
@@ -106,7 +110,10 @@ def shard(root: nn.Module, plan: Plan, options: ParallelOptions, placed: Placed)
 
 def _by_name(root: nn.Module, placed: Placed) -> dict[str, Tensor]:
     parameters = {names[0]: parameter for parameter, names in parameter_aliases(root).items()}
-    placed.writes = {name: times_written(parameters[name]) for name in placed.blank if parameters[name].is_meta}
+    modules = modules_by_path(root)
+    for tensor, (name, *_) in (parameter_aliases(root) | buffer_aliases(root)).items():
+        if tensor.is_meta:
+            placed.writes[name] = Writes(tensor, modules[name.rpartition(".")[0]])
     return parameters
 
 

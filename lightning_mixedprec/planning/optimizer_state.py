@@ -19,6 +19,8 @@ from lightning_mixedprec.planning.optimizer_kinds import is_quantized_by_torchao
 # Parts of the names under which optimizers keep an exact copy of a weight, or the error of its last rounding.
 MASTER_WORDS = ("master", "fp32", "main_param", "kahan", "compensation")
 
+# Its `master_weights`, for an optimizer that has an argument of that name too.
+STRATEGYS_MASTERS = "strategy.master_weights"
 _OURS, _ENGINE = "MasterAdamW", "FusedAdam"
 _FORMAT_OPTIONS = ("master_weights", "store_param_remainders", "exp_avg_dtype", "exp_avg_sq_dtype")
 _OTHER_OPTIONS = (
@@ -55,9 +57,9 @@ class OptimizerState:
         self._known = _known_format(optimizer)
         # The strategy's own arguments.
         shard = self._options.pop("shard_optimizer", None)
-        self._given_masters = not self._known and parse_bool(
-            self._options.pop("master_weights", False), "master_weights"
-        )
+        masters = self._options.pop(STRATEGYS_MASTERS, None)
+        masters = masters if self._known else self._options.pop("master_weights", masters)
+        self._given_masters = None if masters is None else parse_bool(masters, "master_weights")
         self._build = None if self._known else _resolve(optimizer)
         self.name: str = self._known or getattr(getattr(self._build, "func", self._build), "__name__", "optimizer")
         self._found: dict[tuple[torch.dtype, bool, bool], State] = {}
@@ -69,7 +71,12 @@ class OptimizerState:
 
     @property
     def unscales_in_fp32(self) -> bool:
-        return self._known == _OURS and self._switch("master_weights")
+        is_stock_adam = self.name in ("Adam", "AdamW") and self._tested and not self._options.get("amsgrad")
+        return (
+            self._switch("master_weights")
+            if self._known == _OURS
+            else is_stock_adam and self._given_masters is not False
+        )
 
     @property
     def is_whole(self) -> bool:
@@ -77,14 +84,19 @@ class OptimizerState:
         return not (self._tested if self._shard is None else self._shard)
 
     def of(self, dtype: torch.dtype, shape: Sequence[int]) -> State:
+        masters = self._given_masters is not False and dtype in HALF_DTYPES
+        if masters and (self._known or self._given_masters is None) and self._alone(dtype, shape).guarded:
+            masters = False
+        state = self._alone(torch.float32 if masters else dtype, shape)
+        return replace(state, master=2 if dtype == torch.bfloat16 else 4, guarded=True) if masters else state
+
+    def _alone(self, dtype: torch.dtype, shape: Sequence[int]) -> State:
         if self._known:
             return self._from_settings(dtype)
-        masters = self._given_masters and dtype in HALF_DTYPES
-        seen_as, matrix = torch.float32 if masters else dtype, len(shape) > 1
-        state = self._probed(seen_as, matrix, large=True)
+        state = self._probed(dtype, len(shape) > 1, large=True)
         if not is_quantized_by_torchao(math.prod(shape), self._block_size):
-            state = self._probed(seen_as, matrix, large=False)
-        return replace(state, master=2 if dtype == torch.bfloat16 else 4, guarded=True) if masters else state
+            state = self._probed(dtype, len(shape) > 1, large=False)
+        return state
 
     def _probed(self, dtype: torch.dtype, matrix: bool, large: bool) -> State:
         if (dtype, matrix, large) not in self._found:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_mixedprec.compat.bitsandbytes import describe_weight
 from lightning_mixedprec.core.dtypes import dtype_name
+from lightning_mixedprec.core.names import lineage, some
 from lightning_mixedprec.core.packing import packing_of
 from lightning_mixedprec.planning.budget import Budget, budget_for
 from lightning_mixedprec.planning.settings import MeshShape, Policy
@@ -73,6 +74,7 @@ class Plan:
     fp8: tuple[str, ...] = ()  # linear layers whose matmuls are in FP8
     fused_loss: tuple[str, ...] = ()  # language models whose head and loss run in pieces
     preset: str = ""  # what a preset chose, in words
+    optional_blocks: tuple[tuple[str, str], ...] = ()  # that are in the root group, each with the reason
 
     @cached_property
     def _by_alias(self) -> dict[str, Row]:
@@ -162,7 +164,19 @@ class Plan:
             f"{trainable:,} trainable; {format_bytes(self.weight_bytes)} of weights per rank."
             + (f" {len(self.fp8)} linear layers multiply in FP8." if self.fp8 else "")
             + (" The head and its loss run in pieces." if self.fused_loss else "")
+            + self._describe_optional_blocks()
             + (f"\n{self.preset}" if self.preset else "")
+        )
+
+    def _describe_optional_blocks(self) -> str:
+        if not self.optional_blocks:
+            return ""
+        reasons = dict(self.optional_blocks)
+        rows = [row for row in self.parameters if not reasons.keys().isdisjoint(lineage(row.name))]
+        size = format_bytes(sum(math.prod(row.shape) * row.compute.itemsize for row in rows))
+        return (
+            f"\nA rank may skip {len(reasons)} blocks ({some(reasons, 2)}), which are for "
+            f"{' or '.join(dict.fromkeys(reasons.values()))}. So they stay gathered through a step: {size} a rank."
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from lightning_mixedprec.core.names import (
     lineage,
     modules_by_path,
     parameter_aliases,
-    transient_buffers,
 )
 from lightning_mixedprec.core.parsing import parse_count
 from lightning_mixedprec.planning import module_kinds as kinds
@@ -22,6 +21,7 @@ from lightning_mixedprec.planning.blocks import find_blocks, group_of_each
 from lightning_mixedprec.planning.fp8 import with_fp8
 from lightning_mixedprec.planning.freeze import FreezeConfig, decide, is_quantized
 from lightning_mixedprec.planning.matching import Matcher
+from lightning_mixedprec.planning.optional_blocks import optional_blocks
 from lightning_mixedprec.planning.plan import Plan, Quantized, Row
 from lightning_mixedprec.planning.precisions import parse_precision
 from lightning_mixedprec.planning.settings import (
@@ -84,11 +84,15 @@ def plan_for(
     mesh: MeshShape,
     decisions: Mapping[str, bool],
     device: torch.device | None = None,
+    resident: bool = False,
 ) -> Plan:
     """`decisions` is what the freeze rules decided, and `device` is where the model will run, if that is known."""
     rules = _Rules(root, precision, settings, mesh, decisions)
     blocks = find_blocks(rules.modules, settings.blocks)
-    groups = group_of_each(rules.parameters.values(), blocks, rules.modules) if mesh.sharded else {}
+    chooses = settings.blocks is None and not resident and mesh.shard * mesh.replicate > 1
+    optional = optional_blocks(blocks, rules.modules) if chooses else {}
+    grouped = [path for path in blocks if path not in optional]
+    groups = group_of_each(rules.parameters.values(), grouped, rules.modules) if mesh.sharded else {}
     rows = [rules.parameter_row(tensor, names, groups.get(names[0])) for tensor, names in rules.parameters.items()]
     below: defaultdict[str, list[Row]] = defaultdict(list)
     for row in rows:
@@ -99,7 +103,8 @@ def plan_for(
         rows = _keeping_shared_memory(rows, rules.modules, device)
     compute, autocast = rules.default.compute, settings.autocast(precision, mesh)
     protected = tuple(path for path in rules.modules if _nearest(rules.protected, [path]))
-    return Plan(precision, mesh, compute, autocast, settings.policy, tuple(rows), blocks, rules.regions(), protected)
+    plan = Plan(precision, mesh, compute, autocast, settings.policy, tuple(rows), blocks, rules.regions(), protected)
+    return replace(plan, optional_blocks=tuple(optional.items()))
 
 
 def _as_quantized(row: Row, quantized: Quantized | None) -> Row:
@@ -151,7 +156,6 @@ class _Rules:
         self.wide = torch.promote_types(self.default.compute, torch.float32)
         self.modules = modules_by_path(root)
         self.parameters, self.buffers = parameter_aliases(root), buffer_aliases(root)
-        self.transient = transient_buffers(root)
         self.peft = dict.fromkeys(kinds.peft_models(self.modules), True)
         self.parts = _parts_by_path(settings.parts, self.modules)
         names = [name for table in (self.parameters, self.buffers) for names in table.values() for name in names]
@@ -201,6 +205,7 @@ class _Rules:
             if storage == torch.float32 != compute and not part and self._is_elementwise(tensor, names[0], rule):
                 compute, rule = storage, f"{rule}; bare"
         if self._stays_whole(tensor, names[0]):
+            storage, lowered = tensor.dtype if lowered else storage, False
             group, compute = None, storage
         reduce = torch.float64 if storage == torch.float64 else self.default.reduce
         row = Row(
@@ -246,13 +251,11 @@ class _Rules:
 
     def buffer_row(self, tensor: Tensor, names: tuple[str, ...], below: Mapping[str, list[Row]]) -> Row:
         """A buffer follows the parameters of the nearest module that has any."""
-        storage, rule, protected, lowered = tensor.dtype, "kept as it arrived", False, False
+        storage, rule, protected = tensor.dtype, "kept as it arrived", False
         if tensor.is_floating_point() and not is_quantized(tensor):
             owner = self.modules[names[0].rpartition(".")[0]]
             beside = _nearest(below, names) or []
             reason = _nearest(self.protected, names)
-            # A scalar would save nothing, and a bf16 counter stops at 256.
-            lowerable = tensor.ndim > 0 and names[0] not in self.transient
             if reason or kinds.is_exact_buffer(names[0], owner):
                 storage, protected = torch.promote_types(tensor.dtype, self.wide), True
                 rule = f"protected: {reason or 'statistics or table'}"
@@ -260,13 +263,7 @@ class _Rules:
                 tensor.dtype in HALF_DTYPES and any(row.storage.itemsize > row.arrived.itemsize for row in beside)
             ):
                 storage, rule = self.wide, "raised with its module"
-            elif tensor.dtype == torch.float32 and lowerable and (to := _lowered_to(beside)):
-                storage, rule, lowered = to, FROZEN_FOR_GOOD, True
         return Row(
             names[0], names, "buffer", tuple(tensor.shape), False, tensor.dtype,
-            storage, storage, storage, None, rule, protected, lowered,
+            storage, storage, storage, None, rule, protected,
         )  # fmt: skip
-
-
-def _lowered_to(rows: list[Row]) -> torch.dtype | None:
-    return rows[0].storage if rows and all(row.lowered for row in rows) else None

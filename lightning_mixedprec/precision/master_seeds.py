@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.modules import map_tensors
-from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole
+from lightning_mixedprec.core.dropped_bits import DROPPED, dropped_bits
+from lightning_mixedprec.core.dtensors import exact, laid_out_as, like, local, whole
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, holds_exactly
 from lightning_mixedprec.core.names import parameter_names
 from lightning_mixedprec.core.overrides import Overrides
@@ -19,18 +20,17 @@ from lightning_mixedprec.planning.settings import FROZEN_FOR_GOOD
 
 
 def needs_seed(row: Row, source: torch.dtype) -> bool:
-    """Whether a master, now or after a thaw, could hold bits of a `source` value that storage cannot."""
+    """Whether a `source` value has bits that storage drops, and that a master or a lowered shard could keep."""
+    is_narrow = row.kind == "parameter" and row.storage in HALF_DTYPES
     may_train = row.trainable or row.rule != FROZEN_FOR_GOOD
-    return (
-        may_train and row.kind == "parameter" and row.storage in HALF_DTYPES and not holds_exactly(row.storage, source)
-    )
+    return is_narrow and (may_train or row.lowered) and not holds_exactly(row.storage, source)
 
 
 def exact_values(parameter: Tensor, seed: Tensor, rounded_to: torch.dtype) -> Tensor:
     """This rank's part of `seed`, but for elements edited since the weight was rounded from it."""
-    weight, exact, info = local(parameter).float(), local(laid_out_as(parameter, seed)), torch.finfo(rounded_to)
-    unedited = (exact - weight).abs() <= info.eps / 2 * weight.abs().clamp(min=info.smallest_normal)
-    return torch.where(unedited, exact, weight)
+    weight, value, info = local(parameter).float(), local(laid_out_as(parameter, seed)), torch.finfo(rounded_to)
+    unedited = (value - weight).abs() <= info.eps / 2 * weight.abs().clamp(min=info.smallest_normal)
+    return torch.where(unedited, value, weight)
 
 
 class MasterSeeds:
@@ -38,16 +38,20 @@ class MasterSeeds:
 
     def __init__(self) -> None:
         self._seeds: dict[str, Tensor] = {}
+        self.lowered: set[int] = set()  # the ids of those that keep their own. See Note [Dropped bits].
 
     def value_of(self, name: str, parameter: Tensor) -> Tensor:
-        return self._seeds.get(name, parameter)
+        return self._seeds.get(name, exact(parameter))
 
     def keep(self, name: str, parameter: Tensor, value: Tensor) -> None:
         """`value` is whole, or laid out as `parameter` is."""
         # A frozen weight may never need its seed, which therefore waits on the CPU.
         device = parameter.device if parameter.requires_grad else "cpu"
         part = local(laid_out_as(parameter, value.detach()))
-        self._seeds[name] = like(parameter, part.to(device, torch.float32, copy=True))
+        if (bits := dropped_bits(parameter)) is not None:
+            bits.keep(part)
+        else:
+            self._seeds[name] = like(parameter, part.to(device, torch.float32, copy=True))
 
     def discard(self, name: str) -> None:
         self._seeds.pop(name, None)
@@ -62,10 +66,14 @@ class MasterSeeds:
     @torch.no_grad()
     def give_to(self, optimizers: Iterable[Optimizer], names: Mapping[Tensor, str]) -> None:
         """Hand each seed to the optimizer that has taken on its parameter."""
-        if not self._seeds:
+        if not (self._seeds or self.lowered):
             return
         for optimizer in optimizers:
             for parameter in parameters_of(optimizer):
+                if id(parameter) in self.lowered and parameter.requires_grad:
+                    self._seeds[names[parameter]] = exact(parameter).float()
+                    self.lowered.remove(id(parameter))
+                    vars(parameter).pop(DROPPED, None)
                 seed = self._seeds.pop(names.get(parameter, ""), None) if parameter.requires_grad else None
                 if seed is not None and keeps_master(optimizer, parameter):
                     seed_master(optimizer, parameter, like(parameter, exact_values(parameter, seed, parameter.dtype)))

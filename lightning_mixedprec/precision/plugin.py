@@ -282,8 +282,18 @@ class MixedPrecisionPlugin(Precision):
     @override
     def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
         assert self._updater is not None
-        self._seed_masters([optimizer])  # for weights that have thawed since the last step
-        return self._updater.step(optimizer, closure, partial(run_hooks_before_step, self, model, optimizer), **kwargs)
+
+        def evaluate() -> Any:
+            loss = closure()
+            # For weights that have thawed since the last step, or within this one.
+            self.before_update(optimizer)
+            self._seed_masters([optimizer])
+            return loss
+
+        return self._updater.step(optimizer, evaluate, partial(run_hooks_before_step, self, model, optimizer), **kwargs)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The strategy puts its own in the place of this."""
 
     def pending_gradients(self) -> tuple[float, dict[Tensor, Tensor]]:
         """For a save in an unfinished accumulation window: the loss scale that its sums carry, and the sums."""

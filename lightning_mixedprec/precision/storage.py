@@ -1,11 +1,9 @@
 """Bringing tensors into their storage dtype, and keeping what that rounds away until an optimizer can hold it."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
-from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
+from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.core.names import buffer_aliases, parameter_names, some
@@ -24,10 +22,6 @@ def to_storage(value: Tensor, row: Row) -> Tensor:
             f"{row.name} holds values beyond fp16's 65504, so storing it in fp16 would make them inf. "
             f'Use a bf16 precision, or keep_fp32=["{row.name}"].'
         )
-    if row.kind == "buffer" and row.storage == torch.bfloat16 != value.dtype:
-        # A mask of fp32's lowest value must stay finite, or a fully masked row turns NaN.
-        largest = torch.finfo(row.storage).max
-        return torch.where(value.isfinite(), stored.clamp(-largest, largest), stored)
     return stored
 
 
@@ -55,15 +49,4 @@ def report_raised(plan: Plan) -> None:
             f"Raised {len(raised)} trainable parameters from {dtype_name(raised[0].arrived)} to "
             f"{dtype_name(raised[0].storage)} storage, so that small updates are not rounded away "
             f"({some((row.name for row in raised), 2)})."
-        )
-
-
-def report_thawed(earlier: Plan, names: Mapping[Tensor, str]) -> None:
-    """For a model that an earlier run laid out."""
-    thawed = [name for parameter, name in names.items() if parameter.requires_grad and earlier[name].lowered]
-    if thawed:
-        rank_zero_warn(
-            f"{some(thawed)}: an earlier run froze these weights and lowered them to "
-            f"{dtype_name(earlier[thawed[0]].storage)}, so they train from their rounded values. To start from the "
-            "original ones, give that run FSDP2Strategy(lower_frozen=False)."
         )

@@ -43,7 +43,7 @@ class TokenWeights:
         if not 0 <= count < math.inf:
             raise SetupError(f"TokenWeightedLoss counted {count} tokens in a batch. `count` must return 0 or more.")
         if count == 0:
-            _zero_all_gradients(loss)
+            zero_all_gradients(loss)
         self.share += count / self.unit
         return count / self.unit * accumulated_batches
 
@@ -54,7 +54,7 @@ class TokenWeights:
         self.share = 0.0
 
 
-def _zero_all_gradients(loss: Tensor) -> None:
+def zero_all_gradients(loss: Tensor) -> None:
     """A mean over nothing has NaN gradients even times zero. Its backward pass must still run, for the collectives."""
     for node in reachable_nodes(loss):
         if node.next_functions:

@@ -34,7 +34,7 @@ from lightning_mixedprec.precision.gradient_readers import Readers, check_fp16_s
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale
 from lightning_mixedprec.precision.skipped_step import BufferBackup, ScheduleHold, SkipWarnings
-from lightning_mixedprec.precision.token_weights import TokenWeights
+from lightning_mixedprec.precision.token_weights import TokenWeights, zero_all_gradients
 
 
 class _Verdict(NamedTuple):
@@ -144,7 +144,9 @@ class Updater:
                 may_change = exposed or self._window_open or self._accumulation.holds_sums
                 read_early(self.runtime, not may_change and goes_straight_to_update(self.module))
             factor = scale
-            if self.tokens:
+            if getattr(self.module.trainer.precision_plugin, "adds_nothing", False):  # see Note [Uneven streams]
+                zero_all_gradients(loss)
+            elif self.tokens:
                 factor *= self.tokens.weigh(loss, self.module.trainer.accumulate_grad_batches)
             scaled = loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
             self.module.backward(scaled, *args, **kwargs)

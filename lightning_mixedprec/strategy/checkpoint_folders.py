@@ -13,7 +13,6 @@ from lightning_mixedprec.compat.lightning import (
     SLURMEnvironment,
     Trainer,
     rank_zero_info,
-    rank_zero_warn,
 )
 from lightning_mixedprec.core.names import some
 
@@ -28,7 +27,7 @@ def path_for_last(trainer: Trainer, cause: str) -> str | None:
     if not savers:
         return None
     saver = next((saver for saver in savers if saver.save_last), savers[0])
-    return f"{saver.dirpath}/{saver.CHECKPOINT_NAME_LAST}-{cause}{saver.FILE_EXTENSION}"
+    return f"{folder_of(saver, trainer)}/{saver.CHECKPOINT_NAME_LAST}-{cause}{saver.FILE_EXTENSION}"
 
 
 def link_requeue_save(trainer: Trainer) -> None:
@@ -41,22 +40,43 @@ def link_requeue_save(trainer: Trainer) -> None:
     if link.is_local and saved.is_local:
         links.point(link, saved)
     else:
-        rank_zero_warn(f'ckpt_path="last" will not find {saved}. To resume from it, leave ckpt_path unset.')
+        link.fs.makedirs(link.parent.path, exist_ok=True)
+        link.fs.pipe_file(f"{link.path}.note", str(saved).encode())
 
 
 def take_over_search(strategy: type) -> None:
-    find_checkpoints_with(strategy, _last_on_a_store, search.highest_number)
+    find_checkpoints_with(strategy, _newest_save, search.highest_number)
 
 
-def _last_on_a_store(trainer: Trainer) -> str | None:
-    """Lightning drops the protocol from what it finds, and asks for a folder's time, which a store does not keep."""
+def _newest_save(trainer: Trainer, asked_for: str | None) -> str | None:
+    """For "last", and for a job that SLURM has started again. Lightning would take some kinds of save over newer ones.
+
+    On an object store it also drops the protocol from what it finds, and asks for a folder's time, which is not kept.
+    """
+    root, under_slurm = trainer.default_root_dir, SLURMEnvironment.detect()
+    number = search.highest_number(root, "hpc_ckpt_") if under_slurm else None
+    if asked_for is None and number is None and not (under_slurm and os.environ.get("SLURM_RESTART_COUNT")):
+        return None
     folders = {saver: folder_of(saver, trainer) for saver in model_checkpoints(trainer)}
     urls = [saver.ckpt_path for saver in trainer.checkpoint_callbacks if isinstance(saver, OnExceptionCheckpoint)]
-    if all(StoragePath.of(url).is_local for url in (*folders.values(), *urls)):
-        return None
     for saver, folder in folders.items():
         urls += search.named(folder, saver.CHECKPOINT_NAME_LAST, saver.FILE_EXTENSION)
+    # "last" must not find another run's save in `default_root_dir`, so it needs a link to it, or a note on a store.
+    if number is not None and (asked_for is None or _has_requeue_note(trainer)):
+        urls.append(f"{root.rstrip('/')}/hpc_ckpt_{number}.ckpt")
+    newest = search.newest(urls)
+    after_a_stop = newest is not None and any(
+        cause in os.path.basename(newest) for cause in ("-sigterm", "-requeue", "hpc_ckpt_")
+    )
+    if asked_for is None or after_a_stop:  # the run may have gone on from there, and saved under other names
+        for saver, folder in folders.items():
+            urls += [] if saver.save_weights_only else search.named(folder, "", saver.FILE_EXTENSION)
     return search.newest(urls)
+
+
+def _has_requeue_note(trainer: Trainer) -> bool:
+    path = path_for_last(trainer, "requeue")
+    return path is not None and StoragePath.of(f"{path}.note").is_file()
 
 
 def check_folders(trainer: Trainer, checkpoint_format: str) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -35,6 +37,7 @@ from lightning_mixedprec.compat.lightning import (
     rank_zero_info,
     rank_zero_warn,
 )
+from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.compat.trainer import trainer_of
 from lightning_mixedprec.core.names import canonical
 from lightning_mixedprec.distributed.rank_group import RankGroup
@@ -44,6 +47,9 @@ from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.master_seeds import AppliedPlan
 from lightning_mixedprec.stored import stored
 from lightning_mixedprec.strategy.checkpoint_folders import check_folders, model_checkpoints
+
+# WeightAveraging saves the average under the first, and the trained weights under the second.
+_WEIGHTS = {"state_dict", "current_model_state"}
 
 
 @stored
@@ -157,6 +163,9 @@ class CheckpointHooks:
             strict=strict,
             training=trainer.state.fn == TrainerFn.FITTING,
         )
+        if "current_model_state" in checkpoint:
+            for key in _WEIGHTS:  # the callback loads both strictly
+                frozen.fill_in(checkpoint[key], checkpoint.get(RECORD, {}).get("omitted", {}), module)
         if "current_model_state" in checkpoint and checkpoint.get("optimizer_states"):
             applied.seeds.clear()  # those were WeightAveraging's averages, not the masters
         for line in lines:
@@ -168,6 +177,8 @@ class CheckpointHooks:
         self._window = checkpoint.get(RECORD, {}).get("window")
 
     def on_fit_setup(self, trainer: Trainer, rank_group: RankGroup) -> None:
+        if is_overridden("on_train_batch_end", trainer.lightning_module):
+            self._until_teardown.enter_context(_saving_after_the_modules_hook(trainer))
         if _is_users(trainer.strategy.checkpoint_io) or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         rank_group.on_first("Checking the checkpoint folders failed", lambda: check_folders(trainer, self._format))
@@ -190,10 +201,12 @@ class CheckpointHooks:
         self._note_baseline(trainer.lightning_module, rank_group)
         self._trained = frozen.TrainedWeights(trainer.lightning_module)
         saved, self._window = self._window, None
-        keeps_window = self._position.start(trainer, in_window=bool(saved))
-        if saved and keeps_window and (sums := window_sums_for(trainer.lightning_module, saved, rank_group)):
-            share = saved["shares"][rank_group.rank] if "shares" in saved else None
-            trainer.precision_plugin.resume_gradients(saved["scale"], sums, share)  # type: ignore[attr-defined]
+        factor = self._position.start(trainer, in_window=bool(saved))
+        if saved and factor and (sums := window_sums_for(trainer.lightning_module, saved, rank_group)):
+            shares, share = saved.get("shares"), None
+            if shares is not None:  # which take the place of the division by accumulate_grad_batches
+                factor, share = 1, shares[rank_group.rank] if len(shares) == rank_group.size else fmean(shares)
+            trainer.precision_plugin.resume_gradients(saved["scale"] / factor, sums, share)  # type: ignore[attr-defined]
         self._in_training = True
 
     def on_train_batch_start(self) -> None:
@@ -278,8 +291,28 @@ class CheckpointHooks:
             exported = adapter_tensors(record["models"])
             built = {name: found for name, found in (self._baseline or {}).items() if name not in exported}
             record["omitted"] = frozen.omissions(module, built, plan, rank_group)
-            checkpoint["state_dict"] = frozen.without(checkpoint["state_dict"], record["omitted"])
+            for key in _WEIGHTS & checkpoint.keys():
+                checkpoint[key] = frozen.without(checkpoint[key], record["omitted"])
         return checkpoint
+
+
+def _saving_after_the_modules_hook(trainer: Trainer) -> ExitStack:
+    """Callbacks come first, and a resume could not run what the module does at the end of that batch."""
+    waiting: list[Callable[[], None]] = []
+
+    def put_off(save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        waiting.append(partial(save, *args, **kwargs))
+
+    def then_save(hook: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        hook(*args, **kwargs)
+        while waiting:
+            waiting.pop(0)()
+
+    patches = ExitStack()
+    for saver in model_checkpoints(trainer):
+        patches.enter_context(MethodPatch(saver, "on_train_batch_end", put_off))
+    patches.enter_context(MethodPatch(trainer.lightning_module, "on_train_batch_end", then_save))
+    return patches
 
 
 def _is_users(checkpoint_io: object) -> bool:

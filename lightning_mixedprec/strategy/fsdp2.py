@@ -36,6 +36,7 @@ from lightning_mixedprec.compat.lightning import (
     is_overridden,
     rank_zero_only,
 )
+from lightning_mixedprec.compat.loader_workers import shield_workers
 from lightning_mixedprec.compat.namespaces import right_import
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.process_groups import backend_for
@@ -88,8 +89,7 @@ from lightning_mixedprec.strategy.checks import (
 )
 from lightning_mixedprec.strategy.connection import Connection, default_backend
 from lightning_mixedprec.strategy.logging import log_whole_values
-from lightning_mixedprec.strategy.master_check import MasterCheck
-from lightning_mixedprec.strategy.optimizers import prepare_optimizer
+from lightning_mixedprec.strategy.optimizers import Thaws, prepare_optimizer
 from lightning_mixedprec.strategy.signals import Preemption
 from lightning_mixedprec.strategy.weight_averaging import explain_failed_copy, lay_out_average
 
@@ -122,7 +122,8 @@ class FSDP2Strategy(ParallelStrategy):
         checkpoint_format: "sharded" (a folder) or "full" (one file).
         timeout: How long a collective waits: a timedelta, seconds, "10min" or "0:10:00". 30 minutes by default.
         parts: Maps modules to a dtype, or to their own `storage_dtype` and `compute_dtype`.
-        lower_frozen: Whether to store shards in the compute dtype if `FreezeParameters` or PEFT froze them.
+        lower_frozen: Whether to store shards in the compute dtype if `FreezeParameters` or PEFT froze them. The bits
+            that this drops wait in host memory.
         reduce_every: Under accumulation, "microbatch" (least memory) or "step" (least traffic).
         compile_blocks: True to compile each block, or a mapping of arguments for `torch.compile` and
             `activation_memory_budget`.
@@ -131,7 +132,8 @@ class FSDP2Strategy(ParallelStrategy):
         prefetch: How many blocks to gather ahead of the one that runs. By default one, in the backward pass only.
         device_mesh: A `DeviceMesh`, or its named sizes, in place of `replicate_size` and `tensor_parallel_size`.
         shard_single_device: Take the sharded path on one device too.
-        master_weights: Keep fp32 masters of 16-bit weights for any optimizer that has none of its own.
+        master_weights: Whether to keep fp32 masters of 16-bit weights. By default for any optimizer that has no
+            masters, compensation or stochastic rounding of its own. False accepts that small updates round away.
         shard_optimizer: Whether optimizers step shards or whole tensors. By default shards, for those tested there.
         process_group_backend: NCCL on CUDA and gloo on CPU by default. With `cpu_offload` on CUDA, both:
             "cuda:nccl,cpu:gloo".
@@ -173,7 +175,7 @@ class FSDP2Strategy(ParallelStrategy):
         prefetch: int | None = None,
         device_mesh: dict[str, int | str] | DeviceMesh | None = None,
         shard_single_device: bool | None = False,
-        master_weights: bool | None = False,
+        master_weights: bool | None = None,
         shard_optimizer: bool | None = None,
         process_group_backend: str | None = None,
         start_method: str | None = None,
@@ -204,7 +206,7 @@ class FSDP2Strategy(ParallelStrategy):
             self.reduce_every = parse_choice(
                 or_default(reduce_every, "microbatch"), "reduce_every", ("microbatch", "step")
             )
-            self.master_weights = parse_bool(master_weights, "master_weights", default=False)
+            self.master_weights = None if is_unset(master_weights) else parse_bool(master_weights, "master_weights")
             self.shard_optimizer = None if is_unset(shard_optimizer) else parse_bool(shard_optimizer, "shard_optimizer")
             self.compile_blocks = parse_compile_options(compile_blocks)
             self.fused_loss = parse_bool(fused_loss, "fused_loss", default=False)
@@ -236,7 +238,6 @@ class FSDP2Strategy(ParallelStrategy):
         )
         self._connection: Connection | None = None
         self._parallelized: Parallelized | None = None
-        self._master_check: MasterCheck | None = None
         self._batch_counts: BatchCounts | None = None
         self._until_teardown = ExitStack()
         self._module_wants_mesh = self._prepared_for_run = False
@@ -429,12 +430,14 @@ class FSDP2Strategy(ParallelStrategy):
         if self.reduce_every == "step" and not self._module.automatic_optimization:
             raise SetupError('reduce_every="step" needs automatic optimization. Leave it out.')
         if self._runtime and self.is_distributed:
-            self._batch_counts = BatchCounts(self._runtime.agreement)
+            self._batch_counts = BatchCounts(trainer, self._runtime, RankGroup(self.cpu_group))
+            self._until_teardown.enter_context(self._batch_counts.take_over())
         if not hasattr(self._module, "no_sync"):  # under DDP `trainer.model` has it
             self._until_teardown.enter_context(Patch(self._module, "no_sync", partial(_no_sync, self._module)))
         self._checkpoints.on_fit_setup(trainer, checkpoint_ranks(self.cpu_group))
         self.setup_optimizers(trainer)
-        self._master_check = MasterCheck(trainer)
+        thaws = Thaws(self._module, self.optimizers, self._prepare_optimizer)
+        self._until_teardown.enter_context(Patch(self.precision_plugin, "before_update", thaws))
 
     def prepare_model(self) -> None:
         """Freeze, plan, shard and fill. Only the first call of a run does anything."""
@@ -464,7 +467,7 @@ class FSDP2Strategy(ParallelStrategy):
         self.precision_plugin.adopt(model.applied, model.runtime)
         self.precision_plugin.fp8 = model.fp8
         for callback in self._weight_averages:
-            lay_out_average(callback, self._module)
+            lay_out_average(callback, self._module, copies_frozen=not self.save_trainable_only)
         self._prepared_for_run = True
 
     @override
@@ -477,33 +480,33 @@ class FSDP2Strategy(ParallelStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             redirect_optimizer(optimizer)
-            prepare_optimizer(optimizer, self.shard_optimizer, self.master_weights)
+            self._prepare_optimizer(optimizer)
         self._prepared.optimizers = self.optimizers
+
+    def _prepare_optimizer(self, optimizer: Optimizer) -> None:
+        prepare_optimizer(optimizer, self.shard_optimizer, self.master_weights)
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
         if self.lightning_module is not None and self._trainer.training:
             self._checkpoints.on_train_loader(dataloader, self.root_device)
+        shield_workers(dataloader)
         return super().process_dataloader(dataloader)
 
     # Training. The plugin's `Updater` takes over from the loss on.
 
     @override
     def on_train_start(self) -> None:
-        assert self._master_check is not None
         if self.meshes is not None:
             share_random_state(self.meshes.whole, self.root_device)
         self._checkpoints.on_train_start(self._trainer, checkpoint_ranks(self.cpu_group))
-        self._master_check.at_start(self._trainer)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        assert self._master_check is not None
-        self._master_check.before_batch(self._trainer)
         self._checkpoints.on_train_batch_start()
         if self._batch_counts is not None:
             with self._explaining():
-                self._batch_counts.before_batch(self._trainer, batch_idx)
+                self._batch_counts.before_batch(batch_idx)
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
@@ -540,8 +543,6 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def on_train_end(self) -> None:
-        assert self._master_check is not None
-        self._master_check.check_writes(self._trainer)
         if self._runtime is not None and self._prepared.buffers is not None:
             with self._collective("ending training"):
                 self._prepared.buffers.share()
@@ -624,6 +625,8 @@ class FSDP2Strategy(ParallelStrategy):
             return tensor
         with self._collective(_if_all_ranks(group, "reducing a value, as self.log(sync_dist=True) does")):
             value = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            if reduce_op in ("mean", "avg") and not (value.is_floating_point() or value.is_complex()):
+                value = value.float()  # Lightning would round the mean of the batch sizes that it weighs logs by
             return reduce_tensor(value.to(self.root_device), group, reduce_op=reduce_op)
 
     @override
@@ -697,7 +700,7 @@ class FSDP2Strategy(ParallelStrategy):
         if self._connection is not None:
             self._connection.finish()
         self._until_teardown.close()
-        self._batch_counts = self._master_check = None
+        self._batch_counts = None
         self._checkpoints.teardown()
         # Shards stay on their devices, where the next run or a direct call finds them.
         with staying_in_place(self) if self._runtime else nullcontext():

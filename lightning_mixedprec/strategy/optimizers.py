@@ -1,24 +1,59 @@
 """Deciding for each optimizer whether it steps shards or whole tensors, and giving it masters."""
 
+from collections.abc import Callable, Sequence
+
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.lightning import rank_zero_info
+from lightning_mixedprec.compat.modules import without_torch_function
+from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.errors import as_setup_error
 from lightning_mixedprec.optim.chained import members_of
 from lightning_mixedprec.optim.engine_guard import check_kernels_reach, guard_engine
-from lightning_mixedprec.optim.families import parameters_of
+from lightning_mixedprec.optim.families import GIVEN_MASTERS, parameters_of
+from lightning_mixedprec.optim.safety import find_rounding_risks
 from lightning_mixedprec.optim.stand_ins import StandIns
 
 
-def prepare_optimizer(optimizer: Optimizer, shard: bool | None, masters: bool) -> None:
+def prepare_optimizer(optimizer: Optimizer, shard: bool | None, master_weights: bool | None) -> None:
+    """With `master_weights=None`, masters go to whichever would otherwise round updates away."""
     for member in members_of(optimizer):
         guard_engine(member)
+        had_stand_ins = StandIns.of(member) is not None
+        masters = _needs_masters(member) if master_weights is None else master_weights
         with as_setup_error():
             check_kernels_reach(member)
             stand_ins = StandIns.give_to(member, shard, masters)
-        if stand_ins is not None and stand_ins.whole and shard is None:
+        if stand_ins is not None and stand_ins.whole and shard is None and not had_stand_ins:
             _report_cost(member, masters)
+
+
+def _needs_masters(optimizer: Optimizer) -> bool:
+    if vars(optimizer).get(GIVEN_MASTERS):
+        return True
+    if not hasattr(optimizer, "state"):
+        return any(p.requires_grad and p.dtype in HALF_DTYPES for p in parameters_of(optimizer))
+    return any(risk.what == "weight" for risk in find_rounding_risks(optimizer))
+
+
+class Thaws:
+    """Calls `prepare` for an optimizer that has come to train a 16-bit weight which it did not train before."""
+
+    def __init__(
+        self, module: nn.Module, optimizers: Sequence[Optimizer], prepare: Callable[[Optimizer], None]
+    ) -> None:
+        trained = {id(p) for optimizer in optimizers for p in parameters_of(optimizer) if p.requires_grad}
+        self._waiting = [p for p in module.parameters() if p.dtype in HALF_DTYPES and id(p) not in trained]
+        self._prepare = prepare
+
+    def __call__(self, optimizer: Optimizer) -> None:
+        with without_torch_function():
+            thawed = {id(parameter) for parameter in self._waiting if parameter.requires_grad}
+        if thawed := thawed and thawed.intersection(map(id, parameters_of(optimizer))):
+            self._waiting = [parameter for parameter in self._waiting if id(parameter) not in thawed]
+            self._prepare(optimizer)
 
 
 def _report_cost(optimizer: Optimizer, masters: bool) -> None:

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from lightning_mixedprec.compat.lightning import rank_zero_warn
 from lightning_mixedprec.compat.process_groups import broadcast_tensors
 from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole
 from lightning_mixedprec.core.dtypes import holds_exactly
@@ -23,6 +22,7 @@ from lightning_mixedprec.precision.storage import to_storage
 from lightning_mixedprec.weights.file_tensors import FileTensor
 from lightning_mixedprec.weights.lazy_tensor import take_origin
 from lightning_mixedprec.weights.meta_init import Initializers, ReadsOtherTensors, passes
+from lightning_mixedprec.weights.meta_writes import Writes
 
 T = TypeVar("T")
 
@@ -35,13 +35,13 @@ def fill_blanks(
     blank: set[str],
     seeds: MasterSeeds,
     rank_group: RankGroup,
-    writes: Mapping[str, int],
+    writes: Mapping[str, Writes],
 ) -> None:
     """`blank` names the parameters that are allocated but have no values. Buffers may still be on the meta device.
 
-    `writes` says how often each of those parameters was written to before it was allocated.
+    `writes` says what was done to each tensor there.
     """
-    filler = _Filler(root, plan, device, seeds, rank_group)
+    filler = _Filler(root, plan, device, seeds, rank_group, writes)
     origins = {name: origin for name, tensor in filler.tensors.items() if (origin := take_origin(tensor))}
     hollow = [row for row in plan.rows if filler.tensors[row.name].is_meta]
     views = rank_group.all_gather((set(origins), {row.name for row in hollow}))
@@ -66,16 +66,21 @@ def fill_blanks(
     unset = (blank - in_files) | views[0][1]
     if unset:
         filler.initialise([row for row in plan.rows if row.name in unset])
-        filler.report_lost_writes(writes)
 
 
 class _Filler:
     def __init__(
-        self, root: nn.Module, plan: Plan, device: torch.device, seeds: MasterSeeds, rank_group: RankGroup
+        self,
+        root: nn.Module,
+        plan: Plan,
+        device: torch.device,
+        seeds: MasterSeeds,
+        rank_group: RankGroup,
+        writes: Mapping[str, Writes],
     ) -> None:
         self.plan, self.device, self.seeds, self.rank_group = plan, device, seeds, rank_group
         self.tensors = {names[0]: t for t, names in (parameter_aliases(root) | buffer_aliases(root)).items()}
-        self.initialisers = Initializers(root, plan, device)
+        self.initialisers = Initializers(root, plan, device, writes)
 
     def together(self, work: Callable[[], T]) -> T:
         """A file may be unreadable, or a value out of range, on one rank alone."""
@@ -162,15 +167,6 @@ class _Filler:
                 f"Nothing gives values to {some(unset)}, built on the meta device, so training would start from "
                 "garbage.\nSet them in a reset_parameters() method of their module, or build that module outside "
                 'torch.device("meta"). For adapters other than plain LoRA, build the base with from_pretrained.'
-            )
-
-    def report_lost_writes(self, before: Mapping[str, int]) -> None:
-        """The meta device drops a write but counts it, so a constructor's own initialisation leaves a trace."""
-        lost = [name for name, count in self.initialisers.writes.items() if before.get(name, 0) > count]
-        if lost:
-            rank_zero_warn(
-                f"{some(lost)}: written to on the meta device, which keeps no values, in ways that no initialiser "
-                "repeats. They start from their modules' defaults. Move that code into a reset_parameters() method."
             )
 
     def _run(self, rows: Sequence[Row], known: Mapping[str, Tensor]) -> list[str]:

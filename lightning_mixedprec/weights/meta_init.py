@@ -21,6 +21,7 @@ from lightning_mixedprec.compat.modules import map_tensors, set_parameter, times
 from lightning_mixedprec.core.names import join, lineage, modules_by_path
 from lightning_mixedprec.planning.module_kinds import is_adapter
 from lightning_mixedprec.planning.plan import Plan, Row
+from lightning_mixedprec.weights.meta_writes import INITIALISERS, Unrepeatable, Writes
 
 ELEMENTS_PER_PASS = 2**25
 _UNSET_BYTE = 0xA5
@@ -47,9 +48,9 @@ def passes(rows: Sequence[Row]) -> list[list[Row]]:
 
 
 class Initializers:
-    def __init__(self, root: nn.Module, plan: Plan, device: torch.device) -> None:
+    def __init__(self, root: nn.Module, plan: Plan, device: torch.device, writes: Mapping[str, Writes]) -> None:
         self.modules, self.plan, self.device = modules_by_path(root), plan, device
-        self.writes: dict[str, int] = {}  # how many times the initialisers wrote to each tensor in place
+        self._writes, self._histories = writes, {id(found.calls) for found in writes.values()}
         self._order = list(dict.fromkeys(_children_first(root)))
         self._paths = {module: path for path, module in reversed(self.modules.items())}
         # transformers ties after initialising, so what is written to a name that it declares tied is lost.
@@ -67,17 +68,40 @@ class Initializers:
         reached = [module for module in self._order if module in above]
         # Adapters come last: the model's own initialiser would take their matrices for ordinary layers.
         calls = [call for find in (self._own, self._of_adapters) for module in reached for call in find(module)]
-        with self._lending({**known, **scratch}):
+        with self._in_place_of_all({**known, **scratch}):
             with torch.no_grad(), _StandIns():
                 for call in calls:
                     call()
             values = {row.name: getattr(*self._slot(self._owners(row)[0])).detach() for row in rows}
-        self.writes.update({name: times_written(tensor) - 1 for name, tensor in scratch.items()})
-        return {row.name: values[row.name] for row in rows if self._is_set(row, values[row.name])}
+        found = {
+            row.name: self._with_writes(row, values[row.name], times_written(scratch[row.name]) - 1) for row in rows
+        }
+        return {name: value for name, value in found.items() if value is not None}
+
+    def _with_writes(self, row: Row, value: Tensor, count: int) -> Tensor | None:
+        """See Note [Writes on the meta device]. The initialisers have written to it `count` times."""
+        initialised, writes = value if self._is_set(row, value) else None, self._writes.get(row.name)
+        if writes is None:
+            return initialised
+        try:
+            if initialised is not None and writes.unseen > count:
+                raise Unrepeatable
+            written = writes.applied_to(initialised, self.device, self._histories)
+        except Unrepeatable as error:
+            if initialised is None:
+                return None
+            raise ValueError(
+                f"{row.name} was written to on the meta device, which keeps no values, in a way that cannot be "
+                "repeated.\nMove that code into a reset_parameters() method, or build that module on the CPU."
+            ) from error
+        if written is initialised or written is None:
+            return written
+        written = written.to(_wide(row))
+        return None if written.isnan().any() else written
 
     def _own(self, module: nn.Module) -> Iterator[Callable[[], Any]]:
         # A transformers model's `init_weights` would redo its whole subtree, and tie weights anew.
-        names: Sequence[str] = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weights")
+        names: Sequence[str] = INITIALISERS
         names = names[:2] if hasattr(type(module), "post_init") else names
         # One method may have two names: importing Lightning's demos gives MultiheadAttention's a second.
         yield from dict.fromkeys(getattr(module, name) for name in names if _takes(module, name, 0))
@@ -120,7 +144,7 @@ class Initializers:
         return [alias for alias in row.aliases if alias not in self._followers] or row.aliases
 
     @contextmanager
-    def _lending(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    def _in_place_of_all(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         real = [(row, getattr(*self._slot(row.name))) for row in self.plan.rows]
         try:
             for row, tensor in real:

@@ -10,9 +10,10 @@ import torch
 from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format.chunks import Stored
 from lightning_mixedprec.checkpoint.format.record import saved_rows
-from lightning_mixedprec.compat.lightning import rank_zero_warn
+from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
 from lightning_mixedprec.core.names import canonical, join, lineage, nearest, some
 
+OUTSIDE = "outside_the_model"
 # A tensor's name in the checkpoint, and the steps that merge adapters into it.
 Source = tuple[str, tuple[dict[str, Any], ...]]
 
@@ -50,21 +51,34 @@ def choose_model(summary: dict[str, Any], prefix: str | None) -> str:
 def select(
     weights: Mapping[str, Stored], summary: dict[str, Any], prefix: str | None, dtype: torch.dtype | None, merge: bool
 ) -> dict[str, Folder]:
-    """The folders to write, by their path below the output. Only further PEFT adapters make more than one."""
+    """The folders to write, by their path below the output: the model's, further adapters', and that of the rest."""
+    folders = _select_model(weights, summary, prefix, dtype, merge)
+    rows, path = saved_rows(summary), choose_model(summary, prefix)
+    inside = {stored for name, stored in weights.items() if name.startswith(f"{path}.")}
+    outside = [name for name, stored in weights.items() if stored not in inside]
+    if prefix is None and path and any(rows.get(name, {}).get("trainable") for name in outside):
+        rank_zero_info(f"The tensors outside {path!r}, such as {outside[0]}, go to the folder {OUTSIDE}.")
+        tensors = _select_model({name: weights[name] for name in outside}, {"plan": summary["plan"]}, "", dtype, False)
+        folders[OUTSIDE] = tensors[""]
+    return folders
+
+
+def _select_model(
+    weights: Mapping[str, Stored], summary: dict[str, Any], prefix: str | None, dtype: torch.dtype | None, merge: bool
+) -> dict[str, Folder]:
     models, rows, path = summary.get("models", {}), saved_rows(summary), choose_model(summary, prefix)
     inside = {name.removeprefix(f"{path}."): name for name in weights if not path or name.startswith(f"{path}.")}
     if not inside:
         known = dict.fromkeys(parent for name in weights for parent in lineage(name)[:-1])
         raise CheckpointError(f"No tensor of the checkpoint is below {path!r}. {nearest(path, known)}")
     trained = [name for name in weights if rows.get(name, {}).get("trainable")]
-    exported = {weights[name] for name in inside.values()}
-    if prefix is None and (outside := [name for name in trained if weights[name] not in exported]):
-        rank_zero_warn(f"Trained tensors outside {path!r} are not exported: {some(outside)}. An empty prefix has all.")
 
     def output(name: str, wanted: torch.dtype | None) -> Output:
         row = rows.get(name, {})
         stored = weights[name].dtype if name in weights else getattr(torch, row["storage"])
         assert stored is not None
+        if row.get("lowered"):  # as it would be with no freeze rule
+            stored = getattr(torch, row.get("arrived", "float32"))
         if row.get("packed"):
             raise CheckpointError(
                 f"{name} is quantized by torchao, which only a checkpoint can hold. Export the adapter alone, and load "

@@ -161,7 +161,8 @@ def _published(target: StoragePath) -> Iterator[Path]:
         atomic.replace_folder(draft, target)
     finally:
         shutil.rmtree(work, ignore_errors=True)
-        atomic.delete(draft)
+        with contextlib.suppress(OSError):
+            atomic.delete(draft)
 
 
 class _Values:
@@ -229,7 +230,7 @@ def _write_folder(path: Path, folder: Folder, values: _Values, limit: int, advan
     for name, content in folder.files.items():
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         (path / name).write_bytes(content)
-    convert = None if folder.convert_with is None else _converter(folder.convert_with)
+    convert = None if folder.convert_with is None else _converter(folder.convert_with, path)
     groups = [list(keys) for _, keys in itertools.groupby(folder.tensors, _layer_of if convert else None)]
     shards: list[list[list[str]]] = []
     size = total = 0
@@ -271,7 +272,7 @@ def _layer_of(key: str) -> str:
     return numbered[0] if numbered else key.rsplit(".", 2)[0]
 
 
-def _converter(config: dict[str, Any]) -> Callable[[dict[str, Tensor]], dict[str, Tensor]] | None:
+def _converter(config: dict[str, Any], folder: Path) -> Callable[[dict[str, Tensor]], dict[str, Tensor]] | None:
     """transformers' own way back to the names in published files. It also loads the names that its modules use."""
     if importlib.util.find_spec("transformers") is None:
         return None
@@ -282,7 +283,7 @@ def _converter(config: dict[str, Any]) -> Callable[[dict[str, Tensor]], dict[str
     if architecture is None:
         return None
     with torch.device("meta"):
-        model = architecture(architecture.config_class.from_dict(json.loads(json.dumps(config))))
+        model = architecture(architecture.config_class.from_pretrained(folder))
 
     def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         # Parts cut from one tensor share its memory, which safetensors refuses.

@@ -21,6 +21,7 @@ from lightning_mixedprec.checkpoint.format.chunks import crc32
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.memory import Staging, identity
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
+from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.dtensors import local, whole
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
@@ -95,16 +96,15 @@ class Snapshot:
         )
 
     def _write(self, target: StoragePath) -> None:
-        work = atomic.draft(target, atomic.begin(target, as_folder=False))
-        try:
-            with atomic.durable(work) as stream:
-                sink = _SealingSink(stream)
-                torch.save(self.checkpoint, sink)  # type: ignore[arg-type]
-                sink.seal(self.checkpoint.get(tree.RECORD, {}).get("format", 1))
-            atomic.swap_in(work, target)
-        finally:
-            with contextlib.suppress(OSError):
-                atomic.delete(work)
+        size = sum(
+            tensor.untyped_storage().nbytes()
+            for tensor in tensors_in(self.checkpoint)
+            if type(tensor) is Tensor and tensor.layout == torch.strided
+        )
+        with atomic.new_file(target, size) as stream:
+            sink = _SealingSink(stream)
+            torch.save(self.checkpoint, sink)  # type: ignore[arg-type]
+            sink.seal(self.checkpoint.get(tree.RECORD, {}).get("format", 1))
 
 
 @contextlib.contextmanager

@@ -5,21 +5,25 @@ end of its own data, and we never unpickle that part.
 """
 
 import json
+import math
 import re
+import sys
 import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lightning_mixedprec.checkpoint.errors import FORMAT_VERSION, check_version, damaged
+from lightning_mixedprec.checkpoint.errors import FORMAT_VERSION, CheckpointError, check_version, damaged
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Stored
 from lightning_mixedprec.checkpoint.format.tree import Path
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.compat.dcp import dump_metadata
 
 _OPENING = b'\n{"lightning_mixedprec_format":'
 _FOOTER = re.compile(rb"\nmixedprec-index ([0-9a-f]{16}) ([0-9a-f]{8})\n")
 _FOOTER_BYTES = 43
+LARGEST = 2**31  # that of 70 B parameters with AdamW on a thousand ranks is about a third as large
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,12 @@ def encode(index: Index) -> bytes:
     return body + b"\nmixedprec-index %016x %08x\n" % (len(text), zlib.crc32(body))
 
 
+def read(file: StoragePath) -> bytes:
+    if (file.size() or 0) > LARGEST:
+        raise CheckpointError(f"{file} is past the limit of {LARGEST:,} bytes for a checkpoint's index. It is damaged.")
+    return file.read()
+
+
 def is_ours(data: bytes) -> bool:
     return _OPENING in data
 
@@ -63,7 +73,10 @@ def decode(data: bytes, file: str) -> Index | None:
     body, length = data[:-_FOOTER_BYTES], int(footer[1], 16)
     if zlib.crc32(body) != int(footer[2], 16) or not body[-length - 1 :].startswith(_OPENING):
         raise damaged(file, "is corrupt: it does not match its checksum")
-    document = json.loads(body[-length:])
+    try:
+        document = json.loads(body[-length:])
+    except RecursionError as error:
+        raise damaged(file, f"is nested past the limit of {sys.getrecursionlimit():,} levels") from error
     check_version(document["lightning_mixedprec_format"], file)
     files = list(document["files"])
     if any("/" in name or "\\" in name for name in files):
@@ -77,5 +90,10 @@ def decode(data: bytes, file: str) -> Index | None:
         )
         for key, item in document["items"].items()
     }
+    limit = sum(document["files"].values())
+    if false := [
+        key for key, item in items.items() if item.dtype and math.prod(item.shape) * item.dtype.itemsize > limit
+    ]:
+        raise damaged(file, f"gives {false[0]} a size past the limit of the {limit:,} bytes that its files hold")
     paths = {key: tuple(item["path"]) for key, item in document["items"].items()}
     return Index(document["summary"], document["files"], items, paths)

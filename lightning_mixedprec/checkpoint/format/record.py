@@ -47,7 +47,10 @@ def _describe_plan(module: nn.Module, plan: Plan) -> dict[str, Any]:
             "kind": row.kind,
             "shape": list(row.shape),
             "trainable": trainable.get(row.name, row.trainable),
-            **{role: str(getattr(row, role)).removeprefix("torch.") for role in ("storage", "compute", "reduce")},
+            **{
+                role: str(getattr(row, role)).removeprefix("torch.")
+                for role in ("arrived", "storage", "compute", "reduce")
+            },
             "protected": row.protected,
             "lowered": row.lowered,
             "rule": row.rule,

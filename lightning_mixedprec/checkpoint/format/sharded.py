@@ -160,7 +160,7 @@ class Folder:
         if not file.is_file():
             stock.refuse_deepspeed(self.place)
             raise damaged(str(file), "is missing, so this folder is an unfinished save or not a checkpoint")
-        data = file.read()
+        data = index.read(file)
         self.checksum = crc32(data)
         ours = index.decode(data, str(file))
         self.is_stock = ours is None
@@ -188,7 +188,7 @@ class Folder:
         except errors as error:
             self.place.fs.invalidate_cache()
             file = self.place / atomic.INDEX
-            if not file.is_file() or crc32(file.read()) == self.checksum:
+            if not file.is_file() or crc32(index.read(file)) == self.checksum:
                 raise
             raise CheckpointReplacedError(
                 f"A newer save replaced {self.place} while it was being read. Nothing is damaged."

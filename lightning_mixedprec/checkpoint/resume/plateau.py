@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from lightning_mixedprec.compat.lightning import Trainer, rank_zero_warn
+from lightning_mixedprec.compat.lightning import Trainer
 
 
-def capture(trainer: Trainer, ending_epoch: int | None, metrics_are_final: bool) -> dict[str, Any] | None:
+def capture(trainer: Trainer, ending_epoch: int | None) -> dict[str, Any] | None:
     """The watched metrics, and the epoch whose step is still to come, if it has no batches left."""
     names = [config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
     if not names or not trainer.lightning_module.automatic_optimization:
         return None
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if name in names}
-    return {"metrics": metrics, "ending_epoch": ending_epoch, "final": metrics_are_final}
+    return {"metrics": metrics, "ending_epoch": ending_epoch}
 
 
 def restore(trainer: Trainer, saved: dict[str, Any]) -> None:
@@ -28,10 +28,5 @@ def restore(trainer: Trainer, saved: dict[str, Any]) -> None:
     for config in trainer.lr_scheduler_configs:
         if not config.reduce_on_plateau or config.interval != "epoch" or (epoch + 1) % config.frequency:
             continue
-        if saved["final"] and config.monitor in metrics:
+        if config.monitor in metrics:
             trainer.lightning_module.lr_scheduler_step(config.scheduler, metrics[config.monitor])
-        else:
-            rank_zero_warn(
-                f"The checkpoint was saved before its epoch's {config.monitor!r} was final, so"
-                f" {type(config.scheduler).__name__} misses one step. Save at the end of an epoch to resume exactly."
-            )

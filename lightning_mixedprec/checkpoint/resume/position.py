@@ -17,7 +17,14 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from lightning_mixedprec.checkpoint.resume import loader_state, plateau, randomness, rest_of_epoch
+from lightning_mixedprec.checkpoint.resume import (
+    accumulators,
+    loader_state,
+    plateau,
+    randomness,
+    reading_on,
+    rest_of_epoch,
+)
 from lightning_mixedprec.checkpoint.resume import order as orders
 from lightning_mixedprec.compat import fit_loop
 from lightning_mixedprec.compat.lightning import Trainer, rank_zero_info, rank_zero_warn
@@ -40,16 +47,18 @@ class Position:
     def _forget(self) -> None:
         self._new_loaders: list[Any] = []
         self._at_iter: dict[str, Any] | None = None
-        self._read_ahead: dict[str, Any] | None = None
+        self._read_ahead: dict[int, dict[str, Any]] = {}  # stateful loaders' states, by the batches read until then
         self._seeds: dict[int, int] = {}  # of the samplers that Lightning adds: the saved run's, by this run's
         # From a checkpoint, until its first epoch starts.
         self._saved: list[dict[str, Any]] = []
         self._own: dict[str, Any] | None = None  # only on the same number of ranks
         self._done = 0
         self._plateau: dict[str, Any] | None = None
+        self._ends_batch = False  # it was saved before the validation and the hooks that follow its batch
         # The epoch under way.
         self._epoch: dict[str, Any] | None = None
         self._rest: rest_of_epoch.RestOfEpoch | None = None
+        self._waiting: list[Any] = []  # the fetcher's list of batches that it has read ahead
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Position, ()
@@ -63,15 +72,15 @@ class Position:
         loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
         datamodule = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
         stage, batches = self._stage(trainer), fit_loop.batches_in_epoch(trainer)
-        skipped = fit_loop.validation_due(trainer) if stage == "over" else []
         layout = orders.layout_of(loaders, trainer.accumulate_grad_batches)
         state = {
             "rng": randomness.capture(device, loaders),
             "epoch": self._epoch and self._epoch["number"],
             "stage": stage,
             "in_step": batches.started > batches.processed,
-            "skipped_seeds": randomness.seeds_drawn_by(skipped),
-            "skips_validation": bool(skipped),
+            "accumulators": accumulators.capture(
+                trainer, self._epoch is not None and _epochs_done(trainer) == self._epoch["number"]
+            ),
             "loaders": _loop_state(checkpoint).get("combined_loader"),
             "read_ahead": None,
             "datamodule": {datamodule: checkpoint[datamodule]} if datamodule in checkpoint else {},
@@ -86,8 +95,13 @@ class Position:
             state["start"] = self._epoch
             if self._epoch["at_iter"] and all(map(orders.has_fixed_order, loaders)) and self._rest is None:
                 state["replay"] = self._epoch
-            if self._read_ahead is not None and fit_loop.has_read_ahead(trainer):
-                state.update(loaders=self._read_ahead["states"], read_ahead=self._read_ahead["rng"])
+            fetcher = fit_loop.fetcher_of(trainer)
+            read = batches.processed if fetcher is None else fetcher.fetched
+            if before := self._read_ahead.get(min(batches.processed, read)):
+                state.update(loaders=before["states"], read_ahead=before["rng"])
+            waiting = fit_loop.waiting_batches(fetcher) or self._waiting
+            if "checksums" in self._epoch and reading_on.is_plain(waiting):
+                state["waiting"] = list(waiting)
             state.update(rest_of_epoch.describe(trainer, self._epoch, self._rest))
         return rank_group.gather(state)
 
@@ -105,9 +119,8 @@ class Position:
     def _plateau_state(self, trainer: Trainer, stage: str | None) -> dict[str, Any] | None:
         completed = trainer.fit_loop.epoch_progress.current.completed
         if self._epoch is None or stage == "running" or completed > self._epoch["number"]:
-            return plateau.capture(trainer, None, False)
-        epoch = self._epoch["number"]
-        return plateau.capture(trainer, epoch, stage == "validating" or _epochs_done(trainer) > epoch)
+            return plateau.capture(trainer, None)
+        return plateau.capture(trainer, self._epoch["number"])
 
     # Resuming, in the order in which these are called.
 
@@ -116,16 +129,22 @@ class Position:
     ) -> None:
         """Put this rank's own state into `checkpoint`, and keep the rest for the start of training."""
         first, loop = ranks[0], checkpoint.get("loops", {}).get("fit_loop")
-        if loop and first["stage"] == "over":
+        self._ends_batch = bool(loop) and first["stage"] is not None and fit_loop.complete_batch(loop)
+        if self._ends_batch and first["stage"] == "over":
+            ranks = [{**state, "stage": "validating"} for state in ranks]
+        elif loop and first["stage"] == "over":
             fit_loop.place_between_epochs(loop, first["epoch"] + 1)
         elif loop and first["stage"] == "running":
             fit_loop.place_within_epoch(loop, first["epoch"])
         self._saved, self._own = ranks, ranks[rank_group.rank] if len(ranks) == rank_group.size else None
         self._plateau = (self._own or first).get("plateau")
+        if self._ends_batch and self._plateau is not None:
+            self._plateau = {**self._plateau, "ending_epoch": None}
         self._seeds = {_global_seed(): first["seed"]} if "seed" in first else {}
         if loop and first["loaders"] is not None:
             _loop_state(checkpoint)["combined_loader"] = (self._own or first)["loaders"]
             self._patches.enter_context(fit_loop.leave_loader_states(trainer))
+        self._patches.enter_context(fit_loop.leave_streams_unread(trainer, partial(self._makes_iterator, trainer)))
         if self._own is None:
             rank_zero_info(
                 f"The checkpoint was saved on {len(ranks)} rank(s) and resumes on {rank_group.size}, so random"
@@ -133,16 +152,14 @@ class Position:
             )
             return
         checkpoint.update(self._own["datamodule"])
-        if self._own.get("skips_validation"):
-            rank_zero_info(
-                "Lightning skips the validation that was to follow this checkpoint. If it draws random numbers, this"
-                " run's will differ from an unbroken run's."
-            )
         if any(state.get("in_step") for state in ranks):
             rank_zero_warn(
                 "The checkpoint was saved inside a training step. That batch is repeated, with other random numbers,"
                 " and whatever the step had already added to the gradients or the weights counts twice."
             )
+
+    def _makes_iterator(self, trainer: Trainer) -> bool:
+        return bool(self._saved) and not loader_state.stateful(fit_loop.train_loaders(trainer))
 
     def saw_loader(self, loader: Any, device: torch.device) -> None:
         """Lightning is about to make the first iterator of a training loader."""
@@ -152,11 +169,10 @@ class Position:
         self._new_loaders.append(loader)
         self._at_iter = randomness.capture(device, self._new_loaders)
 
-    def start(self, trainer: Trainer, in_window: bool) -> bool:
-        """Returns whether the gradients of a saved accumulation window are still to be used."""
+    def start(self, trainer: Trainer, in_window: bool) -> float:
+        """Returns what to multiply the gradients of a saved accumulation window by: 0 if it is trained again."""
         if self._own is not None:
             randomness.restore(self._own["rng"], trainer.strategy.root_device, fit_loop.train_loaders(trainer))
-            randomness.draw_seeds(self._own["skipped_seeds"])
         if self._plateau is not None:
             plateau.restore(trainer, self._plateau)
             self._plateau = {**self._plateau, "ending_epoch": None}
@@ -166,41 +182,57 @@ class Position:
             self._patches.enter_context(fit_loop.hook_epochs(trainer, *hooks))
             self._is_hooked = True
         if not self._saved:
-            return True
+            return 1
         self._done = fit_loop.batches_in_epoch(trainer).processed
         self._rest = rest_of_epoch.plan(trainer, self._saved, self._done, in_window)
         if self._rest is not None:
             return not self._rest.repeats_window
-        before = self._saved[0].get("accumulate", trainer.accumulate_grad_batches)
-        if in_window and before != trainer.accumulate_grad_batches:
-            rank_zero_warn(
-                f"The checkpoint was saved inside a window of {before} batches, and accumulate_grad_batches is now"
-                f" {trainer.accumulate_grad_batches}. The {self._done % before} batch(es) of that window are skipped."
-            )
-            return False
-        return True
+        return self._saved[0].get("accumulate", trainer.accumulate_grad_batches) / trainer.accumulate_grad_batches
 
     def stop(self) -> None:
         self._until_next_epoch.close()
         self._patches.close()
-        epoch, rest, read_ahead, seeds = self._epoch, self._rest, self._read_ahead, self._seeds
+        kept = self._epoch, self._rest, self._read_ahead, self._seeds, self._waiting
         self._forget()
         # A save may still follow.
-        self._epoch, self._rest, self._read_ahead, self._seeds = epoch, rest, read_ahead, seeds
+        self._epoch, self._rest, self._read_ahead, self._seeds, self._waiting = kept
         self._is_hooked = False
 
     def _before_fetch(self, trainer: Trainer) -> None:
         loaders = fit_loop.train_loaders(trainer)
-        if fit_loop.reads_ahead(trainer) and loader_state.stateful(loaders):
-            self._read_ahead = loader_state.before_reading_ahead(loaders)
+        read, done = fit_loop.fetcher_of(trainer).fetched, fit_loop.batches_in_epoch(trainer).processed
+        if fit_loop.reads_stream(trainer) and loader_state.stateful(loaders) and read not in self._read_ahead:
+            self._read_ahead = {count: state for count, state in self._read_ahead.items() if count >= done}
+            self._read_ahead[read] = loader_state.before_reading_ahead(loaders)
+        # A shorter loader shuffles anew when it starts over.
+        if self._epoch and len(loaders) > 1 and read and any(n and read % n == 0 for n in self._epoch["lengths"]):
+            self._epoch.setdefault("at_restarts", {})[read] = randomness.capture(torch.device("cpu"), loaders)
 
     def _start_epoch(self, trainer: Trainer, start: Callable[[], None], fetcher: Any) -> None:
+        shares = [
+            state["accumulators"]
+            for state in self._saved[trainer.global_rank :: trainer.world_size]
+            if "accumulators" in state
+        ]
+        ends_batch, self._ends_batch = self._ends_batch, False
+        self._place_loaders(trainer, start, fetcher)
+        loaders, done = fit_loop.train_loaders(trainer), fit_loop.batches_in_epoch(trainer).ready
+        self._waiting = fit_loop.waiting_batches(fetcher)
+        assert self._epoch is not None
+        if self._epoch["in_order"] and _needs_reading_on(loaders) and fetcher.iterator is not None:
+            reading_on.note_checksums(fetcher, self._epoch.setdefault("checksums", {}), done)
+        if shares:
+            self._patches.enter_context(accumulators.restore(trainer, shares))
+        if ends_batch and done:
+            fit_loop.end_batch(trainer, fetcher)
+
+    def _place_loaders(self, trainer: Trainer, start: Callable[[], None], fetcher: Any) -> None:
         loaders, device = fit_loop.train_loaders(trainer), trainer.strategy.root_device
         saved = self._own or next(iter(self._saved), None)
         is_exact, reloaded = self._own is not None, bool(self._new_loaders)
         # The counters are the judge, because on_load_checkpoint may have reset them.
         has_begun = saved is not None and self._done > 0
-        self._saved, self._own, self._new_loaders, self._read_ahead = [], None, [], None
+        self._saved, self._own, self._new_loaders, self._read_ahead = [], None, [], {}
         self._rest = self._rest if saved else None
         replay, starts_workers = None, trainer.current_epoch == 0 and not saved
         if saved is not None:
@@ -219,7 +251,7 @@ class Position:
         # Only a loader's own state has kept it in step with the count of batches.
         lost_place = saved is not None and has_begun and not (is_exact and saved["loaders"])
         if replay is not None:
-            self._epoch = replay
+            self._epoch = {"in_order": True, **replay}
             start()
             return
         if fit_loop.batches_in_epoch(trainer).ready or self._rest is not None:
@@ -229,7 +261,9 @@ class Position:
                 randomness.draw_seeds(randomness.seeds_drawn_by(loaders))
             self._at_iter = randomness.capture(device, loaders)
             if saved:
-                iter(fetcher)
+                _make_iterator(fetcher, loaders, device)
+        if fetcher.iterator is None and saved and (saved["stage"] != "validating" or not has_begun):
+            iter(fetcher)  # see `leave_streams_unread`
         start()
         self._epoch = {
             "number": _epochs_done(trainer),
@@ -259,6 +293,8 @@ class Position:
         if is_exact and replay and replay["lengths"] == _lengths(loaders):
             _replay(replay, fetcher, loaders, done, trainer.strategy.root_device)
             return replay
+        if is_exact and done and _needs_reading_on(loaders) and saved.get("start", {}).get("checksums"):
+            return _read_on(trainer, saved, fetcher, done)
         rest_of_epoch.keep_share_of_epoch(trainer, saved, done)
         if states:
             at_iter = saved.get("start", {}).get("at_iter") if is_exact else None
@@ -280,17 +316,51 @@ def _replay(epoch: dict[str, Any], fetcher: Any, loaders: list[Any], done: int, 
     loaded = done if (has_workers and done <= _MOST_BATCHES_RELOADED) or len(loaders) > 1 else min(done, 1)
     if done:
         rank_zero_info(f"Moving the training loader past the {done} batches that this epoch has had.")
-    if len(loaders) > 1 and fit_loop.cycles(fetcher) and done > min(epoch["lengths"]):
-        rank_zero_warn(
-            "The shorter of the combined training loaders had started over in this epoch. If it shuffles with torch's"
-            " generator, its present pass gets another order, which repeats some of its samples and skips others."
-        )
     if _started_workers(epoch):
         fit_loop.stop_workers(fetcher)
     randomness.restore(epoch["at_iter"], device, loaders)
     fit_loop.restart_after(fetcher, loaders, done - loaded)
     randomness.restore(epoch["at_first_batch"], device, loaders)
-    fit_loop.discard(fetcher, loaded)
+    for count in range(done - loaded, done):
+        if count in epoch.get("at_restarts", ()):
+            randomness.restore(epoch["at_restarts"][count], torch.device("cpu"), loaders)
+        fit_loop.take_batch(fetcher)
+
+
+def _needs_reading_on(loaders: list[Any]) -> bool:
+    return not loader_state.stateful(loaders) and not all(map(orders.has_fixed_order, loaders))
+
+
+def _read_on(trainer: Trainer, saved: dict[str, Any], fetcher: Any, done: int) -> dict[str, Any]:
+    """Returns the epoch's record. See Note [Reading on]."""
+    epoch, loaders, device = saved["start"], fit_loop.train_loaders(trainer), trainer.strategy.root_device
+    if _started_workers(epoch):
+        fit_loop.stop_workers(fetcher)
+    if epoch["at_iter"]:
+        randomness.restore(epoch["at_iter"], device, loaders)
+    iter(fetcher)
+    randomness.restore(epoch["at_first_batch"], device, loaders)
+    rank_zero_info(f"Moving the training loader past the {done} batches that this epoch has had.")
+    shows_progress = trainer.is_global_zero and trainer.progress_bar_callback is not None
+    if not reading_on.read_on(fetcher, done, epoch["checksums"], shows_progress):
+        fit_loop.give_back(fetcher, [tuple(item) for item in saved.get("waiting", ())])
+        if not saved["datamodule"]:
+            rank_zero_warn(
+                "The training loader does not begin with the batch that it began this epoch with, so training goes on "
+                "from where it stands. That is right for a queue, or a loader that keeps its own place. One that "
+                "shuffles with no seed repeats some samples and skips others: seed it by the epoch."
+            )
+    fit_loop.count_as_read(fetcher)
+    return epoch
+
+
+def _make_iterator(fetcher: Any, loaders: list[Any], device: torch.device) -> None:
+    """Persistent workers draw a seed when they start, which in an unbroken run was earlier."""
+    starts_workers = fetcher.iterator is None and any(getattr(each, "persistent_workers", False) for each in loaders)
+    before = randomness.capture(device, loaders)
+    iter(fetcher)
+    if starts_workers:
+        randomness.restore(before, device, loaders)
 
 
 def _rewind(trainer: Trainer, state: dict[str, Any]) -> None:
@@ -315,15 +385,15 @@ def _warn_of_inexact_place(trainer: Trainer, saved: dict[str, Any], done: int, i
         unless = " Ignore this if your data module moves it." if saved["datamodule"] else ""
         rank_zero_warn(
             f"{where}, and this training loader cannot be brought back to that batch, so it starts from its first."
-            " It repeats what the epoch has had, and if it has a length it skips as much at its end. Use one DataLoader"
-            f" with torch's samplers, or give it state_dict and load_state_dict methods.{unless}"
+            " It repeats what the epoch has had, and if it has a length it skips as much at its end. Resume on the same"
+            f" number of ranks, or use one DataLoader with torch's samplers.{unless}"
         )
     elif not is_exact:
         rank_zero_warn(
             f"{where} on another number of ranks, and every rank's loader gets the state of rank 0's. Unless the"
             " loader allows for that, the rest of this epoch repeats some samples and skips others."
         )
-    elif "read_ahead" not in saved and fit_loop.reads_ahead(trainer):
+    elif "read_ahead" not in saved and fit_loop.fetcher_of(trainer).length is None:
         rank_zero_warn(f"{where}, when Lightning had read one batch ahead in the stream. That batch is skipped.")
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_mixedprec.checkpoint.format.shards import is_owner, offsets_of
-from lightning_mixedprec.core.dtensors import local
+from lightning_mixedprec.core.dtensors import exact, local
 from lightning_mixedprec.core.packing import packed
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
@@ -33,7 +33,7 @@ def fingerprints(
     own = {}
     for name, tensor in tensors.items():
         if is_owner(tensor, rank_group.rank):
-            stored = packed(tensor)
+            stored = packed(exact(tensor))
             dtype = dtypes.get(name, stored.dtype) if stored.is_floating_point() else stored.dtype
             own[name] = _of_shard(local(stored).detach(), offsets_of(stored), dtype)
     ranks = rank_group.all_gather(own)

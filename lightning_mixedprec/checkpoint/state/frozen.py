@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.state.fingerprint import Fingerprint, fingerprints
+from lightning_mixedprec.core.dtensors import exact_dtype
 from lightning_mixedprec.core.names import canonical, parameter_aliases, some
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.plan import Plan
@@ -69,7 +70,7 @@ def omissions(
     compute = {row.name: row.compute for row in (plan.rows if plan is not None else ())}
     dtypes = {name: (frozen[name].is_floating_point() and compute.get(name)) or frozen[name].dtype for name in found}
     found |= fingerprints(
-        {name: frozen[name] for name in found if dtypes[name] != frozen[name].dtype}, rank_group, dtypes
+        {name: frozen[name] for name in found if dtypes[name] != exact_dtype(frozen[name])}, rank_group, dtypes
     )
     return {
         name: {"names": list(aliases[frozen[name]]), "dtype": str(dtypes[name]).removeprefix("torch."), **now._asdict()}
@@ -79,10 +80,18 @@ def omissions(
 
 def without(state: dict[str, Any], omitted: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     kept = copy.copy(state)
-    for entry in omitted.values():
-        for name in entry["names"]:
-            kept.pop(name, None)
+    names = {name for entry in omitted.values() for name in entry["names"]}
+    for key in [key for key in kept if canonical(key) in names]:
+        del kept[key]
     return kept
+
+
+def fill_in(state: dict[str, Any], omitted: Mapping[str, Mapping[str, Any]], module: nn.Module) -> None:
+    """Give `state` the module's own values of what it leaves out."""
+    names = {name for entry in omitted.values() for name in entry["names"]}
+    for key, value in module.state_dict().items() if names else ():
+        if canonical(key) in names:
+            state.setdefault(key, value)
 
 
 def differing(

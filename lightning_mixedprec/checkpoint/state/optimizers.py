@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format.tree import RECORD
-from lightning_mixedprec.compat.lightning import rank_zero_warn
 from lightning_mixedprec.core.dtensors import laid_out_as, local
 from lightning_mixedprec.core.names import canonical, parameter_aliases, parameter_names, some
 from lightning_mixedprec.distributed.rank_group import RankGroup
@@ -162,13 +161,12 @@ def describe_window(
 
 def window_sums_for(module: nn.Module, saved: dict[str, Any], rank_group: RankGroup) -> dict[Tensor, Tensor]:
     """This rank's gradient sums, by live parameter."""
-    if len(saved["by_rank"]) != rank_group.size:
-        rank_zero_warn(
-            "The checkpoint was saved inside an accumulation window on another number of ranks. The first step uses"
-            " only the rest of that window."
-        )
-        return {}
-    named = {**saved["sharded"], **saved["by_rank"][rank_group.rank]}
+    by_rank = saved["by_rank"]
+    if len(by_rank) == rank_group.size:
+        own = by_rank[rank_group.rank]
+    else:  # their mean is what the step will take
+        own = {name: sum(sums.get(name, 0) for sums in by_rank) / len(by_rank) for sums in by_rank for name in sums}
+    named = {**saved["sharded"], **own}
     return {
         parameter: laid_out_as(parameter, named[name], move=False).to(parameter.device, copy=True)
         for parameter, name in parameter_names(module).items()

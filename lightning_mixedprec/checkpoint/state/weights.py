@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_mixedprec.checkpoint.errors import CheckpointError
 from lightning_mixedprec.checkpoint.format.record import saved_rows
 from lightning_mixedprec.compat.bitsandbytes import load_scales
-from lightning_mixedprec.core.dtensors import laid_out_as, local
+from lightning_mixedprec.core.dtensors import exact, exact_dtype, laid_out_as, local
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly
 from lightning_mixedprec.core.names import canonical, parameter_aliases, some
 from lightning_mixedprec.core.packing import PACKING, Packing, is_quantized_wrapper, packed
@@ -21,7 +21,9 @@ from lightning_mixedprec.precision.master_seeds import MasterSeeds
 
 def canonical_state(module: nn.Module) -> dict[str, Any]:
     state = module.state_dict()
-    renamed = OrderedDict((canonical(key), value) for key, value in state.items())
+    renamed = OrderedDict(
+        (canonical(key), exact(value, "cpu") if isinstance(value, Tensor) else value) for key, value in state.items()
+    )
     return _with_versions(renamed, {canonical(path): entry for path, entry in _versions(state).items()})
 
 
@@ -72,11 +74,11 @@ def load_weights(
         }
     )
 
-    changed = [name for name in shared if values[name].dtype != live[name].dtype]
+    changed = [name for name in shared if values[name].dtype != exact_dtype(live[name])]
     trainable = {name for name, (parameter, _) in parameters.items() if parameter.requires_grad}
     distinct = [name for name in changed if name not in parameters or parameters[name][1] == name]
     lines = _judge(
-        {name: (values[name], live[name].dtype) for name in distinct}, trainable, record, plan, rank_group, training
+        {name: (values[name], exact_dtype(live[name])) for name in distinct}, trainable, rank_group, training
     )
 
     values.update({name: live[name] for entry in omitted.values() for name in entry["names"] if name in live})
@@ -127,16 +129,12 @@ def _packed_as(parameter: Tensor, value: Tensor) -> Tensor:
 def _judge(
     changes: Mapping[str, tuple[Tensor, torch.dtype]],
     trainable: set[str],
-    record: dict[str, Any],
-    plan: Plan | None,
     rank_group: RankGroup,
     training: bool,
 ) -> list[str]:
     """Describe the changes of dtype, or refuse those that lose something."""
     lossy = {name for name, (value, dtype) in changes.items() if not _survives(local(value), dtype)}
     lossy = set().union(*rank_group.all_gather(lossy))
-    rows = saved_rows(record)
-    lowered = {row.name for row in plan.rows if row.lowered} if plan is not None else set()
     counts: Counter[str] = Counter()
     refused = []
     for name, (value, dtype) in changes.items():
@@ -148,8 +146,6 @@ def _judge(
         elif name in trainable:
             # Whether the lost bits have a home is known once the optimizer exists.
             counts[f"{change}, with the rest left for the optimizer's masters"] += 1
-        elif name in lowered and value.dtype not in HALF_DTYPES and not rows.get(name, {}).get("trainable"):
-            counts[f"{change}, the dtype that these frozen weights are computed in"] += 1
         else:
             refused.append(f"{name} {change}")
     if refused:

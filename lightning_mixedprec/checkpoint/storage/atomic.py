@@ -41,6 +41,7 @@ _ABANDONED_SECONDS = 24 * 3600
 _FLUSH_SECONDS = 0.02
 _LONGEST_NAME = 255
 _REQUESTS_AT_ONCE = 16
+_SMALLEST_PART, _MOST_PARTS = 50 * 2**20, 9000  # S3 takes 10,000
 
 
 def displaced(target: StoragePath) -> StoragePath:
@@ -212,15 +213,66 @@ def replace_folder(new: StoragePath, target: StoragePath) -> None:
 
 
 def _replace(new: StoragePath, target: StoragePath, aside: StoragePath | None) -> None:
-    if aside is not None:
-        _rename(target, aside)
+    moved_aside = False
     try:
-        _rename(new, target)
-    except OSError:
         if aside is not None:
-            _rename(aside, target)
+            _copy_or_rename(target, aside)
+            moved_aside = True
+            _drop_source(target)
+        _copy_or_rename(new, target)
+    except OSError as error:
+        if aside is not None and moved_aside:
+            _put_back(aside, target, error)
         raise
+    with contextlib.suppress(OSError):  # the new one stands
+        _drop_source(new)
     _confirm(target.parent, target)
+
+
+def _put_back(aside: StoragePath, target: StoragePath, cause: OSError) -> None:
+    try:
+        if not target.is_local:
+            delete(target)  # what has arrived of the new one
+        _copy_or_rename(aside, target)
+    except OSError as error:
+        raise CheckpointError(f"Replacing {target} failed: {cause}. What was there is whole, at {aside}.") from error
+    with contextlib.suppress(OSError):
+        _drop_source(aside)
+
+
+@contextlib.contextmanager
+def new_file(target: StoragePath, size: int) -> Iterator[IO[bytes]]:
+    """Open a file of about `size` bytes that takes the place of `target` if the block succeeds."""
+    save_id = begin(target, as_folder=False)
+    if not target.fs.async_impl:
+        work = draft(target, save_id)
+        try:
+            with durable(work) as stream:
+                yield stream
+            swap_in(work, target)
+        finally:
+            with contextlib.suppress(OSError):
+                delete(work)
+        return
+    # An object store's upload in parts is atomic as it is.
+    old, part = _own_names(target), max(_SMALLEST_PART, size // _MOST_PARTS)
+    upload = target.fs.open(target.path, "wb", block_size=part, autocommit=False)
+    try:
+        yield upload
+        upload.close()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            upload.discard()
+        raise
+    try:
+        upload.commit()
+    except OSError as error:
+        raise CheckpointError(
+            f"The store did not confirm {target}, which is the old save or the new: {error}"
+        ) from error
+    with contextlib.suppress(OSError):
+        _delete_files(target, old)
+    target.fs.invalidate_cache()
 
 
 def abandon(work: StoragePath, target: StoragePath, save_id: str) -> None:
@@ -315,7 +367,8 @@ def _confirm(folder: StoragePath, target: StoragePath) -> None:
         raise CheckpointError(f"{target} was written, but the disk did not confirm it: {error}") from error
 
 
-def _rename(source: StoragePath, target: StoragePath) -> None:
+def _copy_or_rename(source: StoragePath, target: StoragePath) -> None:
+    """An object store cannot rename. `_drop_source` does the rest."""
     if source.is_local:
         os.replace(source.path, target.path)
     elif source.is_file():
@@ -323,16 +376,23 @@ def _rename(source: StoragePath, target: StoragePath) -> None:
             source.fs.cp_file(source.path, target.path)
         except NotImplementedError:  # such a file system renames
             source.fs.mv(source.path, target.path)
-        delete(source)
     else:
-        # What makes a folder a checkpoint or a model is the last to arrive, and the first to leave.
-        names = sorted(source.files(), key=lambda name: name == INDEX or name.endswith("config.json"))
-        for name in names:
+        for name in _files_in_order(source):
             target.fs.makedirs((target / name).parent.path, exist_ok=True)
             source.fs.cp_file((source / name).path, (target / name).path)
-        _delete_files(source, names[-1:])
-        delete(source)
     source.fs.invalidate_cache()
+
+
+def _drop_source(source: StoragePath) -> None:
+    if not source.is_local:
+        _delete_files(source, _files_in_order(source)[-1:] if source.is_folder() else [])
+        delete(source)
+        source.fs.invalidate_cache()
+
+
+def _files_in_order(folder: StoragePath) -> list[str]:
+    """What makes a folder a checkpoint or a model is the last to arrive, and the first to leave."""
+    return sorted(folder.files(), key=lambda name: name == INDEX or name.endswith("config.json"))
 
 
 class Sink:

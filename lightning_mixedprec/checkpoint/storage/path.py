@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import stat
 from dataclasses import dataclass
 from typing import IO
 
@@ -44,11 +45,20 @@ class StoragePath:
     def parent(self) -> "StoragePath":
         return StoragePath(self.fs, posixpath.dirname(self.path))
 
+    def _type(self) -> str | None:
+        """None only if nothing is there. fsspec's `isfile`, like Python's, takes any error for that."""
+        try:
+            if not self.is_local:
+                return self.fs.info(self.path)["type"]
+            return "directory" if stat.S_ISDIR(os.stat(self.path).st_mode) else "file"
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
     def is_file(self) -> bool:
-        return os.path.isfile(self.path) if self.is_local else self.fs.isfile(self.path)
+        return self._type() == "file"
 
     def is_folder(self) -> bool:
-        return os.path.isdir(self.path) if self.is_local else self.fs.isdir(self.path)
+        return self._type() == "directory"
 
     def is_link(self) -> bool:
         return self.is_local and os.path.islink(self.path)

@@ -19,6 +19,7 @@ from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
 from lightning_mixedprec.distributed.mesh import MeshRequest
 from lightning_mixedprec.planning.budget import Assignment, Budget
 from lightning_mixedprec.planning.freeze import FreezeConfig, apply_decisions, decide
+from lightning_mixedprec.planning.optimizer_state import STRATEGYS_MASTERS
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import parse_precision
 from lightning_mixedprec.planning.rules import plan_for
@@ -45,8 +46,8 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
     globs = [canonical(glob) for guard in target.callbacks(MasterWeightGuard) for glob in guard.allow]
     batches = arguments.accumulate_grad_batches or target.trainer.get("accumulate_grad_batches", 1)
     options = named_values(arguments.optimizer_arg, "--optimizer-arg")
-    if strategy.master_weights:
-        options.setdefault("master_weights", True)
+    if strategy.master_weights is not None:
+        options.setdefault(STRATEGYS_MASTERS, strategy.master_weights)
     options.setdefault("shard_optimizer", strategy.shard_optimizer)
     if isinstance(target.model, ClassSpec):
         model = outline_of_class(target.model)

@@ -13,7 +13,7 @@ from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_unset
 
 LARGEST, DEEPEST = 1_000_000, 50
-_MOST_REFERENCED = 100_000
+_MOST_REFERENCED, _LONGEST_CHAIN = 100_000, 60
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*\}")
 _ENCODINGS = ["utf-8", "windows-1252"]  # tried in this order, after a byte order mark
 
@@ -122,7 +122,8 @@ def _interpolated(value: Any, path: Path) -> Any:
 
 def _check_references(document: dict[Any, Any]) -> None:
     """`${...}` multiplies as aliases do. A reference to no plain path counts as one value."""
-    sizes: dict[tuple[str, ...], int] = {}
+    sizes: dict[tuple[str, ...], tuple[int, int]] = {}
+    depths: dict[tuple[str, ...], int] = {}
     values: dict[tuple[str, ...], Any] = {}
 
     def index(value: Any, where: tuple[str, ...]) -> None:
@@ -130,20 +131,26 @@ def _check_references(document: dict[Any, Any]) -> None:
         for key, item in _entries(value):
             index(item, (*where, str(key)))
 
-    def size_of(where: tuple[str, ...]) -> int:
+    def size_of(where: tuple[str, ...], depth: int) -> tuple[int, int]:
+        """In values and in characters."""
+        if depth > _LONGEST_CHAIN:
+            raise ValueError(f"one ${{...}} leads to another past the limit of {_LONGEST_CHAIN} levels")
         if where in values and where not in sizes:
-            value, sizes[where] = values[where], 1  # OmegaConf reports a cycle
-            parts = [(*where, str(key)) for key, _ in _entries(value)]
-            references = _REFERENCE.findall(value) if isinstance(value, str) else []
-            for dots, name in references:
+            value, sizes[where] = values[where], (1, 0)  # OmegaConf reports a cycle
+            parts, text = [(*where, str(key)) for key, _ in _entries(value)], value if isinstance(value, str) else ""
+            for dots, name in _REFERENCE.findall(text):
                 start = where[: -len(dots)] if dots else ()
                 parts.append((*start, *re.findall(r"[^.\[\]]+", name)))
-            sizes[where] = 1 + sum(map(size_of, parts))
-        return sizes.get(where, 1)
+            found = [size_of(part, depth + 1) for part in parts]
+            sizes[where] = 1 + sum(size[0] for size in found), len(text) + sum(size[1] for size in found)
+            depths[where] = 1 + max((depths.get(part, 0) for part in parts), default=0)
+        return sizes.get(where, (1, 0))
 
     index(document, ())
-    if size_of(()) > _MOST_REFERENCED:
-        raise ValueError(f"with each ${{...}} written out, the config is past the limit of {_MOST_REFERENCED:,} values")
+    limits = {"values": _MOST_REFERENCED, "characters": 10 * LARGEST, "levels": _LONGEST_CHAIN}
+    for size, (unit, limit) in zip((*size_of((), 0), depths[()]), limits.items(), strict=True):
+        if size > limit:
+            raise ValueError(f"with each ${{...}} written out, the config is past the limit of {limit:,} {unit}")
 
 
 def _entries(value: Any) -> list[tuple[Any, Any]]:

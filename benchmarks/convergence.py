@@ -129,7 +129,7 @@ def train(pattern, seed, texts, settings):
     trainer = L.Trainer(
         accelerator=settings["device"],
         devices=1,
-        strategy=FSDP2Strategy(),
+        strategy=FSDP2Strategy(master_weights=False if pattern == "risky" else None),
         plugins=[MixedPrecisionPlugin(precision)],
         gradient_clip_val=1.0,
         max_epochs=1,

@@ -88,7 +88,7 @@ def _bytes(plan: Plan, budget: Budget) -> str:
         "gradients": budget.gradients,
         **({"fp32 accumulator": budget.accumulator} if budget.accumulator else {}),
         "moments": budget.moments,
-        "held in all": budget.held,
+        "resident in all": budget.resident,
         "gathered working copy" if plan.mesh.sharded else "autocast's working copy": budget.working_copy,
     }
     rows = [(f"  {name}", format_bytes(count)) for name, count in parts.items()]

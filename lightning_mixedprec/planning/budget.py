@@ -52,7 +52,7 @@ class Budget:
     problem: str | None
 
     @property
-    def held(self) -> int:
+    def resident(self) -> int:
         return self.weights + self.master + self.gradients + self.accumulator + self.moments
 
     @property
@@ -62,7 +62,7 @@ class Budget:
     def to_dict(self) -> dict[str, Any]:
         """The budget as plain JSON values."""
         traffic = {**asdict(self.traffic), "total": self.traffic.total}
-        derived = {"traffic": traffic, "exposed": list(self.exposed), "resident": self.held, "safe": self.safe}
+        derived = {"traffic": traffic, "exposed": list(self.exposed), "resident": self.resident, "safe": self.safe}
         return {**asdict(self), **derived}
 
 

@@ -7,6 +7,7 @@ Note [Uneven streams]
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,6 +21,8 @@ from lightning_mixedprec.compat.lightning import Trainer
 from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.runtime import Runtime
+
+_NEUTRAL = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
 class BatchCounts:
@@ -127,5 +130,7 @@ def _put_back(buffers: list[tuple[nn.Module, str, Tensor]]) -> None:
 
 
 def _weightless(log: Callable[..., None], /, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-    is_sum = kwargs.get("reduce_fx") in ("sum", torch.sum) and not isinstance(value, Metric)
-    log(name, value * 0 if is_sum else value, *args, **{**kwargs, "batch_size": 0})
+    reduction = getattr(given := kwargs.get("reduce_fx", "mean"), "__name__", given)
+    if not (isinstance(value, Metric) or kwargs.get("on_step")) and reduction in _NEUTRAL:
+        value = _NEUTRAL[reduction]
+    log(name, value, *args, **{**kwargs, "batch_size": 0})

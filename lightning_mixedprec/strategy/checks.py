@@ -3,19 +3,27 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_mixedprec.compat.lightning import (
     DoublePrecision,
     HalfPrecision,
+    LightningModule,
     MixedPrecision,
     ModelPruning,
     Precision,
     StochasticWeightAveraging,
     Trainer,
     TransformerEnginePrecision,
+    rank_zero_warn,
 )
+from lightning_mixedprec.compat.modules import times_written
 from lightning_mixedprec.compat.trainer import layer_sync_of
+from lightning_mixedprec.core.dropped_bits import dropped_bits
+from lightning_mixedprec.core.dtypes import HALF_DTYPES
+from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.planning.freeze import is_quantized
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 
 _STOCK_PLUGINS = (Precision, MixedPrecision, HalfPrecision, DoublePrecision, TransformerEnginePrecision)
@@ -65,3 +73,22 @@ def check_callbacks(trainer: Trainer) -> None:
         for kind, reason in _NEED_WHOLE_WEIGHTS.items():
             if isinstance(callback, kind):
                 raise SetupError(f"{kind.__name__} cannot work on a sharded model: {reason}.")
+
+
+class FrozenEdits:
+    """Reports changes to a frozen weight that arrived in 16 bits. They round as under DDP, and nothing else notices."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self._names = parameter_names(module)
+        narrow = (p for p in self._names if p.dtype in HALF_DTYPES and not (is_quantized(p) or dropped_bits(p)))
+        # Counted from the first step on, because a checkpoint is written into the weights before that.
+        self._writes: dict[Tensor, int | None] = dict.fromkeys(p for p in narrow if not p.requires_grad)
+
+    def check(self) -> None:
+        before, self._writes = self._writes, {p: times_written(p) for p in self._writes if not p.requires_grad}
+        if written := [p for p, count in self._writes.items() if before[p] not in (None, count)]:
+            self._writes = {}
+            rank_zero_warn(
+                f"{some(self._names[p] for p in written)}: frozen and given in 16 bits, but changed in place during "
+                "training. Every change is rounded, so a moving average stands still.\nCall .float() on such weights."
+            )

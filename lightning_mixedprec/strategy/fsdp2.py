@@ -83,6 +83,7 @@ from lightning_mixedprec.strategy.batch_counts import BatchCounts
 from lightning_mixedprec.strategy.checkpoint_folders import take_over_search
 from lightning_mixedprec.strategy.checkpoint_hooks import CheckpointHooks
 from lightning_mixedprec.strategy.checks import (
+    FrozenEdits,
     as_our_plugin,
     check_callbacks,
     convert_sync_batchnorm,
@@ -436,6 +437,7 @@ class FSDP2Strategy(ParallelStrategy):
             self._until_teardown.enter_context(Patch(self._module, "no_sync", partial(_no_sync, self._module)))
         self._checkpoints.on_fit_setup(trainer, checkpoint_ranks(self.cpu_group))
         self.setup_optimizers(trainer)
+        self._frozen_edits = FrozenEdits(self._module)
         thaws = Thaws(self._module, self.optimizers, self._prepare_optimizer)
         self._until_teardown.enter_context(Patch(self.precision_plugin, "before_update", thaws))
 
@@ -503,6 +505,7 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._frozen_edits.check()
         self._checkpoints.on_train_batch_start()
         if self._batch_counts is not None:
             with self._explaining():
@@ -543,6 +546,7 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def on_train_end(self) -> None:
+        self._frozen_edits.check()
         if self._runtime is not None and self._prepared.buffers is not None:
             with self._collective("ending training"):
                 self._prepared.buffers.share()
@@ -701,6 +705,7 @@ class FSDP2Strategy(ParallelStrategy):
             self._connection.finish()
         self._until_teardown.close()
         self._batch_counts = None
+        vars(self).pop("_frozen_edits", None)
         self._checkpoints.teardown()
         # Shards stay on their devices, where the next run or a direct call finds them.
         with staying_in_place(self) if self._runtime else nullcontext():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from lightning_mixedprec.compat.process_groups import broadcast_tensors
-from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole
+from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole, write_part
 from lightning_mixedprec.core.dtypes import holds_exactly
 from lightning_mixedprec.core.names import buffer_aliases, parameter_aliases, some
 from lightning_mixedprec.core.packing import QUANTIZER, packing_of
@@ -205,7 +205,9 @@ class _Filler:
         tensor = self.tensors[row.name]
         # Only fp16 can overflow. The others are cast as they are copied, with no temporary.
         local(tensor).copy_(to_storage(part, row) if row.storage == torch.float16 else part)
-        if needs_seed(row, part.dtype):
+        if row.lowered:
+            write_part(tensor, part)
+        elif needs_seed(row, part.dtype):
             self.seeds.keep(row.name, tensor, like(tensor, part))
 
 

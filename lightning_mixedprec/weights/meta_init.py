@@ -97,6 +97,8 @@ class Initializers:
         if written is initialised or written is None:
             return written
         written = written.to(_wide(row))
+        if value.is_floating_point() and value.shape == written.shape and writes.is_placeholder(self._histories):
+            written = torch.where(value.isnan(), written, value.to(written.device))  # an initialiser has set a part
         return None if written.isnan().any() else written
 
     def _own(self, module: nn.Module) -> Iterator[Callable[[], Any]]:

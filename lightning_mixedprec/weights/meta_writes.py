@@ -93,7 +93,7 @@ def _caller() -> tuple[bool, CodeType | None]:
     frame: Any = sys._getframe(2)
     constructor, package = None, "torch"
     while frame is not None:
-        if package in ("torch", "lightning_mixedprec"):
+        if package in ("torch", "lightning_mixedprec", "copy"):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
         if frame.f_code.co_name in INITIALISERS or package in ("transformers", "peft"):
             return True, None
@@ -115,7 +115,7 @@ class Writes:
     def applied_to(self, initialised: Tensor | None, device: torch.device, others: Collection[int]) -> Tensor | None:
         """`others` are the ids of the other tensors' `calls`. None if nothing gives it values."""
         own = self.calls[self._start :]
-        if not own or (initialised is not None and len(self.calls) == 1 and self._is_placeholder(own[0])):
+        if not own or (initialised is not None and self.is_placeholder(others)):
             return initialised
         memory = None
         if own[0].result is None:
@@ -127,8 +127,13 @@ class Writes:
         with torch.no_grad(), torch.device(device):
             return _Replay(device, others).run(self.calls, own, memory).as_strided(*self._layout).contiguous()
 
-    def _is_placeholder(self, making: _Call) -> bool:
-        """Made by the class that has the initialiser, or by a base of it, and not put there by other code."""
+    def is_placeholder(self, others: Collection[int]) -> bool:
+        """Only made, and by the class that has the initialiser or a base of it. Or a copy of a template."""
+        if len(self.calls) != 1 or (making := self.calls[0]).result is None:
+            return False
+        if making.function.__name__ in ("clone", "__deepcopy__"):
+            source = making.arguments[0][0]
+            return id(source.calls) not in others and (source.seen <= 1 or source.calls[source.seen - 1].by_initialiser)
         classes = self._owner.__mro__
         first = next((index for index, kind in enumerate(classes) if not vars(kind).keys().isdisjoint(INITIALISERS)), 0)
         return any(

@@ -6,11 +6,19 @@ from lightning_mixedprec import MasterAdamW, MasterWeightGuard
 from tests.training import Net, Task, adamw, batches, fit, loader, make_trainer, weights
 
 SIZES = pytest.mark.parametrize("size", [1, 2])
+NO_MASTERS = {"master_weights": False}
 
 
 def guarded(precision="bf16-true", optimizer=adamw, build=Net, guard=None, **options):
     callbacks = [MasterWeightGuard(**(guard or {}))]
-    return fit(lambda: Task(build, optimizer), batches(3), precision=precision, callbacks=callbacks, **options)
+    return fit(
+        lambda: Task(build, optimizer),
+        batches(3),
+        precision=precision,
+        callbacks=callbacks,
+        strategy=NO_MASTERS,
+        **options,
+    )
 
 
 def warnings_about_masters(recwarn):
@@ -30,7 +38,7 @@ def test_it_stops_before_any_update():
     module = Task(lambda: Net().bfloat16(), adamw)
     before = weights(module)
     with pytest.raises(ValueError, match="storage_dtype keeps"):
-        make_trainer("bf16-mixed", {"storage_dtype": "auto"}, callbacks=[MasterWeightGuard()]).fit(
+        make_trainer("bf16-mixed", {"storage_dtype": "auto", **NO_MASTERS}, callbacks=[MasterWeightGuard()]).fit(
             module, loader(batches(1))
         )
     torch.testing.assert_close(weights(module), before, rtol=0, atol=0)
@@ -43,12 +51,12 @@ def test_the_safe_patterns_train(ranks, size, precision, optimizer):
     assert not torch.equal(result["model.head.bias"].float(), Task().model.head.bias.bfloat16().float())
 
 
-def test_warn_and_the_strategy_alone_each_warn_once(recwarn):
+def test_warn_warns_once_and_the_strategys_own_masters_satisfy_the_guard(recwarn):
     guarded(guard={"action": " WARN "})
     assert len(warnings_about_masters(recwarn)) == 1
     recwarn.clear()
-    fit(lambda: Task(optimizer=adamw), batches(3), precision="bf16-true")
-    assert len(warnings_about_masters(recwarn)) == 1
+    fit(lambda: Task(optimizer=adamw), batches(3), precision="bf16-true", callbacks=[MasterWeightGuard()])
+    assert not warnings_about_masters(recwarn)
 
 
 def test_allow_accepts_what_it_names_and_no_more(recwarn):
@@ -84,7 +92,13 @@ def test_thawing_a_16_bit_weight_with_no_master_stops_before_it_is_updated(ranks
 
     def run():
         thaw = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda _, module, *args: module.requires_grad_())
-        fit(lambda: Task(build, adamw), batches(3), precision="bf16-mixed", callbacks=[thaw, MasterWeightGuard()])
+        fit(
+            lambda: Task(build, adamw),
+            batches(3),
+            precision="bf16-mixed",
+            callbacks=[thaw, MasterWeightGuard()],
+            strategy=NO_MASTERS,
+        )
 
     for error in ranks.errors(size, run):
         assert "have been thawed since" in error

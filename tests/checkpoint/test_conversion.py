@@ -88,7 +88,9 @@ def test_the_safe_patterns_convert_into_each_other_with_no_bit_lost(ranks, tmp_p
 @pytest.mark.parametrize("size", [1, 2])
 def test_fp32_weights_are_not_resumed_into_bf16_without_masters(ranks, tmp_path, size):
     ranks(size, run, save=tmp_path / "a")
-    for error in ranks(size, refusal, restored, tmp_path / "a", precision="bf16-true"):
+    for error in ranks(
+        size, refusal, restored, tmp_path / "a", precision="bf16-true", strategy={"master_weights": False}
+    ):
         assert "would lose bits" in error and "MasterAdamW" in error
 
 
@@ -111,22 +113,16 @@ def freezing(**options):
     return {"callbacks": [FreezeParameters(freeze_modules=[{"path": "blocks.0"}])], **options}
 
 
-def test_frozen_weights_follow_the_plan_of_the_new_world_size(ranks, tmp_path):
-    name, options = "blocks.0.linear.weight", freezing(precision="bf16-mixed")
-    one = ranks(1, run, save=tmp_path / "one", **options)[0]
-    two, said = ranks(2, told, restored, tmp_path / "one", **options)[0]
-    assert torch.equal(two[name], one[name].bfloat16()) and "from fp32 to bf16" in said
-    assert all(key.startswith("blocks.0.") for key in differences(one, two))
-
-    two = ranks(2, run, save=tmp_path / "two", **options)[0]
-    one, said = told(restored, tmp_path / "two", **options)
-    assert torch.equal(one[name], two[name].float()) and "from bf16 to fp32, exactly" in said
+def test_frozen_weights_are_the_same_at_any_world_size(ranks, tmp_path):
+    options = freezing(precision="bf16-mixed")
+    for size, other in ((1, 2), (2, 1)):
+        saved = ranks(size, run, save=tmp_path / str(size), **options)[0]
+        assert not differences(saved, ranks(other, restored, tmp_path / str(size), **options)[0])
 
 
-def test_freezing_trained_weights_into_a_narrower_dtype_is_refused(ranks, tmp_path):
-    ranks(2, run, precision="bf16-mixed", save=tmp_path / "a")
-    for error in ranks(2, refusal, restored, tmp_path / "a", **freezing(precision="bf16-mixed")):
-        assert "blocks.0.linear.weight from fp32 to bf16" in error and "keep_fp32" in error
+def test_trained_weights_that_a_resume_freezes_keep_their_bits(ranks, tmp_path):
+    name, saved = "blocks.0.linear.weight", ranks(2, run, precision="bf16-mixed", save=tmp_path / "a")[0]
+    assert torch.equal(ranks(2, restored, tmp_path / "a", **freezing(precision="bf16-mixed"))[0][name], saved[name])
 
 
 def only_trainable(**options):

@@ -247,3 +247,29 @@ def test_an_average_with_save_trainable_only_resumes_and_holds_no_frozen_weight(
     saved = torch.load(tmp_path / "epoch=0.ckpt", weights_only=False)
     assert not [name for key in ("state_dict", "current_model_state") for name in saved[key] if "stem" in name]
     assert_close(ranks(size, train, 2, tmp_path / "epoch=0.ckpt"), unbroken, 0)
+
+
+@pytest.mark.parametrize("ckpt_path", [None, "last"])
+def test_a_restarted_job_takes_the_newest_save_whoever_made_it(tmp_path, monkeypatch, ckpt_path):
+    def trainer(steps, **saving):
+        saver = ModelCheckpoint(tmp_path / "saves", **saving)
+        return make_trainer(
+            max_steps=steps, max_epochs=9, default_root_dir=tmp_path, callbacks=[saver], enable_checkpointing=True
+        )
+
+    def begins_at():
+        (module := Task()).on_train_start = lambda: steps.append(module.global_step)
+        steps = []
+        trainer(20, save_top_k=0).fit(module, loader(batches(30)), ckpt_path=ckpt_path)
+        return steps[0]
+
+    for steps, name in ((2, "hpc_ckpt_1.ckpt"), (5, "saves/last-sigterm.ckpt")):
+        (earlier := trainer(steps, save_top_k=0)).fit(Task(), loader(batches(30)))
+        earlier.save_checkpoint(tmp_path / name)
+    job = {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
+    with monkeypatch.context() as under_slurm:
+        for name, value in job.items():
+            under_slurm.setenv(name, value)
+        assert begins_at() == 5
+        trainer(9, every_n_train_steps=9).fit(Task(), loader(batches(30)), ckpt_path=ckpt_path)
+        assert begins_at() == 9

@@ -56,7 +56,7 @@ def shuffled(batch_size=1, rows=ROWS, kind=DataLoader, **options):
 def as_released(path):
     """Without the facts that the first release did not record."""
     checkpoint = torch.load(path)
-    first = ("rng", "epoch", "stage", "skipped_seeds", "skips_validation", "loaders", "datamodule", "replay", "plateau")
+    first = ("rng", "epoch", "stage", "loaders", "datamodule", "replay", "plateau")
     record = checkpoint["lightning_mixedprec"]
     record["ranks"] = [{key: state[key] for key in first} for state in record["ranks"]]
     for state in record["ranks"]:
@@ -194,19 +194,9 @@ def test_another_global_seed_keeps_the_order_and_a_stateful_loader_changes_ranks
     assert sorted(joined(saved, "before") + seeded(3, start="a")["all"]) == first_epoch
 
 
-def test_a_combined_loader_that_had_wrapped_says_what_differs(tmp_path):
+def test_a_combined_loader_that_had_wrapped_goes_on_in_its_order(tmp_path):
     def both():
-        return CombinedLoader([shuffled(rows=5)(), shuffled(rows=2)()], "max_size_cycle")
+        return CombinedLoader([shuffled(rows=9)(), shuffled(rows=4)()], "max_size_cycle")
 
-    train(tmp_path, both, "a", 3)
-    assert "repeats some of its samples and skips others" in train(tmp_path, both, start="a")["text"]
-
-
-def test_streams_of_unequal_length_end_with_the_shortest(ranks, tmp_path):
-    class Numbers(IterableDataset):
-        def __iter__(self):
-            return iter(range(3 + 2 * rank()))
-
-    results = ranks(2, train, tmp_path, lambda: DataLoader(Numbers()), accumulate=2, max_epochs=2)
-    assert [(result["all"], result["step"]) for result in results] == [([0, 1, 2] * 2, 4)] * 2
-    assert "rank 0 ends after 3 batches" in results[0]["text"]
+    unbroken = train(tmp_path, both, "a", 6)
+    assert unbroken["before"] + train(tmp_path, both, start="a")["all"] == unbroken["all"]

@@ -170,12 +170,6 @@ def test_reduce_on_plateau_misses_no_step(tmp_path, options):
     assert [name for name, state in found.items() if differences(state, unbroken)] == []
 
 
-def test_a_resume_says_that_it_skips_a_validation_and_the_plateau_step_after_it(tmp_path):
-    fit(Plateauing(), callbacks=[saving(tmp_path / "a", *MOMENTS["last_batch"])], validate=True)
-    _, text = told(fit, Plateauing(), ckpt_path=tmp_path / "a", validate=True, max_epochs=2)
-    assert "skips the validation" in text and "ReduceLROnPlateau misses one step" in text
-
-
 class Resumable:
     """Each rank is at a place of its own."""
 
@@ -204,16 +198,17 @@ def test_each_rank_gets_its_own_loader_state_back(ranks, tmp_path):
     assert ranks(2, resumes, tmp_path, moments, data=Sized, max_steps=6) == [{}, {}]
 
 
-def test_a_loader_that_cannot_be_brought_back_is_named(tmp_path):
+def test_a_loader_that_does_not_repeat_itself_is_named(tmp_path):
     class Stream(IterableDataset):
+        def __init__(self, start):
+            self.start = start
+
         def __iter__(self):
-            return iter(rows())
+            return iter(list(rows())[self.start :])
 
-    def data():
-        return DataLoader(Stream(), batch_size=2)
-
-    fit(data=data, callbacks=[saving(tmp_path / "a", "on_train_batch_end", 2)])
-    assert "cannot be brought back to that batch" in told(fit, data=data, ckpt_path=tmp_path / "a")[1]
+    fit(data=lambda: DataLoader(Stream(0), batch_size=2), callbacks=[saving(tmp_path / "a", "on_train_batch_end", 2)])
+    _, text = told(fit, data=lambda: DataLoader(Stream(1), batch_size=2), ckpt_path=tmp_path / "a")
+    assert "goes on from where it stands" in text
 
 
 @pytest.mark.parametrize("size", [1, 2])

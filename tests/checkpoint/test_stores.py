@@ -1,6 +1,7 @@
 """S3, served by moto on loopback, and mounted buckets."""
 
 import errno
+import itertools
 import os
 
 import fsspec
@@ -10,7 +11,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_mixedprec import export
 from lightning_mixedprec.checkpoint.storage import atomic
+from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from tests.checkpoint.runs import At, Net, differences, fit, refusal, restored, state_of, weights
+from tests.training import make_trainer
 
 pytestmark = pytest.mark.cpu_only
 SHORT = {"limit_train_batches": 2}
@@ -84,15 +87,14 @@ def test_either_format_replaces_either(s3):
         assert differences(loaded, weights(state_of(trainers[kind]))) == []
 
 
-@pytest.mark.parametrize(("kind", "commit"), [("sharded", "commit_folder"), ("full", "swap_in")])
-def test_what_a_killed_save_left_goes_with_a_save_a_day_later(s3, monkeypatch, kind, commit):
+def test_what_a_killed_save_left_goes_with_a_save_a_day_later(s3, monkeypatch):
     def kill(*args):
         patch.setattr(atomic, "delete", lambda _: None)
         raise KeyboardInterrupt
 
-    trainer = fit(strategy={"checkpoint_format": kind}, **SHORT)
+    trainer = fit(**SHORT)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(atomic, commit, kill)
+        patch.setattr(atomic, "commit_folder", kill)
         trainer.save_checkpoint("s3://bucket/run/a.ckpt")
     left = keys(s3)
     trainer.save_checkpoint("s3://bucket/run/b.ckpt")
@@ -111,3 +113,73 @@ def test_a_folder_that_cannot_rename_is_refused_before_training(tmp_path, monkey
     started = At("on_train_start", lambda *_: None)
     error = refusal(fit, callbacks=[ModelCheckpoint(tmp_path / "runs/a"), started])
     assert "s3://<bucket>/runs/a" in error and started.calls == 0 and os.listdir(tmp_path) == []
+
+
+class Requests:
+    """Notes each request to the store, and refuses the one with the number `failing`, as an expired token would."""
+
+    def __init__(self, s3, monkeypatch):
+        self.made, self.failing, stock = [], None, type(s3)._call_s3
+
+        async def call(store, method, *args, **kwargs):
+            self.made.append(method)
+            if len(self.made) == self.failing:
+                raise PermissionError("refused")
+            return await stock(store, method, *args, **kwargs)
+
+        monkeypatch.setattr(type(s3), "_call_s3", call)
+
+    def each_failing(self, s3, work):
+        """Runs `work` once for each of its requests, and yields the error, if any."""
+        for number in itertools.count(1):
+            s3.invalidate_cache()
+            self.made, self.failing, error = [], number, None
+            try:
+                work()
+            except Exception as raised:
+                error = raised
+            self.failing = None
+            if len(self.made) < number:
+                return
+            s3.invalidate_cache()
+            yield error
+
+
+def test_a_failed_request_is_never_taken_for_no_checkpoint(s3, monkeypatch):
+    def savers():
+        return [ModelCheckpoint("s3://bucket/run", save_last=True, save_top_k=0)]
+
+    fit(callbacks=savers(), **SHORT)
+    trainer, found = make_trainer(callbacks=savers(), enable_checkpointing=True), []
+
+    def search():
+        found.append(trainer._checkpoint_connector._parse_ckpt_path("fit", "last", True, True))
+
+    errors = list(Requests(s3, monkeypatch).each_failing(s3, search))
+    assert errors and set(found) == {"s3://bucket/run/last.ckpt"}
+
+
+def test_a_single_file_is_uploaded_once_and_a_failure_is_reported_truly(s3, monkeypatch):
+    trainer, requests = fit(strategy={"checkpoint_format": "full"}, **SHORT), Requests(s3, monkeypatch)
+    s3.pipe_file("bucket/a.ckpt", b"old")
+    for error in requests.each_failing(s3, lambda: trainer.save_checkpoint("s3://bucket/a.ckpt")):
+        assert (s3.cat_file("bucket/a.ckpt") == b"old") == (error is not None)
+        s3.pipe_file("bucket/a.ckpt", b"old")
+    assert keys(s3) == ["a.ckpt"] and not [method for method in requests.made if "copy" in method]
+
+
+def test_a_file_of_a_terabyte_takes_fewer_parts_than_s3_allows(s3):
+    with atomic.new_file(StoragePath.of("s3://bucket/a.ckpt"), 10**12) as stream:
+        stream.write(b"new")
+        assert 10**12 / stream.blocksize < 10_000
+
+
+def test_no_failed_request_removes_an_export(s3, monkeypatch, tmp_path):
+    fit(**SHORT).save_checkpoint(tmp_path / "a")
+
+    def again():
+        export(tmp_path / "a", "s3://bucket/out", overwrite=True, progress=False)
+
+    again()
+    for _ in Requests(s3, monkeypatch).each_failing(s3, again):
+        assert safetensors.torch.load(s3.cat_file("bucket/out/model.safetensors"))

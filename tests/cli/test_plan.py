@@ -73,14 +73,16 @@ def test_a_short_file_gives_the_text_that_was_saved(tmp_path, encoding, value):
 
 
 def test_an_unsafe_pattern_exits_with_1_and_options_win_over_the_file(plan, tmp_path):
-    printed = plan(CONFIG, "--optimizer", "adamw", status=1)
+    assert "Safe (pattern A)" in plan(CONFIG, "--optimizer", "adamw")
+    risky = "--optimizer", "adamw", "--strategy-arg", "master_weights=false"
+    printed = plan(CONFIG, *risky, status=1)
     assert "NOT SAFE: AdamW would update 2 bf16 parameters" in printed and "MasterAdamW" in printed
     assert "Safe (pattern B)" in plan(CONFIG, "--optimizer", "adamw", "--precision", "bf16-mixed")
     assert plan(CONFIG, "--ranks", 8, "--json")["plan"]["mesh"]["shard"] == 8
     frozen = plan(CONFIG, "--optimizer", "adamw", "--freeze-modules", "model.0,model.1", "--json")
     assert [row["name"] for row in frozen["plan"]["rows"] if row["trainable"]] == ["model.2.weight", "model.2.bias"]
     guard = "    - {class_path: lightning_mixedprec.MasterWeightGuard, init_args: {allow: [model.0, model.1]}}\n"
-    assert "accepted" in plan(saved(tmp_path, TEXT + guard), "--optimizer", "adamw")
+    assert "accepted" in plan(saved(tmp_path, TEXT + guard), *risky)
 
 
 def test_a_class_is_built_without_weights_and_with_its_own_optimizer(plan):

@@ -233,7 +233,9 @@ def test_lost_updates_are_the_weights_that_did_not_move(ranks, size, optimizer):
     def run():
         module = Task(optimizer=optimizer)
         start = {name: value.bfloat16() for name, value in weights(module).items()}
-        report = audited(lambda: module, "bf16-true", callbacks=[MasterWeightGuard("warn")])
+        report = audited(
+            lambda: module, "bf16-true", strategy={"master_weights": False}, callbacks=[MasterWeightGuard("warn")]
+        )
         due = {name: whole(parameter.grad) != 0 for name, parameter in module.named_parameters()}
         return report, {name: (value == start[name])[due[name]] for name, value in weights(module).items()}
 

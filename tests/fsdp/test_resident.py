@@ -150,7 +150,7 @@ def test_the_budget_takes_auto_for_resident_only_where_the_copy_is_small():
     assert resharding == auto < resident
 
 
-def test_wav2vec2_drops_layers_and_otherwise_says_that_it_cannot(ranks):
+def test_wav2vec2_drops_layers_in_either_mode(ranks):
     def layers_run(reshard):
         import transformers
 
@@ -168,11 +168,8 @@ def test_wav2vec2_drops_layers_and_otherwise_says_that_it_cannot(ranks):
             layer.register_forward_hook(lambda *unused: calls.append(1))
         if reshard is None:
             make_trainer(strategy="ddp_find_unused_parameters_true").fit(module, loader(batches(2)))
-        elif reshard and rank() == 0:
-            with pytest.warns(UserWarning, match="LayerDrop.*reshard_after_forward=False"):
-                make_trainer().fit(module, loader(batches(2)))
         else:
             make_trainer(strategy={"reshard_after_forward": reshard}).fit(module, loader(batches(2)))
         return len(calls)
 
-    assert ranks(2, layers_run, False) == ranks(2, layers_run, None) != ranks(2, layers_run, True)
+    assert ranks(2, layers_run, False) == ranks(2, layers_run, None) == ranks(2, layers_run, True) != [8, 8]

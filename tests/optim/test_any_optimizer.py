@@ -335,8 +335,10 @@ def test_four_ranks(ranks, name, strategy, tmp_path):
 
 
 def test_the_guards_error_names_the_argument():
-    error = refusal(fitted, ADAFACTOR, precision="bf16-true", callbacks=[MasterWeightGuard()])
-    assert "FSDP2Strategy(master_weights=True)" in error
+    error = refusal(
+        fitted, ADAFACTOR, precision="bf16-true", strategy={"master_weights": False}, callbacks=[MasterWeightGuard()]
+    )
+    assert "master_weights=False" in error
 
 
 def test_masters_convert_to_fp32_weights_and_back_and_are_never_dropped(tmp_path):
@@ -346,7 +348,9 @@ def test_masters_convert_to_fp32_weights_and_back_and_are_never_dropped(tmp_path
     assert_close([trained(make, TWO, resume=narrow)], expected, 0)
     export(narrow, tmp_path / "out", dtype="float32")
     assert_close([load_file(next((tmp_path / "out").glob("*.safetensors")))], expected, 0)
-    assert "would lose bits" in refusal(fitted, make, TWO, resume=narrow, precision="bf16-true")
+    assert "would lose bits" in refusal(
+        fitted, make, TWO, resume=narrow, precision="bf16-true", strategy={"master_weights": False}
+    )
 
 
 def moments(trainer):

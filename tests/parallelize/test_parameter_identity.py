@@ -1,13 +1,12 @@
 """A parameter stays the one that the user made. The oracle is Lightning's own strategy on one device."""
 
 import os
-import warnings
 
 import pytest
 import torch
 from torch import nn
 
-from lightning_mixedprec import FreezeParameters, make_plan
+from lightning_mixedprec import make_plan
 from tests.device import DEVICE
 from tests.training import WIDTH, Task, assert_close, batches, loader, make_trainer, weights, whole
 
@@ -232,29 +231,3 @@ def test_resizing_during_a_run_is_refused(ranks):
                 self.model.stem.bias.data = torch.zeros(3)
 
     ranks(2, lambda: make_trainer().fit(Growing(), loader(batches(1))))
-
-
-EDITS = {
-    "in_place": lambda weight: weight.data.add_(1e-4),
-    "assigned": lambda weight: setattr(weight, "data", weight.data + 1e-4),
-    "for_each": lambda weight: torch._foreach_add_([weight], 1e-4),
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_of_a_lowered_weight_warns_of_a_fix_that_keeps_it_exact(ranks, edit):
-    class Editing(Task):
-        def on_train_batch_end(self, *args):
-            EDITS[edit](self.model.stem.weight)
-
-    def run(**strategy):
-        module, freeze = Editing(), FreezeParameters(freeze_modules=["model.stem"])
-        expected = whole(module.model.stem.weight) + 1e-4
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            make_trainer("bf16-mixed", strategy, callbacks=[freeze]).fit(module, loader(batches(1)))
-        warned = any("lower_frozen=False" in str(warning.message) for warning in caught)
-        return warned, torch.equal(whole(module.model.stem.weight).float(), expected)
-
-    assert ranks(2, run)[0] == (True, False)
-    assert ranks(2, run, lower_frozen=False)[0] == (False, True)

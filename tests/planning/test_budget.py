@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_mixedprec import FreezeParameters, MasterAdamW, MasterWeightGuard, make_plan
 from lightning_mixedprec.optim.safety import find_rounding_risks
+from lightning_mixedprec.planning.optimizer_state import STRATEGYS_MASTERS
 from tests.ranks import world
 from tests.training import WIDTH, Block, Net, Task, batches, loader, make_trainer
 
@@ -25,7 +26,7 @@ PATTERNS = {
     "A, full masters": ("bf16-true", MasterAdamW, {"store_param_remainders": False}, {}),
     "A, bf16 moments": ("bf16-true", MasterAdamW, BF16_MOMENTS, {}),
     "A, accumulating": ("bf16-true", MasterAdamW, {}, {"accumulate": 2}),
-    "risky": ("bf16-true", torch.optim.AdamW, {}, {}),
+    "A, torch's AdamW": ("bf16-true", torch.optim.AdamW, {}, {}),
 }
 
 
@@ -79,7 +80,7 @@ def planned_and_held(precision, kind, options, run):
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_resident_bytes_are_within_two_percent_of_a_real_run(ranks, size, pattern):
     budget, seen = ranks(size, planned_and_held, *PATTERNS[pattern])[0]
-    assert budget.held == pytest.approx(sum(seen.values()), rel=0.02)
+    assert budget.resident == pytest.approx(sum(seen.values()), rel=0.02)
     assert {part: getattr(budget, part) for part in seen} == pytest.approx(seen, rel=0.02)
     assert budget.pattern == pattern.split()[0].strip(",")
 
@@ -132,7 +133,7 @@ def test_traffic_and_working_copy_are_those_of_a_real_step(ranks, strategy, accu
 
 def test_1_3_billion_parameters_under_pattern_b_hold_20_8_gb():
     budget = make_plan(nn.Linear(50_000, 26_000, bias=False, device="meta"), "bf16-mixed").budget()
-    assert (budget.pattern, budget.held, budget.working_copy) == ("B", 20.8e9, 2.6e9)
+    assert (budget.pattern, budget.resident, budget.working_copy) == ("B", 20.8e9, 2.6e9)
 
 
 def optimi(parameters, **options):
@@ -147,7 +148,7 @@ def optimi(parameters, **options):
 def test_an_optimizer_instance_is_judged_as_the_guard_judges_it(build):
     model = nn.Linear(256, 96, dtype=torch.bfloat16)
     optimizer = build(model.parameters())
-    budget = make_plan(model, "bf16-true").budget(optimizer)
+    budget = make_plan(model, "bf16-true").budget(optimizer, **{STRATEGYS_MASTERS: False})
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
     optimizer.step()
@@ -156,10 +157,11 @@ def test_an_optimizer_instance_is_judged_as_the_guard_judges_it(build):
     assert budget.safe == all(found.what != "weight" for found in find_rounding_risks(optimizer))
 
 
-def test_transformer_engine_is_planned_by_name_and_is_risky_by_default():
+def test_transformer_engine_is_planned_by_name_and_is_risky_without_masters():
     plan = make_plan(nn.Linear(10, 10, bias=False), "bf16-true")
     name = "transformer_engine.pytorch.optimizers.FusedAdam"
-    assert "no fp32 master" in plan.budget(name).problem
+    assert "no fp32 master" in plan.budget(name, **{STRATEGYS_MASTERS: False}).problem
+    assert plan.budget(name).safe
     assert plan.budget(name, master_weights="True", store_param_remainders="yes").resident == 1400
 
 
@@ -179,7 +181,7 @@ def test_bad_arguments_are_refused(optimizer, options, message):
 
 def test_whole_state_and_given_masters_are_counted():
     plan = make_plan(nn.Linear(16, 16, bias=False), "bf16-true", ranks=4)
-    assert plan.budget("Rprop").moments == 256 * 2 * 2
-    assert plan.budget("Rprop", shard_optimizer=True).moments == 64 * 2 * 2
+    assert plan.budget("Rprop").moments == 256 * 2 * 4
+    assert plan.budget("Rprop", shard_optimizer=True, master_weights=False).moments == 64 * 2 * 2
     budget = plan.budget("AdamW", master_weights=True)
     assert (budget.master, budget.moments, budget.pattern) == (64 * 2, 64 * 8, "A")

@@ -103,16 +103,13 @@ def test_only_what_is_frozen_for_good_is_lowered_and_nothing_frozen_is_raised(
     assert (plan["stem.weight"].storage, plan["head.weight"].storage) == (by_rule, by_flag)
 
 
-def test_frozen_buffers_are_lowered_but_statistics_and_tables_are_not():
+def test_the_buffers_of_a_lowered_module_stay_as_they_are():
     net = nn.ModuleDict({"stem": nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), "head": nn.Linear(2, 2)})
-    for module in (net.stem[0], net.head):
-        module.register_buffer("offset", torch.ones(2))
-        module.register_buffer("cos_table", torch.ones(2))
+    net.stem[0].register_buffer("offset", torch.ones(2))
     plan = make_plan(net, "bf16-mixed", ranks=2, freeze=FROZEN_STEM)
-    assert [row.name for row in plan.rows if row.kind == "buffer" and row.storage == bf16] == ["stem.0.offset"]
-    assert plan["stem.1.num_batches_tracked"].storage == torch.int64
-    kept = make_plan(net, "bf16-mixed", ranks=2, freeze=FROZEN_STEM, keep_fp32="stem")
-    assert kept["stem.0.offset"].storage == fp32
+    assert plan["stem.0.weight"].lowered and all(
+        row.storage == row.arrived for row in plan.rows if row.kind == "buffer"
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_mixedprec import FreezeParameters, MasterAdamW
+from lightning_mixedprec import MasterAdamW
 from tests.device import DEVICE
 from tests.training import Block, Net, Task, adamw, batches, device_of, fit, loader, make_trainer
 
@@ -192,14 +192,3 @@ def test_the_gradient_of_a_repeated_token_is_summed_in_fp32(ranks):
 
     moved = make().model.weight - ranks(2, fit, make, batches(1), precision="bf16-mixed")[0]["model.weight"]
     torch.testing.assert_close(moved[:, 0], torch.tensor([0.0, 1.0, 0.0, 0.0]))
-
-
-def test_a_lowered_mask_stays_finite(ranks):
-    def make():
-        module = Task()
-        module.model.stem.register_buffer("mask", torch.tensor([torch.finfo(float32).min, -torch.inf]))
-        return module
-
-    frozen = FreezeParameters(freeze_modules="model.stem")
-    mask = ranks(2, fit, make, batches(1), precision="bf16-mixed", callbacks=[frozen])[0]["model.stem.mask"]
-    assert mask.tolist() == [torch.finfo(bfloat16).min, -torch.inf]

@@ -187,7 +187,9 @@ def test_fp16_storage_is_refused_without_masters_and_with_hooks(ranks, size):
         def on_before_optimizer_step(self, optimizer):
             pass
 
-    for error in ranks.errors(size, fit, lambda: Task(optimizer=adamw), batches(1), precision="16-true"):
+    for error in ranks.errors(
+        size, fit, lambda: Task(optimizer=adamw), batches(1), precision="16-true", strategy={"master_weights": False}
+    ):
         assert "AdamW would update weights that are stored in fp16" in error
     for error in ranks.errors(size, fit, lambda: Hooked(optimizer=MasterAdamW), batches(1), precision="16-true"):
         assert "Hooked.on_before_optimizer_step needs true gradients" in error

@@ -21,7 +21,6 @@ from tests.training import (
     weights,
     whole,
 )
-from tests.weights.zoo import error_of
 
 DATA = batches(3)
 
@@ -98,38 +97,19 @@ def test_thawed_weights_start_from_their_fp32_values_under_bf16_storage(ranks, s
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_thawing_a_weight_that_arrived_in_16_bits_is_an_error_with_the_fix(ranks, size):
-    def run(**strategy):
-        module = Gradual().bfloat16()
-        make_trainer("bf16-mixed", strategy, max_epochs=2).fit(module, loader(DATA), loader(DATA))
-        return module.model.head.weight.dtype
+def test_a_weight_that_arrived_in_16_bits_gets_a_master_when_it_thaws(ranks, size):
+    def run():
+        module, trainer = Gradual().bfloat16(), make_trainer("bf16-mixed", max_epochs=2)
+        trainer.fit(module, loader(DATA), loader(DATA))
+        return whole(trainer.optimizers[0].state[module.model.head.weight]["master_param"]).any().item()
 
-    for error in ranks(size, error_of, run):
-        assert "model.head.weight" in error and 'storage_dtype="float32"' in error
-    assert ranks(size, run, storage_dtype="float32") == [torch.float32] * size
+    assert ranks(size, run) == [True] * size
 
 
-def test_thawing_a_lowered_weight_is_an_error_with_the_fix(ranks):
+def test_weights_that_are_not_lowered_thaw_in_fp32(ranks):
     freeze = FreezeParameters(freeze_modules="model.layers.0")
-    for error in ranks(2, error_of, thawed, callbacks=[freeze], precision="bf16-mixed"):
-        assert "model.layers.0.norm.weight" in error and "lower_frozen=False" in error
     results = ranks(2, thawed, callbacks=[freeze], precision="bf16-mixed", strategy={"lower_frozen": False})
     assert_same_training(results, thawing_loop(sgd), weights(Task(varied)))
-
-
-@pytest.mark.parametrize(("lower_frozen", "thaw", "count"), [(True, True, 1), (True, False, 0), (False, True, 0)])
-def test_a_later_fit_that_trains_a_lowered_weight_warns_of_its_rounding(ranks, lower_frozen, thaw, count):
-    def run():
-        module, options = Task(), {"precision": "bf16-mixed", "strategy": {"lower_frozen": lower_frozen}}
-        freeze = [FreezeParameters(freeze_parameters="model.stem.weight")]
-        make_trainer(callbacks=freeze, **options).fit(module, loader(DATA))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            callbacks = [FreezeParameters(unfreeze_parameters="model.stem.weight")] if thaw else freeze
-            make_trainer(callbacks=callbacks, **options).fit(module, loader(DATA))
-        return [str(warning.message).split(":")[0] for warning in caught if "rounded values" in str(warning.message)]
-
-    assert ranks(2, run)[0] == ["model.stem.weight"] * count
 
 
 class Distilling(Task):
@@ -165,18 +145,16 @@ def test_an_ema_teacher_keeps_fp32_and_follows_the_student(ranks, size):
     assert not torch.equal(results[0]["teacher.head.weight"], Distilling().teacher.head.weight)
 
 
-@pytest.mark.parametrize(("size", "lowered"), [(1, False), (2, False), (2, True)])
-def test_a_moving_average_in_16_bits_is_reported_and_a_resting_weight_is_not(ranks, size, lowered):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_moving_average_in_16_bits_is_reported_and_a_resting_weight_is_not(ranks, size):
     def run():
-        module, frozen = Distilling(), ["teacher", "resting"] if lowered else []
+        module = Distilling()
         module.resting = copy.deepcopy(module.teacher)
         module.loss = lambda x, y, index: Distilling.loss(module, x, y + module.resting(x), index)
-        if not lowered:
-            module.bfloat16()
+        module.bfloat16()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            callbacks = [FreezeParameters(freeze_modules=frozen)]
-            make_trainer("bf16-mixed", callbacks=callbacks).fit(module, loader(batches(4)))
+            make_trainer("bf16-mixed").fit(module, loader(batches(4)))
         return [str(warning.message) for warning in caught if "changed in place" in str(warning.message)]
 
     [message] = ranks(size, run)[0]

@@ -51,7 +51,7 @@ def test_a_checkpoint_resumes_to_the_same_weights(ranks, run):
     if run == "average":  # saved after its fit, when Lightning had put the average in the place of the weights
         torch.testing.assert_close(resumed, expected, rtol=0, atol=0.01)
     else:
-        assert_same(resumed, expected)
+        assert_same({name: value.to(expected[name].dtype) for name, value in resumed.items()}, expected)
 
 
 def names_in(value):

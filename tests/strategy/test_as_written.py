@@ -1,9 +1,13 @@
 """The module trains as it is written: with its LayerDrop, its optional inputs and what its constructor wrote."""
 
+import math
+
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
+from lightning_mixedprec import FreezeParameters, export
 from tests.ranks import RankError, rank
 from tests.strategy.test_as_ddp import trained
 from tests.training import WIDTH, Net, Task, batches, loader, make_trainer, weights
@@ -107,3 +111,40 @@ def test_a_write_that_reads_another_weight_is_refused_by_name(ranks):
     with pytest.raises(RankError, match=r"model\.stem\.weight was written to on the meta device") as raised:
         ranks(2, from_meta, lambda net: net.stem.weight.data.copy_(net.layers[0].up.weight[:8]))
     assert len(raised.value.errors) == 2
+
+
+def test_an_export_leaves_no_trained_tensor_behind_and_no_freeze_rule_changes_its_dtype(ranks, tmp_path):
+    class WithHead(SometimesImages):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(WIDTH, 1)
+
+        def loss(self, x, y, index):
+            return super().loss(x, y, index) + self.head(x).square().mean()
+
+    def run():
+        freeze = FreezeParameters(freeze_modules=["model.model"])
+        (trainer := make_trainer("bf16-mixed", callbacks=[freeze])).fit(module := WithHead(), loader(batches(2)))
+        trainer.save_checkpoint(tmp_path / "a")
+        return weights(module)
+
+    saved = ranks(2, run)[0]
+    out = export(tmp_path / "a", tmp_path / "out", progress=False)
+    model = transformers.LlavaForConditionalGeneration.from_pretrained(out)
+    found = {f"model.{name}": value for name, value in model.state_dict().items()}
+    torch.testing.assert_close(found | load_file(f"{out}/outside_the_model/model.safetensors"), saved, rtol=0, atol=0)
+
+
+def test_a_config_that_holds_infinity_exports(tmp_path):
+    config = transformers.MixtralConfig(
+        vocab_size=32, num_key_value_heads=2, num_local_experts=2, limit=(0, math.inf), **SIZES
+    )
+
+    class Language(Task):
+        def loss(self, x, y, index):
+            return self.model(tokens_of(x), labels=tokens_of(x)).loss
+
+    (trainer := make_trainer()).fit(Language(lambda: transformers.MixtralForCausalLM(config)), loader(batches(1)))
+    trainer.save_checkpoint(tmp_path / "a")
+    out = export(tmp_path / "a", tmp_path / "out", progress=False)
+    assert transformers.MixtralForCausalLM.from_pretrained(out).config.limit == [0, math.inf]

@@ -1,7 +1,5 @@
 """Models that the user builds on the meta device."""
 
-import warnings
-
 import pytest
 import torch
 import transformers as hf
@@ -221,24 +219,19 @@ class Careless(nn.Module):
 @pytest.mark.parametrize("size", [1, 2])
 def test_what_nothing_initialises_is_named_on_every_rank(ranks, size):
     for error in ranks(size, error_of, filled, on_meta(Careless)):
-        assert "Nothing gives values to gain, half_done, steps, table," in error.replace("model.", "")
+        assert "Nothing gives values to table," in error.replace("model.", "")
         assert "reset_parameters()" in error
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_an_initialisation_that_only_the_constructor_does_is_reported(ranks, size):
+def test_an_initialisation_that_only_the_constructor_does_is_kept(ranks, size):
     def make():
         model = nn.ModuleDict({"ours": Tied(), "theirs": with_lora(build("gpt2"), "gpt2"), "last": nn.Linear(2, 2)})
         nn.init.zeros_(model["last"].weight)
         return model
 
-    def warned():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            filled(on_meta(make))
-        return [str(warning.message).partition(":")[0] for warning in caught if "meta device" in str(warning.message)]
-
-    assert ranks(size, warned)[0] == ["model.last.weight"]
+    found = ranks(size, filled, on_meta(make))[0]
+    assert not found["last.weight"].any() and found["last.bias"].all()
 
 
 def test_adapters_with_an_initialisation_of_their_own_are_refused():

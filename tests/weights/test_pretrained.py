@@ -110,11 +110,11 @@ def test_masters_of_bf16_weights_start_from_the_files_fp32_values(ranks, publish
     assert_identical(ranks(size, masters), build("llama").state_dict())
 
 
-def test_frozen_weights_go_from_fp32_to_the_compute_dtype_in_one_rounding(ranks, published):
+def test_frozen_weights_keep_the_dtype_that_they_were_asked_for_in(ranks, published):
     folder, freeze = published("llama"), FreezeParameters(freeze_modules="model.model")
     results = ranks(2, filled, lambda: from_pretrained(folder, dtype="bf16"), precision="16-mixed", callbacks=[freeze])
     name = "model.embed_tokens.weight"
-    assert_identical([result[name] for result in results], build("llama").state_dict()[name].half())
+    assert_identical([result[name] for result in results], build("llama").state_dict()[name].bfloat16())
 
 
 def resized(model):

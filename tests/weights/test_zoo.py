@@ -60,8 +60,7 @@ def test_training_matches_one_process(ranks, published, name, mode, precision, c
         if key in trained:
             assert result[key].dtype == torch.float32, key
         else:
-            protected = "mlp.gate." in key or (dtype == torch.float16 and ".wo." in key)
-            torch.testing.assert_close(result[key], value if protected else value.to(dtype), rtol=0, atol=0, msg=key)
+            torch.testing.assert_close(result[key], value, rtol=0, atol=0, msg=key)
     # Each tensor is off by a small share of how far it moved, beyond what 16 bits cost the plain loop.
     moved = {key: (exact[key] - start[key]).norm() for key in trained}
     floor = max(moved.values()) / 50  # some tensors have a true gradient of zero

@@ -71,7 +71,7 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
         **options,
     )
     if strategy.cpu_offload:
-        notes.append("Under cpu_offload the held bytes are on the host, and only the working copy on the device.")
+        notes.append("Under cpu_offload the resident bytes are on the host, and only the working copy on the device.")
     allowed = [_is_allowed(plan[name].aliases, globs) for name in budget.exposed]
     accepted = bool(allowed) and all(allowed) and not plan.scaled
     return Planned(plan, budget, accepted, notes)
@@ -106,7 +106,7 @@ def _mesh(target: Target, strategy: FSDP2Strategy, arguments: argparse.Namespace
     if mesh.tensor > 1:
         raise ValueError(
             "Tensor parallelism is applied by your configure_model on a live mesh, so it cannot be planned here. "
-            "Without it the held bytes are much the same: --strategy-arg tensor_parallel_size=1."
+            "Without it the resident bytes are much the same: --strategy-arg tensor_parallel_size=1."
         )
     return mesh
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -24,8 +25,8 @@ class TokenWeightedLoss(CheckedCallback):
     The module's loss must be a mean over the counted tokens.
 
     Args:
-        count: A function of the batch that gives that number of tokens. By default they are the batch's `labels`
-            other than -100, less each row's first if the module holds a causal model of transformers.
+        count: A function of the batch that gives that number of tokens. By default it is read from the loss's own
+            cross-entropy. Where that is hidden, as in compiled code, the batch's `labels` other than -100 count.
     """
 
     def __init__(self, count: Callable[[Any], Tensor | float] | None = None) -> None:
@@ -65,9 +66,7 @@ class TokenWeightedLoss(CheckedCallback):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.count is None:
-            count: Any = _count_labels(batch, self._shifts)
-            if count is None:
-                raise SetupError(f'The batch, a {type(batch).__name__}, has no integer "labels" to count. {_ADVICE}')
+            count: Any = partial(_labels_of, batch, self._shifts)
         else:
             count = self.count(batch)
             if not (isinstance(count, Real) or (isinstance(count, Tensor) and count.numel() == 1)):
@@ -82,6 +81,15 @@ class TokenWeightedLoss(CheckedCallback):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._weights.largest_unit = state_dict["unit"]
+
+
+def _labels_of(batch: Any, shifts: bool) -> Tensor:
+    if (count := _count_labels(batch, shifts)) is None:
+        raise SetupError(
+            f'The loss shows no cross-entropy, and the batch, a {type(batch).__name__}, has no integer "labels" to '
+            f"count. {_ADVICE}"
+        )
+    return count
 
 
 def count_tokens(module: nn.Module, batch: Any) -> Tensor | None:

@@ -40,7 +40,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # These import fsdp_version, which the other commands should not wait for.
+    # These import FSDP2, which the other commands should not wait for.
     from lightning_mixedprec.cli.compare_runs import Trial
     from lightning_mixedprec.cli.config.target import read_target
 

@@ -43,7 +43,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # These import fsdp_version, which the other commands should not wait for.
+    # These import FSDP2, which the other commands should not wait for.
     from lightning_mixedprec.cli.config.planned import plan_target
     from lightning_mixedprec.cli.config.target import read_target
 

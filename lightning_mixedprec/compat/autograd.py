@@ -129,3 +129,36 @@ def before_custom_functions(prepare: Callable[[Any], Any]) -> Callable[[], Patch
         return Patch(torch.autograd.Function, "apply", classmethod(apply))
 
     return patch
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def nll_loss_of(node: Any) -> tuple[Tensor, bool] | None:
+    """If it is the last node of a cross-entropy: how many labels that used, and whether it is their mean."""
+    if node.name() not in ("NllLossBackward0", "NllLoss2DBackward0"):
+        return None
+    if node._saved_reduction == 1:
+        return node._saved_total_weight, True  # with class weights, what it divides by
+    ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # some releases give it unsigned
+    return (node._saved_target != ignored).sum(), False
+
+
+def saving_plainly() -> torch.autograd.graph.saved_tensors_hooks:
+    """Past any outer hooks, such as a checkpoint's."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+@contextmanager
+def noting_saved(note: Callable[[Tensor], None]) -> Iterator[None]:
+    """Tell `note` of each tensor that is saved for the backward pass, and pass it on to the hooks that are in force."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined, unused-ignore]
+    pack, unpack = hooks or (Tensor.detach, lambda tensor: tensor)
+
+    def noting(tensor: Tensor) -> Any:
+        note(tensor)
+        return pack(tensor)
+
+    with torch.autograd.graph.saved_tensors_hooks(noting, unpack):
+        yield

@@ -149,3 +149,7 @@ def watch_meta_device(note: Callable[[Any, tuple[Any, ...], dict[str, Any], Any]
             context.__class__ = Watching
 
     Patch(DeviceContext, "__init__", initialise)
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None

@@ -1,7 +1,7 @@
 """Seeing each tensor operation and each autograd node, which torch allows only through private APIs."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "fsdp")
 
@@ -196,3 +196,13 @@ def autocast_rules(rules: Mapping[tuple[str, str], Callable[..., Any]]) -> Itera
         yield
     finally:
         library._destroy()
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes()
+
+
+def without_top_mode(kind: type) -> AbstractContextManager[Any]:
+    """Takes the innermost function mode off meanwhile, if it is of this class."""
+    is_on = isinstance(torch.overrides._get_current_function_mode(), kind)
+    return torch.overrides._pop_mode_temporarily() if is_on else nullcontext()

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.modules import assert_on_device, never_compiled
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
+from lightning_mixedprec.loss.counts import COUNT
 
 _PIECE = 2**28  # logits at a time; with fewer, a GPU spends its time on rereading the weight's gradient
 _TILE = 64  # a GPU's fast matmuls need aligned sizes, which GPT-2's 50,257 is not
@@ -104,11 +105,15 @@ def loss_in_pieces(
     ignored = labels == ignore_index
     known = ignored | ((labels >= 0) & (labels < len(weight)))
     assert_on_device(known.all(), f"A label is neither one of the {len(weight)} classes nor ignore_index.")
-    count = len(labels) - ignored.sum() if mean else labels.new_ones(())
+    used = len(labels) - ignored.sum()
+    count = used if mean else labels.new_ones(())
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
     rows, labels = hidden.reshape(-1, hidden.shape[-1]), labels.masked_fill(ignored, -1)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _InPieces.apply(rows, weight, bias, labels, count, dtype, squash, wanted)
+        loss = _InPieces.apply(rows, weight, bias, labels, count, dtype, squash, wanted)
+    if not torch.compiler.is_compiling() and loss.grad_fn is not None:
+        setattr(loss.grad_fn, COUNT, (used, mean))
+    return loss
 
 
 class _InPieces(torch.autograd.Function):

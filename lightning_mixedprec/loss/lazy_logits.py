@@ -16,12 +16,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_mixedprec.compat.autograd import saving_plainly
 from lightning_mixedprec.compat.modules import (
     map_tensors,
     never_compiled,
     tensor_without_storage,
     without_torch_function,
 )
+from lightning_mixedprec.compat.operations import without_dispatch_modes
+from lightning_mixedprec.compat.patch import do_nothing
+from lightning_mixedprec.core.self_check import Sketch, difference, rounding
 from lightning_mixedprec.loss.cross_entropy import Squash, loss_in_pieces
 
 _DESCRIBING = {
@@ -30,6 +34,8 @@ _DESCRIBING = {
 }
 _MULTIPLYING = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul}
 _DIVIDING = {Tensor.div, Tensor.__truediv__, torch.div}
+_ADDING = {Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add}
+_CHECKED_TOKENS = 16
 _RESHAPING = {Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten}
 
 Step = Callable[[Tensor], Tensor]
@@ -47,6 +53,8 @@ class Projection:
     with_graph: bool
     made: list["weakref.ref[LazyLogits]"] = field(default_factory=list)
     bypassed: bool = False  # a loss has been computed whose gradient does not pass through the logits
+    is_checked: bool = False  # see Note [Self-checks]
+    on_difference: Callable[[str], None] = do_nothing
 
     def detach_from_model(self) -> None:
         """Copy the weights, which may be freed or updated before the logits are read."""
@@ -61,6 +69,7 @@ class _Recipe:
     rows: Tensor  # the hidden states, sliced and reshaped as the logits have been
     squash: Squash
     steps: tuple[Step, ...] = ()  # all that has been done to the logits
+    added: Tensor | None = None  # a bias that is added after the head, as BART's is
 
     def compute(self, *inputs: Tensor, known: dict[tuple[Step, ...], Tensor] | None = None) -> Tensor:
         """`known` holds, and gets, what the logits are after each list of steps."""
@@ -177,6 +186,9 @@ def _followed(recipe: _Recipe, func: Any, rest: tuple[Any, ...]) -> _Recipe | No
         return replace(recipe, squash=recipe.squash.times(rest[0]))
     if func in _DIVIDING and by_number:
         return replace(recipe, squash=recipe.squash.times(1 / rest[0]))
+    if func in _ADDING and len(rest) == 1 and _is_bias(rest[0], recipe):
+        added = rest[0].flatten() if recipe.added is None else recipe.added + rest[0].flatten()
+        return replace(recipe, dtype=torch.promote_types(recipe.dtype, added.dtype), added=added)
     if func in (torch.tanh, Tensor.tanh) and recipe.squash.outer is None:
         return replace(recipe, squash=Squash(recipe.squash.inner, 1.0))
     if func is Tensor.float or (func is Tensor.to and len(rest) == 1 and rest[0] is torch.float32):
@@ -191,6 +203,13 @@ def _followed(recipe: _Recipe, func: Any, rest: tuple[Any, ...]) -> _Recipe | No
     if func is Tensor.__getitem__ and _slices_tokens(rest[0], rows.ndim):
         return replace(recipe, rows=rows[rest[0]])
     return None
+
+
+def _is_bias(value: Any, recipe: _Recipe) -> bool:
+    """One that trains would get no gradient from logits that are given to a custom `Function`."""
+    classes = len(recipe.projection.weight)
+    fits = type(value) is Tensor and value.shape[-1:] == (classes,) and value.numel() == classes
+    return fits and value.ndim <= recipe.rows.ndim and not value.requires_grad and recipe.squash == Squash()
 
 
 def _slices_tokens(index: Any, ndim: int) -> bool:
@@ -211,7 +230,40 @@ def _fused_loss(
     if recipe.rows.ndim != 2 or target.shape != recipe.rows.shape[:1] or target.is_floating_point():
         return None
     head = recipe.projection
+    bias = recipe.added if head.bias is None else head.bias if recipe.added is None else head.bias + recipe.added
+    if head.is_checked and not _agrees(recipe, bias, target, ignore_index):
+        head.on_difference("in pieces it differs from the plain loss by more than rounding")
+        return None
     with torch.set_grad_enabled(head.with_graph and torch.is_grad_enabled()):
         head.bypassed |= torch.is_grad_enabled()
         arguments = target, head.dtype, recipe.squash, ignore_index, reduction == "mean"
-        return loss_in_pieces(recipe.rows, head.weight, head.bias, *arguments)
+        return loss_in_pieces(recipe.rows, head.weight, bias, *arguments)
+
+
+def _agrees(recipe: _Recipe, bias: Tensor | None, target: Tensor, ignore_index: int) -> bool:
+    """Whether a few tokens that have labels get the plain loss, and its gradient."""
+    head, squash = recipe.projection, recipe.squash
+    with (
+        without_dispatch_modes(),
+        saving_plainly(),
+        torch.enable_grad(),
+        torch.autocast(target.device.type, enabled=False),
+    ):
+        known = (target >= 0) & (target < len(head.weight)) & (target != ignore_index)
+        chosen = known.nonzero()[: min(_CHECKED_TOKENS, len(target) // 4), 0]
+        if not len(chosen):
+            return True
+        rows, labels = recipe.rows.detach()[chosen].requires_grad_(), target[chosen].long()
+        weight, own, bias = (None if t is None else t.detach().to(head.dtype) for t in (head.weight, head.bias, bias))
+        assert weight is not None
+        logits = F.linear(rows.to(head.dtype), weight, own).to(torch.promote_types(head.dtype, torch.float32))
+        logits = (logits if recipe.added is None else logits + recipe.added) * squash.inner
+        plain = F.cross_entropy(
+            logits if squash.outer is None else squash.outer * logits.tanh(), labels, reduction="sum"
+        )
+        fused = loss_in_pieces(rows, weight, bias, labels, head.dtype, squash, ignore_index, False)
+        found, expected = ([Sketch.of(torch.autograd.grad(loss, rows)[0])] for loss in (fused, plain))
+        limit = max(16 * rounding(rows.device.type, weight), 1e-4)
+        off = abs(float(fused.detach() - plain.detach())) > limit * max(float(plain.detach()), len(labels))
+    # A model that is sure of every label has gradients that are nothing but rounding.
+    return not off and (float(plain.detach()) < 0.1 * len(labels) or difference(found, expected) <= limit)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -15,12 +15,16 @@ from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.core.names import modules_by_path
 from lightning_mixedprec.core.overrides import Forward, make_methods, override_forward
 from lightning_mixedprec.core.parsing import parse_bool, parse_fields, parse_float
+from lightning_mixedprec.core.self_check import is_due
 from lightning_mixedprec.parallelize.activation_checkpointing import is_cache
+from lightning_mixedprec.parallelize.compile_check import checked_call
 from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps, RecurringShapes
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.precision.cast_check import without_cast_check
 from lightning_mixedprec.stored import stored
 
 _BUDGET = "activation_memory_budget"
+_UNTIL_REPLAYED = 4  # batches: torch warms a graph up and records it first
 # The modes that use CUDA graphs, each with its like that does not.
 _WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
@@ -54,22 +58,31 @@ def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any], watch
         raise ValueError('compile_blocks found no blocks in this model. Name them, such as blocks=["EncoderLayer"].')
     modules = modules_by_path(root)
     blocks = dict.fromkeys(modules[path] for path in plan.blocks)
+    checks = not plan.fp8  # its casts round otherwise when compiled, and another run would move its scales
     # One compiled function for all, so that blocks which are alike share their code.
     if plan.mesh.sharded or options.get("mode") not in _WITHOUT_GRAPHS:
         compiled = _Compiled(launching_without_gil(options) if watched else dict(options), len(plan.blocks))
         for block in blocks:
-            override_forward(block, compiled)
+            override_forward(block, _checked, block if checks else None, compiled)
         return None
     steps = GraphSteps()
     graphed = _Compiled({"dynamic": False, **options}, len(plan.blocks), as_graph=True)
     compiled = _Compiled({**options, "mode": _WITHOUT_GRAPHS[options["mode"]]}, len(plan.blocks))
     for block in blocks:
-        override_forward(block, _graphed_or_compiled, steps, RecurringShapes(), graphed, compiled)
+        override_forward(block, _as_graph, block if checks else None, steps, RecurringShapes(), graphed, compiled)
     return steps
 
 
-def _graphed_or_compiled(
+def _checked(forward: Forward, block: nn.Module | None, compiled: "_Compiled", /, *args: Any, **kwargs: Any) -> Any:
+    if block is None or torch.compiler.is_compiling() or not is_due("compilation", block):
+        return compiled(forward, *args, **kwargs)
+    run = partial(compiled, forward)
+    return checked_call(block, run, run, forward, args, kwargs)
+
+
+def _as_graph(
     forward: Forward,
+    block: nn.Module | None,
     steps: GraphSteps,
     shapes: RecurringShapes,
     graphed: "_Compiled",
@@ -79,9 +92,20 @@ def _graphed_or_compiled(
     **kwargs: Any,
 ) -> Any:
     """See Note [Memory of CUDA graphs]."""
-    if not torch.compiler.is_compiling() and steps.in_step and shapes.admits(args, kwargs):
+    if torch.compiler.is_compiling() or not (steps.in_step and shapes.admits(args, kwargs)):
+        return _checked(forward, block, compiled, *args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
         return map_tensors(torch.clone, graphed(forward, *args, **kwargs))
-    return compiled(forward, *args, **kwargs)
+
+    if block is not None and is_due("CUDA graph", block, _UNTIL_REPLAYED):
+        return checked_call(block, run, None, forward, args, kwargs)
+    return run(*args, **kwargs)
+
+
+def _graphed_or_compiled(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Older pickles name this."""
+    return _as_graph(forward, None, *args, **kwargs)
 
 
 @stored
@@ -105,7 +129,7 @@ class _Compiled:
             if not self._advised:
                 self._advised = True
                 rank_zero_info("The model fills a key-value cache, so each block compiles anew. Pass use_cache=False.")
-        with compiling_blocks(self._blocks, self._budget):
+        with compiling_blocks(self._blocks, self._budget), without_cast_check():
             return self._function(forward, *args, **kwargs)
 
 

@@ -1,19 +1,28 @@
 """`fused_loss=True`: the heads of transformers' language models give lazy logits. See Note [Lazy logits]."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
+from lightning_mixedprec.compat.operations import without_dispatch_modes
+from lightning_mixedprec.compat.patch import do_nothing
+from lightning_mixedprec.core.module_state import ModuleState
 from lightning_mixedprec.core.overrides import Forward, override_forward
+from lightning_mixedprec.core.self_check import Sketch, difference, is_due
 from lightning_mixedprec.loss.cross_entropy import matmul_dtype
-from lightning_mixedprec.loss.lazy_logits import Projection, lazy_logits
+from lightning_mixedprec.loss.lazy_logits import LazyLogits, Projection, lazy_logits
 from lightning_mixedprec.planning.module_kinds import language_models, plain_layers
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.stored import stored
+
+_CHECKED_TOKENS = 4
 
 
 def apply_fused_loss(root: nn.Module, plan: Plan) -> Plan:
@@ -51,6 +60,8 @@ def _obstacle(root: nn.Module, head: nn.Module, plan: Plan) -> str | None:
 class _Calls:
     """What a model and its head share."""
 
+    is_off = False  # a check has failed
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.projections: list[Projection] | None = None  # a list while the model runs and may want a loss
@@ -60,6 +71,10 @@ class _Calls:
         if not self._reported:
             self._reported = True
             rank_zero_info(f"The loss of {self.name} runs unfused: {reason}.")
+
+    def fall_back(self, reason: str) -> None:
+        self.is_off = True
+        self.report_unfused(reason)
 
     def on_read(self, reader: str) -> None:
         if self.projections is not None:
@@ -89,13 +104,50 @@ def _model_forward(forward: Forward, calls: _Calls, /, *args: Any, **kwargs: Any
 
 
 def _head_forward(forward: Forward, layer: nn.Linear, calls: _Calls, /, input: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or calls.projections is None:
+    if torch.compiler.is_compiling() or calls.projections is None or calls.is_off:
         return forward(input)
-    weight = layer.weight
-    if isinstance(weight, DTensor) or isinstance(input, DTensor):
+    if isinstance(layer.weight, DTensor) or isinstance(input, DTensor):
         calls.report_unfused("its head is tensor-parallel")
         return forward(input)
-    dtype = matmul_dtype(input, weight)
-    projection = Projection(input, weight, layer.bias, dtype, calls.on_read, torch.is_grad_enabled())
-    calls.projections.append(projection)
-    return lazy_logits(projection)
+    if is_due("head", layer) and not _is_alike_when_lazy(forward, layer, input):
+        calls.fall_back("its head computes something else when the logits are put off")
+        return forward(input)
+    with _PuttingOff(layer, calls):
+        return forward(input)
+
+
+class _PuttingOff(TorchFunctionMode):
+    """The head's own `forward` runs, whatever that is, and only its matmul is put off."""
+
+    def __init__(self, layer: nn.Linear, calls: _Calls) -> None:
+        self._layer, self._calls = layer, calls
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs if func is F.linear else {}
+        if not given or given["weight"].shape != self._layer.weight.shape or isinstance(given["input"], LazyLogits):
+            return func(*args, **kwargs)
+        hidden, weight, calls = given["input"], given["weight"], self._calls
+        dtype = matmul_dtype(hidden, weight)
+        projection = Projection(hidden, weight, given.get("bias"), dtype, calls.on_read, torch.is_grad_enabled())
+        projection.on_difference = calls.fall_back
+        projection.is_checked = is_due("loss", self._layer)
+        assert calls.projections is not None
+        calls.projections.append(projection)
+        return lazy_logits(projection)
+
+
+@torch.no_grad()
+def _is_alike_when_lazy(forward: Forward, layer: nn.Linear, hidden: Tensor) -> bool:
+    """On a few tokens. See Note [Self-checks]."""
+    few, quiet, results = hidden[(slice(0, 1),) * (hidden.ndim - 2)][..., :_CHECKED_TOKENS, :], _Calls(""), []
+    quiet.projections, quiet.on_read = [], do_nothing  # type: ignore[method-assign]
+    state, devices = ModuleState(layer, thorough=True), [] if hidden.is_cpu else [hidden.device]
+    for mode in (nullcontext(), _PuttingOff(layer, quiet)):
+        with without_dispatch_modes(), torch.random.fork_rng(devices), state.restored():
+            with mode:
+                logits = forward(few)
+            results.append(logits.clone())
+    plain, lazy = results
+    gap = difference([Sketch.of(lazy)], [Sketch.of(plain)])
+    return lazy.dtype == plain.dtype and gap <= max(4 * torch.finfo(plain.dtype).eps, 1e-5)

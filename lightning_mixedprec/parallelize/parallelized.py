@@ -1,8 +1,9 @@
 """A model that has been laid out. The record stays with the model, which a later Trainer may take over."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.bitsandbytes import restore_whole
-from lightning_mixedprec.compat.modules import parameter_table
+from lightning_mixedprec.compat.modules import is_compiled_module, parameter_table
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.dtensors import like, local, whole_on_cpu
-from lightning_mixedprec.core.names import parameter_names
+from lightning_mixedprec.core.names import first_paths, parameter_names
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.core.packing import PACKING
+from lightning_mixedprec.core.self_check import FirstBatches
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.parameter_class import as_noted_class
 from lightning_mixedprec.fsdp.rank_agreement import require_all_ranks_without_model
@@ -27,6 +29,7 @@ from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.rebind import current, redirect_optimizer, redirect_references, supersede
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.precision.cast_check import CastCheck
 from lightning_mixedprec.precision.direct_calls import DirectCalls, forget_direct_calls
 from lightning_mixedprec.precision.fp8 import Fp8
 from lightning_mixedprec.precision.master_seeds import AppliedPlan, exact_values
@@ -72,6 +75,30 @@ class Parallelized:
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:
         """Surrounds a step method."""
+        if not training:
+            with self._step(training):
+                yield
+            return
+        with self.first_batches.training_step(), self._step(training), self._cast_check():
+            yield
+
+    @cached_property
+    def first_batches(self) -> FirstBatches:
+        return FirstBatches({id(module): path for module, path in first_paths(self.root).items()})
+
+    def _cast_check(self) -> AbstractContextManager[Any]:
+        if self.runtime is None or not self.first_batches.is_due("casts", 1):
+            return nullcontext()
+        narrowed = {
+            row.compute
+            for row in self.applied.plan.parameters
+            if row.compute.itemsize < (row.arrived if row.lowered else row.storage).itemsize
+        }
+        is_compiled = any(map(is_compiled_module, self.root.modules()))  # it would be compiled twice
+        return CastCheck(narrowed) if narrowed and not is_compiled else nullcontext()
+
+    @contextmanager
+    def _step(self, training: bool) -> Iterator[None]:
         if self.runtime is None:
             graphs = self.graphs.training_step(self.applied.names) if training and self.graphs else nullcontext()
             with self.not_direct(), graphs:

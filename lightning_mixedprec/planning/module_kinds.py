@@ -132,4 +132,4 @@ def plain_layers(head: nn.Module) -> list[nn.Module]:
     """The linear layers that alone give a head's result: itself, or peft's trainable copies of it."""
     copies = dict(head.named_children()).get("modules_to_save")
     layers = [head] if copies is None else list(copies.children())
-    return [layer for layer in layers if type(layer).forward is nn.Linear.forward]
+    return [layer for layer in layers if isinstance(layer, nn.Linear)]

@@ -66,7 +66,7 @@ class GradientPass:
         runtime: Runtime | None,
         carried: float = 1.0,
         limit: float | None = None,
-        share: float | None = None,
+        share: float | Tensor | None = None,
         replicas: int = 1,
         before_update: bool = False,
     ) -> None:
@@ -93,13 +93,13 @@ class GradientPass:
         self._has_share = share is not None
         self._header = header if self._divisor is None else torch.cat([header, self._divisor.view(1)])
 
-    def _reduce_alone(self, share: float | None, replicas: int) -> Tensor:
+    def _reduce_alone(self, share: float | Tensor | None, replicas: int) -> Tensor:
         """The header for a model that is whole, or that another strategy has sharded."""
         gradients = [gradient for gradient in self._gradients if gradient is not None]
         device, world = _place_of(self._parameters)
         header = _squares(gradients, device, world).view(1)
         if share is not None:
-            header = torch.cat([header, header.new_full((1,), share)])
+            header = torch.cat([header, header.new_zeros(1).add_(share)])
         if world > 1:
             dist.all_reduce(header)
         elif share is not None and replicas > 1:
@@ -108,7 +108,7 @@ class GradientPass:
             header[1:].div_(max(world, replicas))
         return header
 
-    def _reduce_with_peers(self, runtime: Runtime, share: float | None) -> Tensor:
+    def _reduce_with_peers(self, runtime: Runtime, share: float | Tensor | None) -> Tensor:
         """The header: squares, mean share, the flags, the signature's bits, and the users of each parameter."""
         parameters, world = self._parameters, dist.get_world_size()
         whole = [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
@@ -126,7 +126,11 @@ class GradientPass:
         dtype = torch.float32 if dtypes.isdisjoint((torch.float64, torch.complex128)) else torch.float64
 
         flags = [flag.raised for flag in runtime.flags]
-        own = upload([share or 0.0, *flags, *self._signature, *self._used], dtype, runtime.device)
+        own = upload(
+            [share if isinstance(share, float) else 0.0, *flags, *self._signature, *self._used], dtype, runtime.device
+        )
+        if isinstance(share, Tensor):
+            own[0] = share
         squares = torch.stack([_squares(shards, runtime.device, world), *early]).sum().to(dtype)
         flat = [_flat_gradient(parameter).to(runtime.device, dtype) / world for parameter in whole]
         vector = torch.cat([squares.view(1), own, *flat])

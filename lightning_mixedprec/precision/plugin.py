@@ -301,7 +301,7 @@ class MixedPrecisionPlugin(Precision):
 
     def pending_share(self) -> float | None:
         """This rank's tokens in that window, if they are counted. See Note [Token weights]."""
-        return self._updater.tokens.share if self._updater and self._updater.tokens else None
+        return float(self._updater.tokens.share) if self._updater and self._updater.tokens else None
 
     def resume_gradients(self, scale: float, sums: dict[Tensor, Tensor], share: float | None = None) -> None:
         assert self._updater is not None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_mixedprec.compat.autograd import leaves_of, reachable_nodes
 from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_warn
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.compat.trainer import ends_accumulation_window, goes_straight_to_update
@@ -143,13 +144,9 @@ class Updater:
                 # Only for a window of one batch: a sum of micro-batches is finished after the reduction.
                 may_change = exposed or self._window_open or self._accumulation.holds_sums
                 read_early(self.runtime, not may_change and goes_straight_to_update(self.module))
-            factor = scale
-            if getattr(self.module.trainer.precision_plugin, "adds_nothing", False):  # see Note [Uneven streams]
-                zero_all_gradients(loss)
-            elif self.tokens:
-                factor *= self.tokens.weigh(loss, self.module.trainer.accumulate_grad_batches)
-            scaled = loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
-            self.module.backward(scaled, *args, **kwargs)
+            with self._weighing(loss):
+                scaled = loss if scale == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
+                self.module.backward(scaled, *args, **kwargs)
         self._window_open = self._ever_scaled = True
         if exposed:
             # User code runs next. It gets true gradients, so whatever it clips is right.
@@ -163,6 +160,20 @@ class Updater:
                 unsharded = [p for p in parameters if p.requires_grad and not isinstance(p, DTensor)]
                 if unsharded:
                     read_norm(unsharded, self.runtime)  # the pass is what averages their gradients
+
+    def _weighing(self, loss: Tensor) -> AbstractContextManager[None]:
+        if getattr(self.module.trainer.precision_plugin, "adds_nothing", False):  # see Note [Uneven streams]
+            zero_all_gradients(loss)
+            return nullcontext()
+        if self.tokens is None:
+            return nullcontext()
+        weights = [p for p in self._parameters() if not isinstance(p, DTensor)]
+        if self.runtime:
+            weights += [p.working_copy for p in self.runtime.model.params if p.has_copy]
+        elif len(weights) < len(self._parameters()):  # another strategy's gathered ones
+            weights += leaves_of(reachable_nodes(loss))
+        trained = {id(weight): weight for weight in weights if weight.requires_grad}
+        return self.tokens.weighing(loss, trained.values(), self.module.trainer.accumulate_grad_batches)
 
     def _divide_by_tokens(self, tokens: TokenWeights) -> None:
         parameters = self._parameters()

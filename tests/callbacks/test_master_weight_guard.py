@@ -16,8 +16,7 @@ def guarded(precision="bf16-true", optimizer=adamw, build=Net, guard=None, **opt
         batches(3),
         precision=precision,
         callbacks=callbacks,
-        strategy=NO_MASTERS,
-        **options,
+        **{"strategy": NO_MASTERS, **options},
     )
 
 

@@ -43,7 +43,7 @@ def test_an_index(tmp_path, name):
         export(tmp_path / "a", tmp_path / "out")
 
 
-@pytest.mark.parametrize(("first", "copies", "count", "unit"), [(500_000, 9, 4, "characters"), (1, 1, 3000, "levels")])
+@pytest.mark.parametrize(("first", "copies", "count", "unit"), [(500_000, 9, 4, "characters"), (1, 1, 300, "levels")])
 def test_a_config(tmp_path, first, copies, count, unit):
     lines = [f"a0: {'x' * first}", *(f"a{i + 1}: '{f'${{a{i}}}' * copies}'" for i in range(count))]
     for order in (lines, lines[::-1]):

@@ -8,6 +8,7 @@ import fsspec
 import pytest
 import safetensors.torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_mixedprec import export
 from lightning_mixedprec.checkpoint.storage import atomic
@@ -140,6 +141,8 @@ class Requests:
                 error = raised
             self.failing = None
             if len(self.made) < number:
+                if error:
+                    raise error
                 return
             s3.invalidate_cache()
             yield error
@@ -153,7 +156,7 @@ def test_a_failed_request_is_never_taken_for_no_checkpoint(s3, monkeypatch):
     trainer, found = make_trainer(callbacks=savers(), enable_checkpointing=True), []
 
     def search():
-        found.append(trainer._checkpoint_connector._parse_ckpt_path("fit", "last", True, True))
+        found.append(trainer._checkpoint_connector._parse_ckpt_path(TrainerFn.FITTING, "last", True, True))
 
     errors = list(Requests(s3, monkeypatch).each_failing(s3, search))
     assert errors and set(found) == {"s3://bucket/run/last.ckpt"}

@@ -29,7 +29,7 @@ def combined(by_module: list[Finding], run: Run, points: list[Point], traced: Se
     distinct: dict[tuple[str, ...], Finding] = {}
     for finding in [*causes, *diverged, *compared]:
         distinct.setdefault((finding.kind, finding.severity, *finding.modules), finding)
-    findings = [*distinct.values(), *traced, *_skips(points), *_token_weights(run), *by_module]
+    findings = [*distinct.values(), *traced, *_skips(points), *_token_weights(run), *_packing(run), *by_module]
     if diverged:
         onset = diverged[0].step or 0
         findings = [f for f in findings if f.kind not in _SYMPTOMS or (f.step is not None and f.step < onset)]
@@ -97,6 +97,13 @@ def _token_weights(run: Run) -> Iterator[Finding]:
             "If the loss is a mean over them, add the TokenWeightedLoss() callback, so that each token weighs the same."
         )
         yield Finding("token_weights", "medium", (), spread, found, fix)
+
+
+def _packing(run: Run) -> Iterator[Finding]:
+    if "packing" in run.total.notes:
+        found = "position_ids start again within a row, but the documents there attend to each other"
+        fix = "Call the model with use_cache=False and no attention_mask, or give it a 4-D mask that separates them."
+        yield Finding("packing", "high", (), 1, found, fix)
 
 
 def from_tracer(culprits: Sequence[Culprit], notices: Sequence[Notice]) -> Iterator[Finding]:

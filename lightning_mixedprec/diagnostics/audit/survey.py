@@ -16,6 +16,7 @@ from lightning_mixedprec.compat.operations import Operation, bare_function, meas
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
 from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.diagnostics.audit.measurements import FP16_FLUSH, FP16_LARGEST, NEAR_FP16_LIMIT, Measured, Span
+from lightning_mixedprec.diagnostics.audit.packing import Packing
 from lightning_mixedprec.diagnostics.replay.widening import in_fp32
 from lightning_mixedprec.diagnostics.training import FULL_PRECISION_FILE
 from lightning_mixedprec.diagnostics.watch.operations import (
@@ -115,9 +116,16 @@ class Survey(Watch):
         self._provenances: WeakKeyDictionary[torch.UntypedStorage, _Provenance] = WeakKeyDictionary()
         self._large = NEAR_FP16_LIMIT if compute == torch.float16 else FP16_LARGEST
         self._last_fp32_flops, self._in_fallback, self._autocasting = 0, False, autocasting
+        self._packing = Packing()
+
+    @override
+    def on_call(self, path: str, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._packing.leaks_in(self.modules[path], args, kwargs):
+            self.measured[path].note("packing", "leaks")
 
     @override
     def on_batch(self, batch: Any) -> None:
+        self._packing = Packing()
         for tensor in _readable(list(named_tensors(batch, "batch").values())):
             self._provenance(tensor).data = True
 

@@ -53,6 +53,9 @@ class Watch:
     def on_batch(self, batch: Any) -> None:
         pass
 
+    def on_call(self, path: str, args: Any, kwargs: dict[str, Any]) -> None:
+        pass
+
     def on_enter(self, path: str, inputs: list[Tensor]) -> None:
         pass
 
@@ -141,6 +144,7 @@ class Watch:
             with measuring():
                 self._mark_graph(inputs := list(named_tensors((args, kwargs)).values()))
                 self.calls.append(path)
+                self.on_call(path, args, kwargs)
                 self.on_enter(path, inputs)
 
     def _leave(self, path: str, module: nn.Module, args: Any, output: Any) -> None:

@@ -1,0 +1,32 @@
+"""How many labels a loss has used, read from its graph."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_mixedprec.compat.autograd import nll_loss_of
+
+COUNT = "labels_counted"  # where a loss of ours keeps it on its node, and whether it is a mean
+_MOST_NODES = 256  # between the step's loss and its cross-entropies
+
+
+def labels_counted_by(loss: Tensor) -> Tensor | None:
+    """On the loss's device, or None if it shows no cross-entropy.
+
+    Sums are taken for parts of one mean. Of several means, the one over most labels is taken for the main one.
+    """
+    waiting: deque[Any] = deque([loss.grad_fn] if loss.grad_fn else [])
+    seen, means, sums = set(waiting), list[Tensor](), list[Tensor]()
+    while waiting and len(seen) < _MOST_NODES + len(waiting):
+        node = waiting.popleft()
+        if found := getattr(node, COUNT, None) or nll_loss_of(node):
+            count, is_mean = found
+            (means if is_mean else sums).append(count.float())
+            continue
+        following = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= following
+        waiting.extend(following)
+    counts = [*means, *([sum(sums[1:], sums[0])] if sums else [])]
+    return None if not counts else counts[0] if len(counts) == 1 else torch.stack(counts).max()

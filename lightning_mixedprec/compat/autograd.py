@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from lightning_mixedprec.compat.operations import spread
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.versions import require
 
@@ -102,7 +104,8 @@ def leaves_not_taken_by_hand(loss: Tensor) -> list[Tensor]:
 def accumulator_of(leaf: Tensor) -> Any:
     """The node that adds to its `.grad`, found with no operator, so that it works below autograd too."""
     with torch.inference_mode(False), torch._C.DisableTorchFunction():
-        return _Edge.apply(leaf).grad_fn.next_functions[0][0]
+        output = _Edge.apply(leaf)  # on torch 2.11 its node dies with it
+        return output.grad_fn.next_functions[0][0]
 
 
 class _Edge(torch.autograd.Function):
@@ -135,14 +138,37 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def nll_loss_of(node: Any) -> tuple[Tensor, bool] | None:
-    """If it is the last node of a cross-entropy: how many labels that used, and whether it is their mean."""
+def nll_loss_of(node: Any) -> tuple[Tensor, str] | None:
+    """If it is the last node of a cross-entropy: its reduction, with what a mean divides by or which labels count."""
     if node.name() not in ("NllLossBackward0", "NllLoss2DBackward0"):
         return None
     if node._saved_reduction == 1:
-        return node._saved_total_weight, True  # with class weights, what it divides by
+        return node._saved_total_weight, "mean"
     ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # some releases give it unsigned
-    return (node._saved_target != ignored).sum(), False
+    return node._saved_target != ignored, "sum" if node._saved_reduction else "none"
+
+
+@torch.no_grad()
+def gradient_at(end: Node, loss: Tensor, nodes: Iterable[Any]) -> Tensor | None:
+    """What the backward pass will give to `end` by way of `nodes`. It runs no hook, and so none of FSDP2's.
+
+    None if a custom function is on the way, which may not be run twice.
+    """
+    leading: dict[Any, dict[int, Tensor]] = {end: {}}
+    for node in sorted(nodes, key=node_number):
+        if any(child in leading for child, _ in node.next_functions):
+            leading[node] = {}
+    *way, _ = reversed(leading)
+    if loss.grad_fn not in leading or any(isinstance(node, BackwardCFunction) for node in way):
+        return None
+    leading[loss.grad_fn][loss.output_nr] = torch.ones_like(loss)
+    for node in way:
+        given = [leading[node].get(at) for at in range(len(node._input_metadata))]
+        for gradient, (child, at) in zip(spread([node(*given)]), node.next_functions, strict=True):
+            if gradient is not None and child in leading:
+                wanted = child._input_metadata[at]
+                leading[child][at] = gradient.sum_to_size(wanted.shape).to(wanted.dtype) + leading[child].get(at, 0)
+    return leading[end].get(0)
 
 
 def saving_plainly() -> torch.autograd.graph.saved_tensors_hooks:

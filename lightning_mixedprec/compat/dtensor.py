@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library import simple_registry
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -13,6 +14,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils import _foreach_utils
 
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.versions import require
 
 AUTOCAST_DEVICE_TYPES = tuple(torch._C._autocast_supported_devices())
@@ -82,6 +84,26 @@ def register_for_foreach(kind: type) -> None:
     for module in (import_module("torch.optim.optimizer"), _foreach_utils):
         require(module, "_foreach_supported_types")
         module._foreach_supported_types.append(kind)
+
+
+def dispatch_to_subclass(kind: type) -> None:
+    """Torch 2.11 takes any subclass of DTensor past its `__torch_dispatch__`, but not past a rule for the operator."""
+    if torch.__version__ >= "2.12":
+        return
+    holder = simple_registry.GenericTorchDispatchRuleHolder
+    require(holder, "register")
+    stock = holder.__init__
+
+    def rule(kind: Any, *call: Any) -> Any:
+        return kind.__torch_dispatch__(*call)
+
+    def with_rule(rules: Any, *args: Any) -> None:
+        stock(rules, *args)
+        rules.register(kind, rule)
+
+    for entry in list(simple_registry.singleton._data.values()):
+        entry.torch_dispatch_rules.register(kind, rule)
+    Patch(holder, "__init__", with_rule)  # an operator gets its entry at its first call
 
 
 def own_slices(tensor: DTensor) -> tuple[slice, ...]:

@@ -25,6 +25,7 @@ from lightning_mixedprec.compat.autograd import accumulator_of
 from lightning_mixedprec.compat.dtensor import (
     as_stock,
     changed_spec,
+    dispatch_to_subclass,
     local_part,
     mark_as_alias,
     own_slices,
@@ -438,3 +439,4 @@ def _resize(shard: Tensor, value: Tensor) -> None:
 
 ShardTensor.__name__ = "DTensor"  # some libraries ask for that name
 register_for_foreach(ShardTensor)
+dispatch_to_subclass(ShardTensor)

@@ -45,7 +45,8 @@ class _Check:
         self._writes = [(tensor, tensor._version) for tensor in tensors_in(self._arguments)]
         self._state, self._random = ModuleState(block, (*args, *kwargs.values()), thorough=True), self._random_state()
         kind = device.type
-        self._autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        mode = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled()
+        self._autocast = partial(torch.autocast, kind, *mode)
         self._tf32 = tf32.as_now()
         self._limit = max(_ROUNDINGS * rounding(kind, *tensors_in(args), *block.parameters()), _LEAST)
 
@@ -93,7 +94,7 @@ class _Check:
         args, kwargs = map_tensors(leaf, (fork(self._arguments[0]), fork(self._arguments[1])))
         devices = [] if self._device.type == "cpu" else [self._device]
         with without_dispatch_modes(), torch.random.fork_rng(devices), self._state.restored(), self._tf32():
-            with torch.enable_grad(), self._autocast(cache_enabled=False), saving_plainly():
+            with torch.enable_grad(), self._autocast(), saving_plainly():
                 outputs = tensors_in(call(*args, **kwargs))
             sketches, before = list(map(Sketch.of, outputs)), self._random_state()
             ends = [tensor for tensor in outputs if tensor.requires_grad]

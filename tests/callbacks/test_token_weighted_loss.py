@@ -33,6 +33,11 @@ class Tagger(Task):
         return (losses * mask).sum() / mask.sum()
 
 
+class Regressing(Tagger):
+    def training_step(self, batch, index):
+        return self.model(batch["input_ids"]).square().mean()
+
+
 class ClipsInHook(Tagger):
     def on_before_optimizer_step(self, optimizer):
         nn.utils.clip_grad_norm_(self.parameters(), 0.3)
@@ -204,7 +209,7 @@ def manual():
     ("count", "options", "message"),
     [
         ("labels", {}, "not a function"),
-        (None, {"data": [{"input_ids": torch.ones(2)}]}, 'no integer "labels"'),
+        (None, {"make": Regressing, "data": [{"input_ids": torch.ones(2, dtype=torch.int64)}]}, 'no integer "labels"'),
         (lambda batch: batch["labels"], {}, r"shape \(1, 12\)"),
         (lambda batch: -1, {}, "counted -1 tokens"),
         (None, {"strategy": "auto"}, "MixedPrecisionPlugin"),

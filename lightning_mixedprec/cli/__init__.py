@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from lightning_mixedprec.checkpoint import CheckpointError
-from lightning_mixedprec.cli import compare, export, inspect, plan
+from lightning_mixedprec.cli import compare, export, inspect, plan, verify
 from lightning_mixedprec.compat.namespaces import OTHER_PACKAGE, OtherNamespaceError
 
 # Each has `add_parser(subparsers)`, which sets `run` to a function of the parsed arguments.
-_COMMANDS = (plan, inspect, export, compare)
+_COMMANDS = (plan, inspect, export, compare, verify)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

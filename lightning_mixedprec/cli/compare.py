@@ -2,19 +2,15 @@
 
 import argparse
 import json
-import logging
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from lightning_mixedprec.cli.config.classes import ClassSpec
-from lightning_mixedprec.cli.config.target import add_target_arguments, named_values
-from lightning_mixedprec.compat.lightning import MisconfigurationException, PossibleUserWarning
-from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_list
+from lightning_mixedprec.cli.config.target import add_data_arguments, add_target_arguments
+from lightning_mixedprec.compat.lightning import MisconfigurationException
+from lightning_mixedprec.core.parsing import parse_choice, parse_count, parse_list
 from lightning_mixedprec.diagnostics import MODES, Comparison
 
 
@@ -22,10 +18,7 @@ def add_parser(subparsers: Any) -> None:
     summary = "train your module in fp32, TF32, bf16 and fp16 from one seed, and compare time, memory and loss"
     parser = subparsers.add_parser("compare", help=summary, description=f"{summary}. Options win over a config file.")
     parser.add_argument("target", help="a module:Class, or a LightningCLI file")
-    parser.add_argument(
-        "--data", metavar="MODULE:NAME", help="a LightningDataModule, or a function that gives a DataLoader"
-    )
-    parser.add_argument("--data-arg", action="append", default=[], metavar="NAME=VALUE", help="an argument of it")
+    add_data_arguments(parser)
     add_target_arguments(parser)
     parser.add_argument("--modes", default=",".join(MODES), help="the first is the reference (default: %(default)s)")
     parser.add_argument("--steps", default=50, help="optimizer steps in each mode (default: %(default)s)")
@@ -43,28 +36,22 @@ def run(arguments: argparse.Namespace) -> None:
     # These import FSDP2, which the other commands should not wait for.
     from lightning_mixedprec.cli.compare_runs import Trial
     from lightning_mixedprec.cli.config.target import read_target
+    from lightning_mixedprec.cli.config.training import lightning_hushed, read_accelerator, read_data, read_seed
 
     names = [parse_choice(name, "--modes", list(MODES)) for name in parse_list(arguments.modes) or [""]]
     warmup = parse_count(arguments.warmup, "--warmup", 2)  # memory is measured once the optimizer has its state
     steps, out = parse_count(arguments.steps, "--steps", warmup + 1), Path(arguments.out).expanduser()
     if out.is_dir():
         raise IsADirectoryError(f"--out {out} is a folder. Name a file, such as {out / 'comparison.html'}.")
-    with redirect_stdout(sys.stderr), _lightning_hushed():
+    with redirect_stdout(sys.stderr), lightning_hushed():
         target = read_target(arguments)
         if not isinstance(target.model, ClassSpec):
             raise ValueError(
                 f"{arguments.target!r} is neither a module:Class nor a config file, so it has no training_step."
             )
-        if arguments.data or arguments.data_arg or target.data:
-            data = target.data or ClassSpec("")
-            given = {**data.arguments, **named_values(arguments.data_arg, "--data-arg")}
-            target.data = replace(data, path=arguments.data or data.path, arguments=given)
-            if not target.data.path:
-                raise ValueError("The data has arguments but no class. Pass --data module:Class.")
-        unseeded = is_unset(target.seed) or isinstance(target.seed, bool)
-        seed = parse_count(arguments.seed or (0 if unseeded else target.seed), "seed", 0)
+        read_data(target, arguments)
+        seed, accelerator = read_seed(target, arguments), read_accelerator(target, arguments)
         devices = parse_count(arguments.devices or target.devices or 1, "--devices")
-        accelerator = str(arguments.accelerator or target.trainer.get("accelerator", "auto")).strip().lower()
         out.parent.mkdir(parents=True, exist_ok=True)
         trial = Trial(target, steps, warmup, seed, devices, accelerator, not arguments.quiet)
         try:
@@ -80,20 +67,3 @@ def run(arguments: argparse.Namespace) -> None:
         text = "\n".join([str(comparison), *target.notes, f"Plots: {out}"])
         print(json.dumps(comparison.to_dict(), indent=1) if arguments.json else text)
         out.write_text(comparison.to_html(), encoding="utf-8")
-
-
-@contextmanager
-def _lightning_hushed() -> Iterator[None]:
-    """Each mode makes a Trainer, whose greetings and tips would bury the progress."""
-    names = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
-    loggers = [logging.getLogger(name) for name in names]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -3,29 +3,21 @@
 import gc
 import statistics
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.cli import LightningCLI
-from torch.utils.data import Dataset, IterableDataset
 from tqdm import tqdm
 
 from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
-from lightning_mixedprec.cli.config.classes import ClassSpec, described, resolve
+from lightning_mixedprec.cli.config.classes import described
 from lightning_mixedprec.cli.config.target import Target
-from lightning_mixedprec.compat.lightning import LightningModule, MisconfigurationException, Trainer, seed_everything
-from lightning_mixedprec.compat.patch import Patch
-from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
+from lightning_mixedprec.cli.config.training import QUIET, build_data, build_module, update_settings
+from lightning_mixedprec.compat.lightning import MisconfigurationException, Trainer, seed_everything
+from lightning_mixedprec.core.parsing import is_unset
 from lightning_mixedprec.diagnostics import Meter, Mode, Outcome
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
-
-_QUIET: dict[str, Any] = dict.fromkeys(
-    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-)
 
 
 @dataclass
@@ -67,7 +59,7 @@ class Trial:
             return Outcome(mode.name, support)
         gc.collect()  # the last mode's model must not count towards this one's peak
         seed_everything(self.seed, workers=True, verbose=False)
-        module, data = self._module(), self._data()
+        module, data = build_module(self.target), build_data(self.target)
         with tqdm(
             desc=mode.name, total=self.steps, unit="step", disable=not (self.progress and self.is_first_rank)
         ) as bar:
@@ -100,52 +92,23 @@ class Trial:
         return Outcome(mode.name, "failed", error=described(error))
 
     def _trainer(self, mode: Mode) -> Trainer:
-        target, settings = self.target, self.target.trainer
+        target = self.target
         scaling = {name: value for name, value in (target.plugin or {}).items() if not name.startswith("fp8")}
         plugin = MixedPrecisionPlugin(
             **{**scaling, "precision": mode.precision, "matmul_precision": mode.matmul_precision}
         )
-        clip, algorithm = settings.get("gradient_clip_val"), settings.get("gradient_clip_algorithm")
         return Trainer(
             strategy=FSDP2Strategy(**target.strategy),
             plugins=[plugin],
             accelerator=self.accelerator,
             devices=self.devices,
             callbacks=target.callbacks(FreezeParameters),
-            accumulate_grad_batches=parse_count(settings.get("accumulate_grad_batches", 1), "accumulate_grad_batches"),
-            gradient_clip_val=None if is_unset(clip) else parse_float(clip, "gradient_clip_val"),
-            gradient_clip_algorithm=algorithm and str(algorithm).strip().lower(),
             max_steps=self.steps,
             max_epochs=self.steps,
             limit_val_batches=0,
-            **_QUIET,
+            **update_settings(target),
+            **QUIET,
         )
-
-    def _module(self) -> LightningModule:
-        assert isinstance(self.target.model, ClassSpec)
-        module = self.target.model.build()
-        if not isinstance(module, LightningModule):
-            raise ValueError(f"{self.target.model.path} gives a {type(module).__name__}, not a LightningModule.")
-        if self.target.optimizer:
-            Patch(module, "configure_optimizers", partial(self._configure_optimizers, module))
-        return module
-
-    def _configure_optimizers(self, module: LightningModule) -> Any:
-        """From the file's `optimizer` and `lr_scheduler`, as LightningCLI does."""
-        assert self.target.optimizer is not None
-        optimizer = _built_on(module.parameters(), self.target.optimizer, "torch.optim")
-        scheduler = self.target.lr_scheduler and _built_on(
-            optimizer, self.target.lr_scheduler, "torch.optim.lr_scheduler"
-        )
-        return LightningCLI.configure_optimizers(module, optimizer, scheduler)  # type: ignore[arg-type]
-
-    def _data(self) -> Any:
-        data = self.target.data and self.target.data.build()
-        if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
-            raise ValueError(
-                "--data gives a Dataset, which has no batch size. Give a DataLoader or a LightningDataModule."
-            )
-        return data
 
 
 def _ranks_can_meet(size: int) -> bool:
@@ -154,9 +117,3 @@ def _ranks_can_meet(size: int) -> bool:
         return dist.is_initialized() and len(RankGroup.world(size).all_gather(None)) == size
     except RuntimeError:
         return False
-
-
-def _built_on(first: Any, spec: ClassSpec, home: str) -> Any:
-    package = "lightning_mixedprec" if spec.path == "MasterAdamW" else home
-    kind = resolve(spec.path if "." in spec.path or ":" in spec.path else f"{package}.{spec.path}")
-    return kind(first, **spec.arguments_for(kind))

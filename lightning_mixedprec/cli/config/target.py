@@ -115,7 +115,14 @@ def _from_file(path: Path) -> Target:
     return target
 
 
-# The options that `plan` and `compare` share.
+# The options that commands share.
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data", metavar="MODULE:NAME", help="a LightningDataModule, or a function that gives a DataLoader"
+    )
+    parser.add_argument("--data-arg", action="append", default=[], metavar="NAME=VALUE", help="an argument of it")
 
 
 def add_target_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,7 +22,7 @@ PANELS = [
         "Held-out loss with bf16 weights\n(% above fp32's)",
         "Pattern",
         3,
-        {"torch AdamW": "risky", "ours, MasterAdamW": "A", "ours, bf16 moments": "A, bf16 moments"},
+        {"no masters": "risky", "ours, MasterAdamW": "A", "ours, bf16 moments": "A, bf16 moments"},
     ),
     (
         "Time of a sharded step on 2 ranks\n(ratio to a hand-written loop)",

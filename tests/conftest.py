@@ -18,6 +18,7 @@ torch.set_num_threads(1)
 MARKERS = {
     "core": "the strategy's core, which CI runs on other torch releases",
     "cpu_only": "is about a CPU, or touches no device; left out under --device cuda",
+    "long": "starts many processes, or compiles; left out without --long, which CI passes",
     "gpu_only": "skipped without --device cuda",
     "simulated_only": "reads the simulated GPU's counters; skipped elsewhere",
     "not_simulated(reason)": "the simulated GPU cannot judge it; skipped there",
@@ -28,6 +29,7 @@ SMOKE = "tests/test_smoke.py"
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "cuda"), help="where the tests train: cpu (the default) or cuda")
+    parser.addoption("--long", action="store_true", help="run the tests that are marked long too")
     parser.addoption("--skip-missing", action="store_true", help="skip what needs a library that is not installed")
 
 
@@ -57,6 +59,8 @@ def _is_for_a_cpu(item):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.option.long:
+        pytest.skip("needs --long")
     if item.get_closest_marker("gpu_only") and not CUDA:
         pytest.skip("needs --device cuda")
     if item.get_closest_marker("simulated_only") and not SIMULATED:

@@ -41,6 +41,9 @@ FP32 = Settings().in_full_precision()
 # What a user would pass with --arg: these classes' default configs are not a model's, or too large when shrunk.
 PINNED = {
     "bamba": {"attn_layer_indices": [1]},
+    # On a text that is short for their blocks, these two build new layers in their first forward pass.
+    "big_bird": {"block_size": 2, "num_random_blocks": 1},
+    "bigbird_pegasus": {"block_size": 2, "num_random_blocks": 1},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "chameleon": {"vocabulary_map": {"<image>": 5}},
     "codegen": {"n_head": 4},

@@ -61,6 +61,36 @@ class Causal(Task):
         return self.model(**batch).loss
 
 
+class Unshifted(Causal):
+    """A causal model's class, and a loss that uses each row's first label too."""
+
+    def training_step(self, batch, index):
+        return F.cross_entropy(self.model(batch["input_ids"]).logits.mT, batch["labels"])
+
+
+class MaskedByHand(Tagger):
+    """It ignores some labels that the batch does not mark."""
+
+    def training_step(self, batch, index):
+        logits, labels = self.model(batch["input_ids"]) * self.temperature, batch["labels"]
+        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+        mask = (labels >= 0) & ((labels % 3 > 0) | (torch.arange(LENGTH, device=labels.device) == LENGTH - 1))
+        return torch.where(mask, losses, 0).sum(1).sum() / mask.sum()
+
+
+class Injecting(Tagger):
+    """A gradient that enters beside the loss, as a router's does in Megatron."""
+
+    def training_step(self, batch, index):
+        class Inject(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, output, side: output.clone())
+            backward = staticmethod(lambda ctx, gradient: (gradient, gradient.new_full((), scale)))
+
+        scale = 1 / self.trainer.accumulate_grad_batches if self._trainer else 1.0
+        side = self.model[1].up.weight.square().sum()
+        return F.cross_entropy(Inject.apply(self.model(batch["input_ids"]), side).mT, batch["labels"])
+
+
 # Steps of four rows: unequal, with empty rows, with no token at all, and a last one that is short.
 ANSWERS = [2, 12, 5, 1, 0, 9, 3, 0, 0, 0, 0, 0, 12, 0, 1, 1, 7, 2]
 
@@ -101,6 +131,9 @@ def train(make=Tagger, callbacks=None, resume=None, data=None, **options):
         (2, Tagger, {"strategy": {"reduce_every": "step"}}),
         (2, Tagger, {"strategy": "ddp", "plugin": {}, "gradient_clip_val": 0.3}),
         (2, Causal, {}),
+        (1, Unshifted, {}),
+        (2, MaskedByHand, {}),
+        (1, Injecting, {}),
     ],
     ids=str,
 )

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_mixedprec.core.dtensors import whole
 from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
-from tests.device import DEVICE
+from tests.device import DEVICE, SIMULATED
 from tests.ranks import rank
 from tests.training import Task, batches, loader, make_trainer
 
@@ -116,6 +116,7 @@ class Sweeping(Task):
         draw, mesh, self.verdicts = random.Random(0), self.device_mesh, Counter()
         mesh = mesh[tuple(name for name in mesh.mesh_dim_names if mesh[name].size() > 1)]
         operators = [o for o in op_db if not is_undefined(o) and o.supports_dtype(torch.float32, DEVICE)]
+        operators = [o for o in operators if not (SIMULATED and "sparse" in o.name)]  # it has no such tensors
         drawn = draw.sample(operators, OPERATORS or len(operators))
         for operator in [o for o in operators if o in drawn or o.name in WITH_RULES.split()]:
             torch.manual_seed(0)

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_mixedprec.cli.config.target import add_data_arguments, add_target_arguments, named_values, read_target
 from lightning_mixedprec.core.parsing import parse_count, parse_duration
+from lightning_mixedprec.diagnostics import printable
 
 
 def add_parser(subparsers: Any) -> None:
@@ -67,5 +68,5 @@ def run(arguments: argparse.Namespace) -> int:
             f"{steps} step{'s' * (steps > 1)} on {size} {'GPU' if device == 'cuda' else 'CPU'} rank{'s' * (size > 1)}."
         )
         lines = [heading, *target.notes, "", *map(str, stages), "", "Verified." if passed else "NOT verified."]
-        print("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in "\n".join(lines)))
+        print("\n".join(map(printable, "\n".join(lines).split("\n"))))
     return 0 if passed else 1

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_mixedprec.cli.config.classes import described
+from lightning_mixedprec.diagnostics import printable
 
 _GRACE = 2.0  # seconds for the other ranks to give their errors
 
@@ -126,4 +127,4 @@ def _serve(rank: int, size: int, device: str, store: str, environment: dict[str,
 def _message_of(error: BaseException) -> str:
     """Our own errors give the fix after their first line."""
     rest = [*str(error).strip().splitlines()[1:4], *getattr(error, "__notes__", ())]
-    return "\n".join([described(error), *(line for line in rest if line.strip())])
+    return "\n".join(printable(line) for line in (described(error), *rest) if line.strip())

@@ -56,6 +56,7 @@ class Run:
     device: str
     folder: str
     is_ddp: bool = False
+    finds_unused: bool = True  # which DDP cannot do under reentrant checkpointing
     nudged: bool = False  # the first weights, to see what a model makes of rounding alone
     start: State | None = None  # in place of weights that the strategy has drawn otherwise
     save: str | None = None
@@ -117,7 +118,7 @@ def _trainer(run: Run, recorder: Callback) -> Trainer:
     else:
         plugin = Precision() if precision == "32-true" else _Autocast(run.device)
     backend = dist.get_backend()
-    ddp = DDPStrategy(find_unused_parameters=True, process_group_backend=backend)
+    ddp = DDPStrategy(find_unused_parameters=run.finds_unused, process_group_backend=backend)
     folder = tempfile.mkdtemp(dir=run.folder)
     return Trainer(
         strategy=ddp if run.is_ddp else FSDP2Strategy(**settings.strategy),

@@ -107,7 +107,7 @@ class Verification:
         settings = replace(settings, strategy={})
         if (key := repr((settings, nudged))) not in self._references:
             try:
-                record = self.train(settings, is_ddp=True, nudged=nudged)
+                record = self._under_ddp(settings, nudged)
             except RunError as error:
                 hint = "\nPass --data, or give the module a train_dataloader." * ("train_dataloader" in error.message)
                 raise NoReferenceError(
@@ -123,6 +123,14 @@ class Verification:
                 )
             self._references[key] = record
         return self._references[key]
+
+    def _under_ddp(self, settings: Settings, nudged: bool) -> Record:
+        try:
+            return self.train(settings, is_ddp=True, nudged=nudged)
+        except RunError as error:
+            if "ready only once" not in error.message:
+                raise
+        return self.train(settings, is_ddp=True, nudged=nudged, finds_unused=False)
 
     def against_ddp(self, settings: Settings) -> Stage:
         stage, ddp = Stage("fp32 against DDP"), self.reference(settings)
@@ -182,7 +190,9 @@ class Verification:
             return replace(stage, error=error.message)
         if stage.differences:
             stage.hints = _other_batches(unbroken, resumed)
-            if lost := [name for name, value in unbroken.attributes.items() if resumed.attributes.get(name) != value]:
+            if lost := [
+                name for name, value in unbroken.attributes.items() if resumed.attributes.get(name, value) != value
+            ]:
                 stage.hints.append(
                     f"The checkpoint does not restore {some(lost)}. Make it a buffer, or save it in a hook."
                 )

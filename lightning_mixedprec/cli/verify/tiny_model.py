@@ -162,8 +162,8 @@ def _ways_to_call(model: Any) -> Iterator[tuple[str, list[Batch]]]:
     yield "text", texts
     yield "text", [{**text, "use_cache": False} for text in texts]
     yield "text", [{"input_ids": t, "labels": t, "use_cache": False} for t in tokens]
-    others = ["decoder_input_ids"] if config.is_encoder_decoder else []
-    yield "text", [{**dict.fromkeys(["input_ids", *others], t), "attention_mask": mask} for t in tokens]
+    keys = ["input_ids", "decoder_input_ids"] if config.is_encoder_decoder else ["input_ids"]
+    yield "text", [{**dict.fromkeys(keys, t), "attention_mask": mask} for t in tokens]
 
 
 def _images_for(vision: Any) -> Iterator[tuple[tuple[int, ...], Batch]]:

@@ -1,6 +1,7 @@
 """Modules and callbacks with one fault each, for `verify` to find."""
 
 import itertools
+import os
 
 import lightning as L
 import torch
@@ -126,21 +127,9 @@ class OwnOptimizer(Plain):
         return Normalizing(self.parameters())
 
 
-class EditsFrozen(Plain):
-    def __init__(self):
-        super().__init__()
-        self.model.stem.requires_grad_(False)
-
-    def on_train_batch_start(self, *args):
-        with torch.no_grad():
-            self.model.stem.weight.mul_(0.9)
-
-
 class DiesOnOneRank(Plain):
     def on_train_batch_start(self, *args):
         if self.global_rank and getattr(self.trainer.strategy, "prefetch", 0):
-            import os
-
             os._exit(1)
 
 

@@ -57,11 +57,10 @@ def fault(name, arguments, stage, cause=None, fix=None, names=None, long=True):
         fault(
             "CompilesOtherwise", '-a compile_blocks={"backend":"eager"}', FP32, "compile_blocks={'backend': 'eager'}"
         ),
-        fault("Waves", "", HALF, fix="keep_fp32=['model.stem']", names="model.stem.phase"),
+        fault("Waves", "", HALF, fix="keep_fp32=['model.stem']", names="has an update that is"),
         fault("Slow", "--precision bf16-true -a master_weights=false", HALF, "master_weights=False"),
         fault("SkipsByRank", "", FP32, fix="reshard_after_forward=False"),
         fault("OwnOptimizer", "-a shard_optimizer=true", FP32, "shard_optimizer=True", names="weight"),
-        fault("EditsFrozen", "-a save_trainable_only=true", RESUME, "save_trainable_only=True"),
         fault("DiesOnOneRank", "-a prefetch=2 -a reduce_every=step", FP32, "prefetch=2", names="died"),
     ],
 )

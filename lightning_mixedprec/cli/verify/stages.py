@@ -190,9 +190,7 @@ class Verification:
             return replace(stage, error=error.message)
         if stage.differences:
             stage.hints = _other_batches(unbroken, resumed)
-            if lost := [
-                name for name, value in unbroken.attributes.items() if resumed.attributes.get(name, value) != value
-            ]:
+            if lost := [name for name, value in unbroken.attributes.items() if resumed.attributes.get(name) != value]:
                 stage.hints.append(
                     f"The checkpoint does not restore {some(lost)}. Make it a buffer, or save it in a hook."
                 )

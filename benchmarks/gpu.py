@@ -42,7 +42,18 @@ def parts(folder, device, quick):
     small = ["--model=tiny", "--rounds=2", "--tokens=16", "--measure=time"] if quick else []
     # Each worker keeps up to three processes on the GPU.
     workers = min(8, max(1, len(os.sched_getaffinity(0)) // 2))
-    pytest = ["-m", "pytest", *on, "-q", "--tb=short", "--skip-missing", "-n", workers, *(["-m", "core"] * quick)]
+    pytest = [
+        "-m",
+        "pytest",
+        *on,
+        "-q",
+        "--tb=short",
+        "--skip-missing",
+        "--long",
+        "-n",
+        workers,
+        *(["-m", "core"] * quick),
+    ]
     tests = {name: [f"tests/{folder}" for folder in folders] for name, folders in TESTS.items()}
     others = [f"--ignore={path}" for paths in tests.values() for path in paths]
     racing = [*step, *(["--model=tiny"] * quick), "--race"]

@@ -113,6 +113,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", host], capture_output=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("own_address", "variables", "interface"),
     [
@@ -143,6 +144,7 @@ def slurm(node, port):
     return {f"SLURM_{name}": str(value) for name, value in (place | job).items()} | {"MASTER_PORT": str(port)}
 
 
+@pytest.mark.long
 @pytest.mark.cpu_only
 def test_the_slurm_example_runs_as_one_task_on_each_of_two_nodes(launch, tmp_path):
     pytest.importorskip("jsonargparse")
@@ -165,6 +167,7 @@ def test_fewer_slurm_tasks_than_devices_is_refused():
         make_trainer(devices=2, num_nodes=2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("launcher", "fault", "message"),
     [

@@ -20,6 +20,7 @@ def run(*arguments):
     return done.stdout
 
 
+@pytest.mark.long
 def test_one_rank_of_512_holds_and_receives_what_the_plan_says():
     output = run("benchmarks/fake_70b.py", "--layers=1", "--only", "B, 8 replicas")
     layer, root = 2 * 8192 * (8192 + 1024 + 1) + 3 * 8192 * 28672, 2 * 128256 * 8192 + 8192
@@ -36,6 +37,7 @@ def test_the_race_times_training_evaluation_and_generation(tmp_path):
     assert all(ours[stage]["median"] > 0 for stage in ("step", "evaluation", "token"))
 
 
+@pytest.mark.long
 def test_the_gpu_command_writes_a_report_in_which_all_contenders_reach_the_same_losses(tmp_path):
     run("benchmarks/gpu.py", "--device=cpu", "--quick", "--only=step", f"--out={tmp_path}")
     results = json.loads((tmp_path / "step.json").read_text())

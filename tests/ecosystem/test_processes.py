@@ -24,11 +24,13 @@ def before_and_after(output):
     return [float(number) for number in re.search(r"([\d.]+) before, ([\d.]+) after", output).groups()]
 
 
+@pytest.mark.long
 def test_the_example_that_needs_no_download_learns(tmp_path):
     before, after = before_and_after(python(ROOT / "examples/small_transformer.py", cwd=tmp_path))
     assert after < 0.7 * before
 
 
+@pytest.mark.long
 def test_the_fine_tuning_example_takes_a_local_model_and_the_users_text(tmp_path):
     from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
 

@@ -146,7 +146,7 @@ def sweep(strategy):
 
 @pytest.mark.parametrize(
     ("size", "strategy"),
-    [pytest.param(2, {}, marks=pytest.mark.core), (4, {"replicate_size": 2})],
+    [pytest.param(2, {}, marks=pytest.mark.core), pytest.param(4, {"replicate_size": 2}, marks=pytest.mark.long)],
     ids=["rows", "two dimensions"],
 )
 @pytest.mark.timeout(7200 if EXHAUSTIVE else 300)

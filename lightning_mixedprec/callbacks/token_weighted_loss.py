@@ -25,8 +25,8 @@ class TokenWeightedLoss(CheckedCallback):
     The module's loss must be a mean over the counted tokens.
 
     Args:
-        count: A function of the batch that gives that number of tokens. By default it is read from the loss's own
-            cross-entropy. Where that is hidden, as in compiled code, the batch's `labels` other than -100 count.
+        count: A function of the batch that gives that number of tokens. By default it is what the loss is a mean
+            over. Where that is hidden, as in compiled code, the batch's `labels` other than -100 count.
     """
 
     def __init__(self, count: Callable[[Any], Tensor | float] | None = None) -> None:
@@ -86,8 +86,8 @@ class TokenWeightedLoss(CheckedCallback):
 def _labels_of(batch: Any, shifts: bool) -> Tensor:
     if (count := _count_labels(batch, shifts)) is None:
         raise SetupError(
-            f'The loss shows no cross-entropy, and the batch, a {type(batch).__name__}, has no integer "labels" to '
-            f"count. {_ADVICE}"
+            f"The loss does not show what it is a mean over, and the batch, a {type(batch).__name__}, has no integer "
+            f'"labels" to count. {_ADVICE}'
         )
     return count
 

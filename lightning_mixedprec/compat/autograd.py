@@ -148,6 +148,27 @@ def nll_loss_of(node: Any) -> tuple[Tensor, str] | None:
     return node._saved_target != ignored, "sum" if node._saved_reduction else "none"
 
 
+def gives_scalar(node: Any) -> bool:
+    return all(not wanted.shape for wanted in node._input_metadata)
+
+
+def divisor_of(node: Any) -> Any:
+    """What it divides its first operand by, if it is a division or a mean."""
+    if node.name().startswith("DivBackward"):
+        return node._saved_other
+    if getattr(node, "_saved_reduction", None) == 1 and hasattr(node, "_saved_target"):  # one of torch's losses
+        return node._saved_target.numel()
+    return node._saved_self_sym_numel if node.name().startswith("MeanBackward") else None
+
+
+def factor_of(node: Any) -> Any:
+    """If it is a product: the operand that has no gradient, or 1."""
+    if not node.name().startswith("MulBackward"):
+        return None
+    edges = [child for child, _ in node.next_functions]
+    return node._saved_self if edges[0] is None else node._saved_other if edges[1:] in ([], [None]) else 1
+
+
 @torch.no_grad()
 def gradient_at(end: Node, loss: Tensor, nodes: Iterable[Any]) -> Tensor | None:
     """What the backward pass will give to `end` by way of `nodes`. It runs no hook, and so none of FSDP2's.

@@ -17,6 +17,7 @@ from torch.utils import _foreach_utils
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.versions import require
 
+_LIBRARY = torch.library.Library("aten", "IMPL")
 AUTOCAST_DEVICE_TYPES = tuple(torch._C._autocast_supported_devices())
 
 
@@ -104,6 +105,22 @@ def dispatch_to_subclass(kind: type) -> None:
     for entry in list(simple_registry.singleton._data.values()):
         entry.torch_dispatch_rules.register(kind, rule)
     Patch(holder, "__init__", with_rule)  # an operator gets its entry at its first call
+
+
+def refuse_as_data(kind: type) -> None:
+    """`ordinary.data = shard` would leave a tensor with no memory. Only this check sees it, and only for subclasses."""
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(target: Tensor, value: Tensor) -> bool:
+        if isinstance(value, kind) and type(target) in (Tensor, torch.nn.Parameter):
+            raise RuntimeError(
+                "An ordinary tensor cannot take a shard as its `.data`. Write `tensor.data.copy_(value)`, or assign "
+                "`value.full_tensor()`, on every rank."
+            )
+        return check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, value)
+
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(check.name(), "PythonTLSSnapshot"):
+        _LIBRARY.impl(check, checked, "PythonTLSSnapshot")
 
 
 def own_slices(tensor: DTensor) -> tuple[slice, ...]:

@@ -1,15 +1,18 @@
 """All that a module's `forward` can read or change beside its weights, taken at one moment to be put back at another.
 
-That is its attributes and hooks, the containers and plain objects in them, buffers and other tensors, which weights
-train, and every generator of random numbers among them or among the globals that its code names.
+That is its attributes and hooks, the containers and plain objects in them, buffers, frozen weights and other arrays,
+which weights train, the generators and plain values among these or among the globals that its code names, and torch's
+choice of kernels.
 """
 
+import copy
+import itertools
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from types import FunctionType
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -34,6 +37,14 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
         lambda source, state: setattr(source.bit_generator, "state", state),
     ),
 }
+_PLAIN = (bool, int, float, str, type(None))
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    *(
+        (getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"), getattr(torch.backends.cuda, f"enable_{kernel}_sdp"))
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    ),
+]
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 
 
@@ -45,18 +56,35 @@ class ModuleState:
         self._generators: list[tuple[Any, type, Any]] = []
         self._tensors: list[tuple[Tensor, int, Tensor | None]] = []
         self._weights: list[tuple[dict[str, Any], str, Tensor, bool]] = []
+        self._frozen: list[tuple[dict[str, Any], str, Tensor, int, Tensor]] = []
+        self._copies: dict[int, Any] = {}  # of arrays and counters, by the original's id
         self._seen: set[int] = set()
-        self._thorough = thorough
+        self._thorough, owners = thorough, list(module.modules())
+        switches = list(_SWITCHES)
         with without_torch_function(), torch.no_grad():
-            for owner in module.modules():
+            for owner in owners:
                 table = parameter_table(owner)
                 self._seen.add(id(table))  # FSDP2's
                 self._weights += [(table, name, p, p.requires_grad) for name, p in table.items() if p is not None]
                 self._take(vars(owner), _DEEPEST)
-                for source in _named_generators(type(owner)):
-                    self._take(source, 1)
+            for table, name, weight, trains in self._weights:
+                is_plain = (
+                    _is_library(type(weight)) and not hasattr(weight, "__tensor_flatten__") and not weight.is_sparse
+                )
+                if not trains and is_plain and weight.untyped_storage().nbytes() and self._is_copied(weight):
+                    self._frozen.append((table, name, weight, times_written(weight), weight.clone()))
+            for kind in set(map(type, owners)):
+                for read, write in _named_by(kind):
+                    if type(value := read()) in _PLAIN:
+                        switches.append((read, write))
+                    else:
+                        self._take(value, 1)
+            self._switches = [(read, write, read()) for read, write in switches]
             for value in (*_GLOBAL_GENERATORS, *(a for a in arguments if isinstance(a, tuple(_GENERATORS)))):
                 self._take(value, 1)
+
+    def _is_copied(self, tensor: Tensor) -> bool:
+        return self._thorough or tensor.nbytes <= _SMALL or _CHANGES in vars(tensor)
 
     def _take(self, value: Any, depth: int) -> None:
         role = _role_of(type(value))  # type: ignore[arg-type]
@@ -72,9 +100,16 @@ class ModuleState:
                 for item in (role.values(value) if issubclass(role, dict) else value) if depth else ():
                     self._take(item, depth - 1)
         elif role is Tensor:
-            copied = self._thorough or value.nbytes <= _SMALL or _CHANGES in vars(value)
             if value.layout == torch.strided and not value.requires_grad:
-                self._tensors.append((value, times_written(value), value.clone() if copied else None))
+                self._tensors.append((value, times_written(value), value.clone() if self._is_copied(value) else None))
+        elif role in (np.ndarray, itertools.count):
+            if role is itertools.count or value.nbytes <= _SMALL:
+                with suppress(TypeError):  # Python 3.14 copies no counter
+                    self._copies[id(value)] = value, copy.copy(value)
+        elif role is FunctionType:
+            for held in _held_by(value):
+                if isinstance(held, tuple(_GENERATORS)):
+                    self._take(held, 1)
         elif role is object:
             self._take(getattr(value, "__dict__", None), depth)
         else:
@@ -82,16 +117,20 @@ class ModuleState:
 
     def drop_unchanged(self) -> None:
         """After the forward pass, so that large tables are not held twice."""
-        for index, (tensor, count, copy) in enumerate(self._tensors):
+        for _, _, weight, count, _ in self._frozen:
+            if times_written(weight) != count:
+                vars(weight)[_CHANGES] = True
+        self._frozen = [entry for entry in self._frozen if entry[4].nbytes <= _SMALL or _CHANGES in vars(entry[2])]
+        for index, (tensor, count, kept) in enumerate(self._tensors):
             if times_written(tensor) != count:
                 vars(tensor)[_CHANGES] = True
-            elif copy is not None and tensor.nbytes > _SMALL and _CHANGES not in vars(tensor):
+            elif kept is not None and tensor.nbytes > _SMALL and _CHANGES not in vars(tensor):
                 self._tensors[index] = tensor, count, None
 
     @property
     def is_whole(self) -> bool:
         """False if a large tensor has changed, of which there is no copy."""
-        return all(copy is not None or times_written(tensor) == count for tensor, count, copy in self._tensors)
+        return all(kept is not None or times_written(tensor) == count for tensor, count, kept in self._tensors)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -105,13 +144,30 @@ class ModuleState:
                 if (now := dict.get(table, name)) is not None
             ]
             # Copies take the tensors' places, since autograd may have saved the tensors themselves.
-            copies = {id(tensor): copy.clone() for tensor, _, copy in self._tensors if copy is not None}
+            copies = {id(tensor): kept.clone() for tensor, _, kept in self._tensors if kept is not None}
+            copies |= {key: copy.copy(kept) for key, (_, kept) in self._copies.items()}
+            frozen = [(table, name, dict.get(table, name)) for table, name, *_ in self._frozen]
+            switches = [(read, write, read()) for read, write, _ in self._switches]
             _put_back(self._containers, self._generators, self._weights, copies)
+            for table, name, weight, _, kept in self._frozen:
+                twin = copies.setdefault(id(weight), nn.Parameter(kept.clone(), requires_grad=False))
+                vars(twin).update(vars(weight))
+                dict.__setitem__(table, name, twin)
+            _switch(self._switches)
         try:
             yield
         finally:
             with without_torch_function():
+                _switch(switches)
+                for table, name, now in frozen:
+                    dict.__setitem__(table, name, now)
                 _put_back(containers, generators, weights, {})
+
+
+def _switch(switches: list[Any]) -> None:
+    for read, write, value in switches:
+        if read() is not value:
+            write(value)
 
 
 def _put_back(containers: list[Any], generators: list[Any], weights: list[Any], copies: dict[int, Tensor]) -> None:
@@ -148,24 +204,45 @@ def _role_of(kind: type) -> Any:
     for role in (*_CONTAINERS, tuple, *_GENERATORS):
         if issubclass(kind, role) and kind is not random.SystemRandom:
             return role
-    if kind is Tensor:
-        return Tensor
-    is_foreign = kind.__module__.partition(".")[0] in _NOT_STATE or issubclass(kind, (nn.Module, Tensor, type))
+    if kind in (Tensor, np.ndarray, itertools.count):
+        return kind
+    if kind in (FunctionType, MethodType, BuiltinMethodType):
+        return FunctionType
+    if kind is torch.quasirandom.SobolEngine:
+        return object
+    is_foreign = _is_library(kind) or issubclass(kind, (nn.Module, Tensor, type))
     return None if is_foreign else object
 
 
-def _named_generators(kind: type) -> list[Any]:
-    found = (names.get(name) for names, name in _names_in(kind))
-    return [value for value in found if isinstance(value, tuple(_GENERATORS))]
+def _is_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _NOT_STATE
+
+
+def _held_by(function: Any) -> Iterator[Any]:
+    yield getattr(function, "__self__", None)
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # it is empty
+            yield cell.cell_contents
 
 
 @cache
-def _names_in(kind: type) -> list[tuple[Any, str]]:
-    """The globals that a class's methods name, and its own attributes, that are generators."""
-    own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _NOT_STATE]
+def _named_by(kind: type) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to read and set the generators and plain values among a class's attributes, and the globals it names."""
+    own = [base for base in kind.__mro__ if not _is_library(base)]
     methods = [value for base in own for value in vars(base).values() if type(value) is FunctionType]
-    places: list[tuple[Any, str]] = [
-        (method.__globals__, name) for method in methods for name in method.__code__.co_names
+    named = {
+        (id(method.__globals__), name): method.__globals__ for method in methods for name in method.__code__.co_names
+    }
+    places: list[Any] = [(names, name, names.__setitem__) for (_, name), names in named.items()]
+    mentioned = {name for method in methods for name in method.__code__.co_names}
+    for holder in [names.get(name) for names, name, _ in places]:  # such as a class of settings
+        if _role_of(type(holder)) is object or (isinstance(holder, type) and not _is_library(holder)):  # type: ignore[arg-type]
+            places += [(getattr(holder, "__dict__", {}), name, partial(setattr, holder)) for name in mentioned]
+        elif type(holder) is dict and len(holder) <= _LONGEST:
+            places += [(holder, name, holder.__setitem__) for name in holder if isinstance(name, str)]
+    places += [(vars(base), name, partial(setattr, base)) for base in own for name in vars(base)]
+    return [
+        (partial(names.get, name), partial(write, name))
+        for names, name, write in places
+        if name in names and not name.startswith("__") and isinstance(names[name], (*_PLAIN, *_GENERATORS))
     ]
-    places += [(vars(base), name) for base in own for name in vars(base)]
-    return [(names, name) for names, name in places if isinstance(names.get(name), tuple(_GENERATORS))]

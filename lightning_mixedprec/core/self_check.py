@@ -81,6 +81,7 @@ class Sketch(NamedTuple):
             part = local_part(tensor).detach()
             if type(part) is not Tensor or part.layout != torch.strided or part.is_nested or not part.numel():
                 return cls(torch.Size(), tensor.dtype, torch.zeros(2, 0, device="cpu"))
+            part = part.resolve_conj().resolve_neg()
             rows = torch.atleast_2d(torch.view_as_real(part) if part.is_complex() else part)
             rows, pieces = rows.flatten(0, -2), []
             vector = pattern(rows, rows.shape[1:]) * 2**0.5

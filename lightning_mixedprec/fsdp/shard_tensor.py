@@ -26,9 +26,11 @@ from lightning_mixedprec.compat.dtensor import (
     as_stock,
     changed_spec,
     dispatch_to_subclass,
+    laid_out_alike,
     local_part,
     mark_as_alias,
     own_slices,
+    refuse_as_data,
     register_for_foreach,
     set_layout,
 )
@@ -356,8 +358,19 @@ class ShardTensor(DTensor):
 
     def numpy(self, **options: Any) -> Any:
         array = self.values_as_whole("numpy").numpy(**options)
-        array.flags.writeable = not is_split(self) and vars(self).get("_viewed") is None  # a write would be lost
+        if is_split(self) or vars(self).get("_viewed") is not None:
+            array.flags.writeable = False  # a write would be lost
         return array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.values_as_whole("dlpack").clone().__dlpack__(**options)
+
+    def apply_(self, function: Callable[..., Any]) -> Tensor:
+        return self.copy_(self.values_as_whole("apply_").clone().apply_(function))
+
+    def data_ptr(self) -> int:
+        """It tells weights apart. A kernel would run past the end of a real address, and at this one it faults."""
+        return id(self._local_tensor) | 1 << 62
 
     def __float__(self) -> float:
         return float(self.values_as_whole("float"))
@@ -389,7 +402,7 @@ class ShardTensor(DTensor):
     grad = property(TENSOR_GRAD.__get__, _set_grad, TENSOR_GRAD.__delete__)
 
     def _set_data(self, value: Tensor) -> None:
-        """It copies, because FSDP2 and the optimizer hold the memory. What `.data` gave before keeps its values."""
+        """Others hold this memory, so `value` moves here. What `.data` gave before keeps its values."""
         if value.shape != self.shape and vars(self).get("_is_param"):
             _resize(self, value)
             return
@@ -410,6 +423,9 @@ class ShardTensor(DTensor):
                     alias._local_tensor = earlier
                     pass_on(self, alias, shared=False)
             self.copy_(value.detach())
+            is_alike = type(value) is ShardTensor and value.dtype == self.dtype and laid_out_alike(value, self)
+            if is_alike and not (value._is_param or value.requires_grad or dropped_bits(self)):
+                value._local_tensor, _ALIASES[id(value)] = self._local_tensor, value  # type: ignore[attr-defined, assignment]
 
     # Torch's `.data` has a version counter of its own, so an edit through it would leave no trace.
     data = property(Tensor.detach, _set_data)
@@ -440,3 +456,4 @@ def _resize(shard: Tensor, value: Tensor) -> None:
 ShardTensor.__name__ = "DTensor"  # some libraries ask for that name
 register_for_foreach(ShardTensor)
 dispatch_to_subclass(ShardTensor)
+refuse_as_data(ShardTensor)

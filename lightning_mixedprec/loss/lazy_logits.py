@@ -187,7 +187,7 @@ def _followed(recipe: _Recipe, func: Any, rest: tuple[Any, ...]) -> _Recipe | No
     if func in _DIVIDING and by_number:
         return replace(recipe, squash=recipe.squash.times(1 / rest[0]))
     if func in _ADDING and len(rest) == 1 and _is_bias(rest[0], recipe):
-        added = rest[0].flatten() if recipe.added is None else recipe.added + rest[0].flatten()
+        added = rest[0].flatten().clone() if recipe.added is None else recipe.added + rest[0].flatten()
         return replace(recipe, dtype=torch.promote_types(recipe.dtype, added.dtype), added=added)
     if func in (torch.tanh, Tensor.tanh) and recipe.squash.outer is None:
         return replace(recipe, squash=Squash(recipe.squash.inner, 1.0))

@@ -85,7 +85,7 @@ class _Runs:
         arguments = (*args, *kwargs.values())
         self._state = ModuleState(module, arguments, thorough=self.is_checked)
         self._snapshots = {id(value): fork(value) for value in arguments if _is_mutable(value)}
-        self._tf32_as_before, self._has_run = tf32.as_now(), False
+        self._tf32_as_before, self._has_run, self._has_ended = tf32.as_now(), False, False
         self._first: list[Sketch] = []
         if self.is_checked:
             self._limit = max(_ROUNDINGS * rounding(device_for(module, args, kwargs).type, *tensors_in(args)), _LEAST)
@@ -96,6 +96,7 @@ class _Runs:
             self._has_run = True
             output = self._run(args, kwargs, self._first)
             self._state.drop_unchanged()
+            self._has_ended = True  # a block that differentiates inside is recomputed before that
             return output
         if not self._state.is_whole:
             self._stop("has a large tensor that changed between its two runs")
@@ -104,7 +105,7 @@ class _Runs:
         buffers, second = self._buffers(), list[Sketch]()
         with self._state.restored(), self._tf32_as_before():
             output = self._run(args, kwargs, second)
-        if self.is_checked and (gap := difference(second, self._first)) > self._limit:
+        if self.is_checked and self._has_ended and (gap := difference(second, self._first)) > self._limit:
             self._stop(
                 f"computes something else in its second run ({min(gap, 1):.0%} off), from state that is out of reach"
             )
@@ -132,8 +133,8 @@ class _Runs:
     def _stop(self, found: str) -> None:
         raise SelfCheckError(
             f"Under activation checkpointing, {self._path} {found}. No update was made with it.\n"
-            "Keep that state in an attribute of the module, or pass FSDP2Strategy(activation_checkpointing=False), or "
-            "name only other modules there."
+            "Keep that state in a buffer or a plain attribute of the module, or pass "
+            "FSDP2Strategy(activation_checkpointing=False), or name only other modules there."
         )
 
 

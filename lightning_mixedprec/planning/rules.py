@@ -124,7 +124,8 @@ def _keeping_shared_memory(rows: list[Row], modules: Mapping[str, nn.Module], de
     for pair in overlapping(modules):
         planned = [by_name[name] for name in pair.values() if name in by_name]
         moves = device is not None and any(tensor.device.type != device.type for tensor in pair)
-        if any(row.trainable for row in planned) and not moves and all(row.storage == row.arrived for row in planned):
+        may_change = len(planned) == 1 or any(row.trainable for row in planned)  # a kept view may be written to
+        if may_change and not moves and all(row.storage == row.arrived for row in planned):
             shared.update(row.name for row in planned if row.group is not None)
     return [
         replace(row, group=None, compute=row.storage, rule=SHARES_MEMORY) if row.name in shared else row for row in rows

@@ -7,6 +7,7 @@ from itertools import combinations
 import torch
 from torch import Tensor, nn
 
+from lightning_mixedprec.compat.modules import buffer_table
 from lightning_mixedprec.core.names import join
 
 
@@ -31,6 +32,10 @@ def _tensors(modules: Mapping[str, nn.Module]) -> Iterable[tuple[str, Tensor]]:
             # A reparametrized weight starts as an alias of its parameter, and is computed anew at every call.
             if isinstance(value, Tensor) and not hasattr(module, f"{name}_orig"):
                 yield join(path, name), value
+            elif isinstance(value, list | tuple | dict) and value is not buffer_table(module):
+                for item in value.values() if isinstance(value, dict) else value:
+                    if type(item) is Tensor:
+                        yield join(path, name), item
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

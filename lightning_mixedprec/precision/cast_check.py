@@ -42,8 +42,9 @@ class CastCheck(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return result
         if func == _DTYPE and isinstance(args[0], nn.Parameter):
-            self._read |= self._narrowed & {result}
-        elif type(result) is Tensor and (self._exact or func in _CASTS) and not in_transform():
+            if result in self._narrowed - self._read and _is_users_call():
+                self._read.add(result)
+        elif type(result) is Tensor and not in_transform():
             with without_dispatch_modes(), without_torch_function(), torch.no_grad():
                 self._follow(func, args, kwargs, result)
         return result
@@ -54,13 +55,25 @@ class CastCheck(TorchFunctionMode):
             return
         if sources := [self._exact[tensor][1] for tensor in operands if tensor in self._exact]:
             self._compare(func, args, kwargs, result, sources[0])
-        elif func in _CASTS and result.dtype in HALF_DTYPES and type(source := args[0]) is Tensor:
-            of_weight = any(isinstance(tensor, nn.Parameter) for tensor in operands[1:])
-            counts = result.dtype in (self._narrowed if of_weight else self._read)
-            if counts and source.dtype not in HALF_DTYPES and not source.requires_grad and not source.is_complex():
-                exact = source.to(result.device, torch.float32)
-                if ((result - exact).abs().masked_fill_(exact.abs() > _MASK, 0) > _COARSE).any():
-                    self._exact[result] = exact, (_running_module(), result.dtype)
+        elif result.dtype in self._narrowed and not result.requires_grad:
+            exact = self._without_rounding(func, args, kwargs, result)
+            if exact is not None and exact.shape == result.shape and _error(result, exact).any():
+                self._exact[result] = exact, (_running_module(), result.dtype)
+
+    def _without_rounding(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> Tensor | None:
+        """What the call gives under DDP, if it has the result's dtype from a weight."""
+        name, is_read = getattr(func, "__name__", ""), result.dtype in self._read
+        like_weight = any(isinstance(value, nn.Parameter) for value in args)
+        if func in _CASTS or func is Tensor.copy_:
+            source = args[func is Tensor.copy_]
+            is_wide = type(source) is Tensor and source.dtype not in HALF_DTYPES and not source.is_complex()
+            return source.to(result.device, torch.float32, copy=True) if is_wide and (is_read or like_weight) else None
+        if is_new := like_weight and name.startswith("new_") and "dtype" not in kwargs:
+            self._read.add(result.dtype)
+        asks = is_new or (is_read and kwargs.get("dtype") == result.dtype)
+        if not asks or "empty" in name or "out" in kwargs:
+            return None
+        return _repeatable(func, args, {**kwargs, "dtype": torch.float32}, result)
 
     def _compare(self, func: Any, args: Any, kwargs: Any, result: Tensor, cast: tuple[str, torch.dtype]) -> None:
         name = getattr(func, "__name__", "")
@@ -77,14 +90,14 @@ class CastCheck(TorchFunctionMode):
                 else tensor
             )
 
-        exact, devices = None, [] if result.is_cpu else [result.device]
-        with suppress(RuntimeError, TypeError), torch.random.fork_rng(devices):
-            wide_args, wide_kwargs = map_tensors(widened, (args, kwargs))
-            # A second draw shows which operations are random.
-            exact, again = (func(*wide_args, **wide_kwargs).float() for _ in range(2))
-        if exact is None or exact.shape != result.shape or not torch.equal(exact, again):
+        wide_args, wide_kwargs = map_tensors(widened, (args, kwargs))
+        exact = _repeatable(func, wide_args, wide_kwargs, result)
+        if exact is None:
             return
-        if (gap := float((result.float() - exact).norm() / exact.norm())) > _LIMIT:
+        error = _error(result, exact)
+        is_real = result.is_floating_point() or result.is_complex()
+        is_coarse = is_real and bool((error > _COARSE).any())
+        if is_coarse and (gap := float(error.norm() / exact.masked_fill(exact.abs() > _MASK, 0).norm())) > _LIMIT:
             path, dtype = cast
             fix = f'Pass FSDP2Strategy(keep_fp32="{path}"), or cast' if path else "Cast"
             raise SelfCheckError(
@@ -92,8 +105,36 @@ class CastCheck(TorchFunctionMode):
                 f"under DDP stays fp32. Their {name} is then {gap:.0%} off. No update was made with it.\n"
                 f"{fix} them to torch.float32 instead."
             )
-        if not result.requires_grad:
+        # Autocast would round a weight's operand too.
+        meets_weight = any(isinstance(tensor, nn.Parameter) for tensor in tensors_in((args, kwargs)))
+        if is_real and not result.requires_grad and (is_coarse or not meets_weight):
             self._exact[result] = exact, cast
+
+
+def _repeatable(func: Any, args: Any, kwargs: Any, result: Tensor) -> Tensor | None:
+    """The call's result in fp32, unless it is random or fails."""
+    if "generator" in kwargs:
+        return None
+    with suppress(RuntimeError, TypeError), torch.random.fork_rng([] if result.is_cpu else [result.device]):
+        exact, again = (_wide(func(*args, **kwargs)) for _ in range(2))
+        if exact.shape == result.shape and torch.equal(exact, again):
+            return exact
+    return None
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_complex() else tensor.float()
+
+
+def _error(result: Tensor, exact: Tensor) -> Tensor:
+    return (_wide(result) - exact).abs().masked_fill_(exact.abs() > _MASK, 0)
+
+
+def _is_users_call() -> bool:
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "lightning_mixedprec")
 
 
 def _running_module() -> str:

@@ -62,6 +62,7 @@ from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.fsdp.error_advice import advice_for
 from lightning_mixedprec.fsdp.rank_agreement import Flag
 from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
 from lightning_mixedprec.optim.saved_state import state_to_save
 from lightning_mixedprec.parallelize.apply import parallelize
 from lightning_mixedprec.parallelize.compile import parse_compile_options
@@ -620,6 +621,8 @@ class FSDP2Strategy(ParallelStrategy):
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if not self._connected:
             return obj
+        if isinstance(obj, ShardTensor):
+            obj = obj.values_as_whole("broadcast")
         with self._collective(f"broadcasting an object from rank {src}"):
             return RankGroup.world(self.world_size).broadcast(obj, src)
 

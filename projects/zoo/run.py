@@ -78,9 +78,13 @@ PINNED = {
 @dataclass(frozen=True, kw_only=True)
 class Loaded(TinyModel):
     folder: Path
+    frozen: list
 
     def build(self):
-        return TinyTask(lightning_mixedprec.from_pretrained(self.folder), self.batches, self.rate)
+        model = lightning_mixedprec.from_pretrained(self.folder)
+        for name in self.frozen:  # transformers thaws them as it loads
+            model.get_parameter(name).requires_grad_(False)
+        return TinyTask(model, self.batches, self.rate)
 
 
 def tiny_of(name):
@@ -109,7 +113,10 @@ def through_files(tiny, verification, ranks, settings):
     except Exception as error:
         raise NoReferenceError("transformers does not load what it saved") from error
     ddp = verification.reference(FP32)
-    loaded = Loaded(**{field.name: getattr(tiny, field.name) for field in fields(tiny)}, folder=folder / "start")
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    loaded = Loaded(
+        **{field.name: getattr(tiny, field.name) for field in fields(tiny)}, folder=folder / "start", frozen=frozen
+    )
     try:
         ours = Verification(Target(loaded), ranks, STEPS, str).train(settings, save=str(folder / "last.ckpt"))
         lightning_mixedprec.export(folder / "last.ckpt", folder / "out", progress=False)

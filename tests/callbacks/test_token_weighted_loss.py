@@ -35,7 +35,7 @@ class Tagger(Task):
 
 class Regressing(Tagger):
     def training_step(self, batch, index):
-        return self.model(batch["input_ids"]).square().mean()
+        return self.model(batch["input_ids"]).norm()
 
 
 class ClipsInHook(Tagger):
@@ -76,6 +76,30 @@ class MaskedByHand(Tagger):
         losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
         mask = (labels >= 0) & ((labels % 3 > 0) | (torch.arange(LENGTH, device=labels.device) == LENGTH - 1))
         return torch.where(mask, losses, 0).sum(1).sum() / mask.sum()
+
+
+class Weighted(Tagger):
+    def training_step(self, batch, index):
+        labels = batch["labels"]
+        losses = F.cross_entropy(self.model(batch["input_ids"]).mT, labels, reduction="none")
+        weights = (labels >= 0) * (1 + labels / 4)
+        return (losses * weights).sum() / weights.sum()
+
+
+class Gathering(Tagger):
+    """No cross-entropy of torch's, and labels that it shifts itself."""
+
+    def training_step(self, batch, index):
+        labels, scores = batch["labels"][:, 1:], self.model(batch["input_ids"])[:, :-1].log_softmax(-1)
+        return -scores.gather(2, labels.clamp(min=0)[..., None])[labels >= 0].mean()
+
+
+class InChunks(Tagger):
+    def training_step(self, batch, index):
+        logits, labels = self.model(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten()
+        chunks = [(rows, own) for rows, own in zip(logits.split(5), labels.split(5), strict=True) if (own >= 0).any()]
+        sums = [F.cross_entropy(rows, own) * (own >= 0).sum() for rows, own in chunks or [(logits, labels)]]
+        return sum(sums) / (labels >= 0).sum()
 
 
 class Injecting(Tagger):
@@ -134,6 +158,9 @@ def train(make=Tagger, callbacks=None, resume=None, data=None, **options):
         (1, Unshifted, {}),
         (2, MaskedByHand, {}),
         (1, Injecting, {}),
+        (1, Weighted, {}),
+        (1, InChunks, {}),
+        (1, Gathering, {}),
     ],
     ids=str,
 )

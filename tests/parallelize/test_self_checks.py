@@ -1,5 +1,6 @@
 """Each transformation gives the plain way's result, and with its mend taken out the check alone sees that."""
 
+import itertools
 import random
 from contextlib import nullcontext
 from functools import partial
@@ -69,6 +70,32 @@ class Switched(Block):
         return super().forward(x * self.strength)
 
 
+class Tracking(Block):
+    def __init__(self):
+        super().__init__()
+        self.level = nn.Parameter(torch.ones(WIDTH), requires_grad=False)
+        self.seen, self.steps = np.ones(1), itertools.count(1)
+
+    def forward(self, x):
+        self.level.data.mul_(0.9)
+        self.seen += 1
+        return super().forward(x * self.level.clone() / self.seen.item() * next(self.steps))
+
+
+class Settings:
+    strength = 1.0
+
+
+class SwitchedGlobally(Block):
+    def __init__(self):
+        super().__init__()
+        self.draw = random.Random(0).random
+
+    def forward(self, x):
+        spectrum = torch.fft.rfft(x)
+        return super().forward(x * Settings.strength * self.draw() + torch.fft.irfft(spectrum * spectrum.conj()) / 64)
+
+
 class Stateful(Task):
     def __init__(self, block):
         super().__init__()
@@ -77,13 +104,16 @@ class Stateful(Task):
     def loss(self, x, y, index):
         for layer in self.model.layers:
             layer.strength = 0.5
+        Settings.strength = 0.5
         loss = super().loss(x, y, index)
+        Settings.strength = 1.0
         for layer in self.model.layers:
             del layer.strength
         return loss
 
 
 BLOCKS = {kind: partial(Noisy, kind) for kind in ("torch", "numpy", "python")} | {"count": Counting, "switch": Switched}
+BLOCKS |= {"frozen weight": Tracking, "global": SwitchedGlobally}
 
 
 def stopped(make, data=None, **options):
@@ -269,3 +299,24 @@ def test_a_cast_to_a_working_copys_dtype_names_the_module_to_protect(ranks):
         assert 'keep_fp32="model.stem"' in error
     results = ranks(2, fit, make, batches(3), precision="bf16-mixed", strategy={"keep_fp32": "model.stem"})
     assert_same_training(results, plain_loop(make, batches(3)), weights(make()))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, weight: x + torch.arange(2000, 2008, dtype=weight.dtype, device=x.device).sin(),
+        lambda x, weight: (x.float().sigmoid().to(weight.dtype) * 1000).sin(),
+        lambda x, weight: weight.new_empty(x.shape).copy_(900 + x.float()).cos(),
+    ],
+    ids=["made in it", "scaled later", "copied"],
+)
+def test_other_ways_into_a_working_copys_dtype_are_seen_too(alone, form):
+    def make():
+        module = Task(timed)
+        module.model.stem.forward = MethodType(
+            lambda self, x: self.project(form(x, self.project.weight)), module.model.stem
+        )
+        return module
+
+    (error,) = alone.run(stopped, make, precision="bf16-mixed", strategy={"shard_single_device": True})
+    assert "casts values to a weight's dtype" in error

@@ -57,7 +57,7 @@ class Stage:
         if self.fix:
             lines.append(f"Fix: it passes with FSDP2Strategy({self.fix}).")
         if not (self.causes or self.fix):
-            lines.append("No setting changes this, so the cause is in the module's or the data's own code.")
+            lines.append("No change of settings that was tried mends this. Look at the code that computes these.")
         return "\n      ".join([f"FAIL  {self.name}:", *lines])
 
 

@@ -17,6 +17,7 @@ from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.names import some
 from lightning_mixedprec.core.self_check import pattern
+from lightning_mixedprec.diagnostics import starred
 
 _BATCHES, _ROWS, _TOKENS = 16, 2, 16
 _STEP = 0.05  # the length of the first update
@@ -97,7 +98,7 @@ def tiny_model(outline: Any, pinned: Mapping[str, Mapping[str, Any]], most_param
 
 
 def _kinds_in(model: nn.Module) -> set[str]:
-    kinds = {type(module).__name__ for module in model.modules()}
+    kinds = {f"{type(module).__name__} at {starred(path)}" for path, module in model.named_modules()}
     configs = {id(config): config for module in model.modules() if (config := vars(module).get("config"))}
     return kinds | {str(kind) for config in configs.values() for kind in getattr(config, "layer_types", None) or ()}
 

@@ -47,7 +47,7 @@ class _Check:
         kind = device.type
         mode = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled()
         self._autocast = partial(torch.autocast, kind, *mode)
-        self._tf32 = tf32.as_now()
+        self._tf32, self._threads = tf32.as_now(), torch.get_num_threads()
         self._limit = max(_ROUNDINGS * rounding(kind, *tensors_in(args), *block.parameters()), _LEAST)
 
     def _random_state(self) -> Tensor:
@@ -65,6 +65,8 @@ class _Check:
     def compare(self) -> None:
         if not self._state.is_whole or any(tensor._version != version for tensor, version in self._writes):
             return  # an input has been overwritten
+        if torch.get_num_threads() != self._threads:  # a GPU's backward thread has its own, and dynamo guards on it
+            torch.set_num_threads(self._threads)
         gradients = None
         if self._compiled is not None:
             _, gradients, drew_again = self._rerun(self._compiled)

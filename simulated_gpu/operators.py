@@ -57,7 +57,7 @@ def _kernel_for(op: Any) -> Callable[..., Any]:
                 return args[1].new_full((), args[0], dtype=torch.result_type(*args)).pow(args[1])
             if op is aten.histc.default:  # a CPU has none for integers
                 return op(on_host(args[0]).double(), *args[1:]).to(args[0])
-            if only_on_host:
+            if only_on_host or op is aten.histc.out:  # its host code reads the input's range
                 return _run_on_host(op, args, kwargs)
             before = driver().launches_of_thread()
             with without_values():

@@ -101,7 +101,8 @@ def difference(found, expected):
     try:
         for ours, theirs in zip(found, expected, strict=True):
             if torch.is_tensor(theirs):
-                torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, equal_nan=True)
+                assert ours.device == theirs.device
+                torch.testing.assert_close(ours.cpu(), theirs.cpu(), rtol=1e-4, atol=1e-4, equal_nan=True)
             else:
                 assert repr(ours) == repr(theirs), f"{ours!r} is not {theirs!r}"
     except (AssertionError, TypeError, ValueError) as error:

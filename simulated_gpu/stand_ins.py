@@ -185,6 +185,8 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "aten::addmm.dtype": lambda c, a, b, dtype, out=None, **factors: torch.addmm(c, a, b, **factors),
     "aten::_softmax": lambda x, dim, widen, out=None: x.softmax(dim),
     "aten::_log_softmax": lambda x, dim, widen, out=None: x.log_softmax(dim),
+    # A CPU's reads a buffer that CUDA's forward pass leaves empty.
+    "aten::log_sigmoid_backward": lambda gradient, x, buffer, grad_input=None: gradient * (-x).sigmoid(),
     "aten::_conv_depthwise2d": lambda x, weight, size, *rest: torch.conv2d(x, weight, *rest, x.shape[1]),
     "aten::batch_norm_stats": _norm_statistics,
     "aten::batch_norm_gather_stats_with_counts": _norm_statistics_of_ranks,

@@ -64,7 +64,7 @@ class OwnGradients:
         with without_torch_function():
             for p, total in shown.items():
                 if (seen := p.sharded_param.grad) is not None and p.has_copy:
-                    total = merged(total, whole(seen).to(total.device)).to(p.group.mp_policy.reduce_dtype)
+                    total = merged(total, whole(seen).to(total.device)).to(p.mp_policy.reduce_dtype)
                     copy = p.working_copy
                     fsdp_version.set_gradient(p, laid_out_as(copy, total) if isinstance(copy, DTensor) else total)
                     p.sharded_param.grad = None

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mixedprec.compat.modules import parameter_table, times_written, without_torch_function
+from lightning_mixedprec.compat.operations import without_dispatch_modes
 
 _DEEPEST = 4  # containers and objects below a module
 _LONGEST = 4096  # a longer container is data
@@ -61,7 +62,7 @@ class ModuleState:
         self._seen: set[int] = set()
         self._thorough, owners = thorough, list(module.modules())
         switches = list(_SWITCHES)
-        with without_torch_function(), torch.no_grad():
+        with _unseen():
             for owner in owners:
                 table = parameter_table(owner)
                 self._seen.add(id(table))  # FSDP2's
@@ -135,7 +136,7 @@ class ModuleState:
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Meanwhile the module is as it was, and afterwards as it is now."""
-        with without_torch_function():
+        with _unseen():
             containers = [(value, role, _items(value, role)) for value, role, _ in self._containers]
             generators = [(source, kind, _GENERATORS[kind][0](source)) for source, kind, _ in self._generators]
             weights = [
@@ -157,11 +158,18 @@ class ModuleState:
         try:
             yield
         finally:
-            with without_torch_function():
+            with _unseen():
                 _switch(switches)
                 for table, name, now in frozen:
                     dict.__setitem__(table, name, now)
                 _put_back(containers, generators, weights, {})
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """A mode that rewrites operations would make the copies differ from the originals."""
+    with without_torch_function(), without_dispatch_modes(), torch.no_grad():
+        yield
 
 
 def _switch(switches: list[Any]) -> None:

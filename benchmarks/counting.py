@@ -10,7 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-_KINDS = {"allgather": "gather", "reducescatter": "reduce_scatter", "allreduce": "all_reduce"}
+_KINDS = {
+    "allgather": "gather",
+    "reducescatter": "reduce_scatter",
+    "alltoall": "reduce_scatter",
+    "allreduce": "all_reduce",
+}
 
 
 def tensors_in(value):

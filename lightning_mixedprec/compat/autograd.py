@@ -114,9 +114,15 @@ class _Edge(torch.autograd.Function):
         return torch.empty(())
 
 
-def is_held_by_torch(tensor: Tensor) -> bool:
+def held_by_torch(tensors: Iterable[Tensor]) -> list[Tensor]:
     """As by a node of a graph, or by a view."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined, unused-ignore]
+    return [tensor for tensor in tensors if tensor._use_count() > 1]  # type: ignore[attr-defined, unused-ignore]
+
+
+def will_get_gradient(leaf: Tensor) -> bool:
+    """From the backward pass that is running."""
+    with torch.enable_grad():
+        return leaf.requires_grad and torch._C._will_engine_execute_node(accumulator_of(leaf))
 
 
 def before_custom_functions(prepare: Callable[[Any], Any]) -> Callable[[], Patch]:

@@ -178,7 +178,7 @@ def reads_stream(trainer: Any) -> bool:
 
 
 def _has_stream(fetcher: Any) -> bool:
-    return any(sized_len(loader) is None for loader in fetcher.combined_loader.flattened)
+    return None in map(sized_len, fetcher.combined_loader.flattened)
 
 
 def waiting_batches(fetcher: Any) -> list[Any]:

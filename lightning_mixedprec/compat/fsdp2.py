@@ -5,8 +5,9 @@ backward pass. `Current` uses those, and `Before215` does the same through inter
 """
 
 import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -24,7 +25,10 @@ from lightning_mixedprec.compat.modules import TENSOR_GRAD, without_torch_functi
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.versions import require
 
-_NO_LABEL = nullcontext()
+_NO_LABEL = partial(next, itertools.repeat(nullcontext()))  # whatever the name, with no frame of Python
+
+Kind = tuple[torch.dtype, torch.dtype]
+Stock = Callable[[torch.dtype | None], None]
 
 
 class Current:
@@ -46,20 +50,60 @@ class Current:
         root.set_manual_backward_finalization(True)
         root.set_reduce_scatter_unused_params(True)
 
-    def gradient(self, param: Any) -> Tensor | None:
-        """This rank's whole gradient, not yet reduced."""
-        return TENSOR_GRAD.__get__(param._unsharded_param)
+    def gradients(self, params: Iterable[Any]) -> dict[Any, Tensor | None]:
+        """This rank's whole gradients, not yet reduced, for those that have been gathered."""
+        return {param: TENSOR_GRAD.__get__(param._unsharded_param) for param in params if param.has_copy}
 
-    def set_gradient(self, param: Any, gradient: Tensor | None) -> None:
-        TENSOR_GRAD.__set__(param._unsharded_param, gradient)
+    def set_gradients(self, gradients: Mapping[Any, Tensor | None]) -> None:
+        for param, gradient in gradients.items():
+            copy: Any = param._unsharded_param
+            if gradient is not None and copy.grad_dtype not in (None, gradient.dtype):
+                TENSOR_GRAD.__set__(copy, None)
+                copy.grad_dtype = None  # FSDP2 sets it again
+            TENSOR_GRAD.__set__(copy, gradient)
 
-    def reduce(self, group: Any, gradients: dict[Any, Tensor | None], stock: Callable[[], None]) -> None:
-        """Reduce the gradient of every trainable parameter, or zeros. `stock` is the group's `post_backward`.
+    def reduce(self, group: Any, gradients: dict[Any, Tensor | None], stock: Stock, narrow: bool) -> None:
+        """Reduce the gradient of every trainable parameter, or zeros. `stock` runs the group's `post_backward`.
 
-        `gradients` is emptied, so that FSDP2 can free them.
+        With `narrow`, it is told their compute dtype, which they are all in. `gradients` is emptied, so that FSDP2 can
+        free them.
         """
-        gradients.clear()
-        stock()
+        if narrow:
+            with Patch(group, "reduce_scatter_unused_params", False):
+                for compute, _ in self._by_kind(gradients, None):
+                    stock(compute)
+        else:
+            gradients.clear()
+            stock(None)
+
+    def _by_kind(self, gradients: dict[Any, Tensor | None], wide: torch.dtype | None) -> Iterator[Kind]:
+        """Leaves the gradients of one compute and storage dtype in place at a time.
+
+        They are in the first, since widening all would triple memory. Given `wide`, sums of micro-batches are in that.
+        """
+        kinds: defaultdict[Kind, list[Any]] = defaultdict(list)
+        for param in gradients:
+            kinds[param.compute_dtype, param.orig_dtype].append(param)
+        order = list(kinds)
+        if len(order) > 1:
+            self.set_gradients(dict.fromkeys(gradients))
+            # Each waits for the one before, so the largest goes last and overlaps the rest of the backward pass.
+            order.sort(key=lambda kind: sum(param._orig_size.numel() for param in kinds[kind]))
+        for kind in order:
+            self._set_alike(kinds[kind], gradients, wide)
+            yield kind
+
+    def _set_alike(self, params: list[Any], gradients: dict[Any, Tensor | None], wide: torch.dtype | None) -> None:
+        taken = dict(zip(params, map(gradients.pop, params), strict=True))
+        with without_torch_function():
+            compute = params[0]._unsharded_param.dtype
+            fresh = wide is None or {gradient.dtype for gradient in taken.values() if gradient is not None} <= {compute}
+            dtype = compute if fresh else wide
+            for param, gradient in taken.items():
+                taken[param] = (
+                    torch.zeros_like(param._unsharded_param, dtype=dtype) if gradient is None else gradient.to(dtype)
+                )
+            self.set_gradients(taken)
 
     def wait_for_reductions(self, root: Any) -> None:
         context = root._get_fsdp_state()._state_ctx
@@ -84,43 +128,24 @@ class Before215(Current):
     def start(self, root: Any) -> None:
         pass
 
-    def gradient(self, param: Any) -> Tensor | None:
-        if param.unsharded_accumulated_grad is None:
-            return TENSOR_GRAD.__get__(param._unsharded_param)
-        param.accumulate_unsharded_grad_if_needed()
-        return param.unsharded_accumulated_grad
+    def gradients(self, params: Iterable[Any]) -> dict[Any, Tensor | None]:
+        found = super().gradients(params)
+        for param in found:
+            if param.unsharded_accumulated_grad is not None:
+                param.accumulate_unsharded_grad_if_needed()
+                found[param] = param.unsharded_accumulated_grad
+        return found
 
-    def set_gradient(self, param: Any, gradient: Tensor | None) -> None:
-        TENSOR_GRAD.__set__(param._unsharded_param, None)
-        param.unsharded_accumulated_grad = gradient
+    def set_gradients(self, gradients: Mapping[Any, Tensor | None]) -> None:
+        for param, gradient in gradients.items():
+            TENSOR_GRAD.__set__(param._unsharded_param, None)
+            param.unsharded_accumulated_grad = gradient
 
-    def reduce(self, group: Any, gradients: dict[Any, Tensor | None], stock: Callable[[], None]) -> None:
-        """A reduction takes one dtype in and one out, so each pair has its own. Widening all would triple memory."""
-        kinds: defaultdict[tuple[torch.dtype, torch.dtype], list[Any]] = defaultdict(list)
-        with without_torch_function():
-            for param in gradients:
-                kinds[param._unsharded_param.dtype, param.orig_dtype].append(param)
-        order = list(kinds)
-        if len(order) > 1:
-            for param in gradients:
-                self.set_gradient(param, None)
-            # Each waits for the one before, so the largest goes last and overlaps the rest of the backward pass.
-            order.sort(key=lambda kind: sum(param._orig_size.numel() for param in kinds[kind]))
-        for compute, storage in order:
-            self._set_alike(kinds[compute, storage], gradients, compute, group._reduce_dtype)
+    def reduce(self, group: Any, gradients: dict[Any, Tensor | None], stock: Stock, narrow: bool) -> None:
+        """A reduction takes one dtype in and one out, so each pair has its own."""
+        for compute, storage in self._by_kind(gradients, None if narrow else group._reduce_dtype):
             group._orig_dtype = storage
-            stock()
-
-    def _set_alike(
-        self, params: list[Any], gradients: dict[Any, Tensor | None], compute: torch.dtype, reduce: torch.dtype
-    ) -> None:
-        taken = list(map(gradients.pop, params))
-        # Those that were held back under accumulation are in the reduce dtype already.
-        fresh = {gradient.dtype for gradient in taken if gradient is not None} <= {compute}
-        for param, gradient in zip(params, taken, strict=True):
-            if gradient is None:
-                gradient = torch.zeros_like(param._unsharded_param, dtype=compute)
-            self.set_gradient(param, gradient if fresh else gradient.to(reduce))
+            stock(compute if narrow else None)
 
     def wait_for_reductions(self, root: Any) -> None:
         root._get_fsdp_state()._root_post_backward_final_callback()
@@ -150,11 +175,9 @@ def allow_any_bases(kind: type) -> None:
 
 def labelling_on_demand() -> AbstractContextManager[None]:
     """FSDP2 labels a dozen ranges for each block of a step, at a sixth of its host time, even with no profiler."""
-    return Patch(_fsdp_param_group, "record_function", _label)
-
-
-def _label(name: str) -> AbstractContextManager[Any]:
-    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else _NO_LABEL
+    return (
+        nullcontext() if torch.autograd._profiler_enabled() else Patch(_fsdp_param_group, "record_function", _NO_LABEL)
+    )
 
 
 def commonest_cast(computes: Mapping[Tensor, torch.dtype]) -> torch.dtype | None:

@@ -1,5 +1,6 @@
 """Private attributes of torch's modules and tensors."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,8 +23,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         return function(value)
     leaves, structure = _pytree.tree_flatten(value)
     mapped = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    unchanged = all(new is old for new, old in zip(mapped, leaves, strict=True))
-    return value if unchanged else _pytree.tree_unflatten(mapped, structure)
+    return value if all(map(operator.is_, mapped, leaves)) else _pytree.tree_unflatten(mapped, structure)
 
 
 def tensor_without_storage(kind: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
@@ -70,8 +70,7 @@ def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
-def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
+buffer_table: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
 
 
 def carry_over(old: Tensor, new: Tensor) -> None:

@@ -63,7 +63,13 @@ class Operation:
 
 
 def spread(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in spread(item)] if isinstance(value, (list, tuple)) else [value]
+    leaves = []
+    for item in value if isinstance(value, (list, tuple)) else [value]:
+        if isinstance(item, (list, tuple)):
+            leaves += spread(item)
+        else:
+            leaves.append(item)
+    return leaves
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -20,6 +20,11 @@ def reads_grad_scale(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
 
 
+def reading_grad_scale(optimizer: Optimizer) -> Patch:
+    """For one that has been made fused after its constructor."""
+    return Patch(optimizer, "_step_supports_amp_scaling", True)
+
+
 def step_hooks(optimizer: Optimizer) -> list[Any]:
     """Those that run before or after this optimizer's step."""
     own = [getattr(optimizer, name, {}) for name in _STEP_HOOKS]  # a wrapper may never have run torch's constructor

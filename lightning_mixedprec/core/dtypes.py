@@ -41,3 +41,9 @@ def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 def holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether every value of `narrow` is also a value of `wide`."""
     return torch.promote_types(wide, narrow) == wide
+
+
+def cpu_multiplies_bf16() -> bool:
+    """Whether this machine's CPU has matmul units for it."""
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

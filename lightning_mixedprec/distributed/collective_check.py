@@ -110,8 +110,9 @@ class CollectiveCheck:
         `timeout` counts between runs, where no watchdog can tell a slow rank from one that will never come.
         """
         self.check()
-        earlier = self.log.last.digest
-        self.log.note(activity)
+        log = self.log
+        earlier = log.last.digest
+        log.note(activity)
         if self._alone:
             return [value] * self._size
         on_host = self._size <= _LARGEST_HOST_POLL or self._backend != "nccl"

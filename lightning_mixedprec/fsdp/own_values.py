@@ -50,13 +50,13 @@ class OwnGradients:
         self.ranks_may_differ = True
         with without_torch_function():
             for p in self._params:
-                shard, own = p.sharded_param, fsdp_version.gradient(p) if p.has_copy else None
+                shard, own = p.sharded_param, fsdp_version.gradients([p]).get(p)
                 terms = [whole(term) for term in (own, shard.grad) if term is not None]
                 if terms:
                     self._shown[p] = total = sum(terms[1:], terms[0])
                     TENSOR_GRAD.__set__(shard, total.to(shard.device, shard.dtype))
                 if own is not None:
-                    fsdp_version.set_gradient(p, None)
+                    fsdp_version.set_gradients({p: None})
 
     @torch.no_grad()
     def take_back(self) -> None:
@@ -66,7 +66,7 @@ class OwnGradients:
                 if (seen := p.sharded_param.grad) is not None and p.has_copy:
                     total = merged(total, whole(seen).to(total.device)).to(p.mp_policy.reduce_dtype)
                     copy = p.working_copy
-                    fsdp_version.set_gradient(p, laid_out_as(copy, total) if isinstance(copy, DTensor) else total)
+                    fsdp_version.set_gradients({p: laid_out_as(copy, total) if isinstance(copy, DTensor) else total})
                     p.sharded_param.grad = None
 
     @torch.no_grad()

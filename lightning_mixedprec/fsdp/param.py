@@ -15,6 +15,7 @@ from typing_extensions import override
 from lightning_mixedprec.compat.autograd import in_dispatch
 from lightning_mixedprec.compat.dtensor import own_slices
 from lightning_mixedprec.compat.modules import TENSOR_DATA, TENSOR_GRAD
+from lightning_mixedprec.compat.patch import Patch, do_nothing
 from lightning_mixedprec.core.dropped_bits import DROPPED
 from lightning_mixedprec.core.dtensors import exact, laid_out_as, local, write_part
 from lightning_mixedprec.core.packing import PACKING
@@ -60,7 +61,7 @@ class WorkingCopy(nn.Parameter):
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        owner = self._gradient_owner()
+        owner = self if self._slot is None or self._slot.group.state.in_backward else self._gradient_owner()
         if owner is not self and value is not None and not isinstance(value, DTensor):
             raise RuntimeError(
                 "A gradient was assigned to a gathered weight inside a step, where no other rank would see it. "
@@ -103,7 +104,8 @@ class PlannedParam(FSDPParam):
     _seen = 0  # the copy's version when it last equalled the shard
     _attributes: dict[str, Any]  # as the shard and the copy last had them in common
     _private_names: frozenset[str] = frozenset()  # among the attributes of either
-    _trainable = True
+    trainable = True  # as the shard and the copy last had it in common
+    shares_memory = False  # see Note [One rank]
     _relaying = False
     edits: dict["PlannedParam", Tensor] | None = None  # see Note [Edits by some ranks]
     written_when_gathered = 0  # the shard's count of edits
@@ -162,9 +164,34 @@ class PlannedParam(FSDPParam):
             self._upload.synchronize()
             self._upload = None
 
-    @override
-    def init_unsharded_param(self) -> None:
-        super().init_unsharded_param()
+    def share_memory(self) -> None:
+        """Before a gather, which then copies nothing. See Note [One rank]."""
+        data, outputs = self._sharded_param_data, self.all_gather_outputs
+        if outputs and (not self.shares_memory or outputs[0].untyped_storage() is data.untyped_storage()):
+            return
+        is_plain = type(data) is Tensor and not (self.is_dtensor or self.offload_to_cpu or self.gathers_itself)
+        fills = is_plain and data.nbytes == data.untyped_storage().nbytes() and data.numel() == self._orig_size.numel()
+        self.shares_memory = fills and self.compute_dtype == self.orig_dtype and not self.is_narrow
+        if self.shares_memory or outputs:  # a load may have given the shard other memory
+            self.all_gather_outputs = [data.data if self.shares_memory else data[: self._orig_size.numel()].clone()]
+        if outputs:
+            TENSOR_DATA.__set__(self._unsharded_param, self.all_gather_outputs[0].view(self._orig_size))
+            vars(self._unsharded_param).pop("_alias", None)
+        vars(self).pop("free_unsharded_param", None)
+        if self.shares_memory:
+            Patch(self, "free_unsharded_param", do_nothing)
+
+    def add_to_shard(self, gradient: Tensor) -> None:
+        """In place of a reduction. See Note [One rank]."""
+        shard, gradient = self.sharded_param, gradient.detach().to(self.orig_dtype).contiguous()
+        if shard.grad is None:
+            shard.grad = self.to_sharded_dtensor(gradient)
+        else:
+            local(shard.grad).add_(gradient)
+        for hook in (shard._post_accumulate_grad_hooks or {}).values():
+            hook(shard)
+
+    def _fit_copy(self) -> None:
         if not self.has_copy:
             self._adopt_copy()
         shard, copy = self.sharded_param, self._unsharded_param
@@ -172,9 +199,7 @@ class PlannedParam(FSDPParam):
         if self.own_value is not None:
             self.largest_own = self.largest_own.maximum(self.own_value.abs().max())
             local(TENSOR_DATA.__get__(copy)).copy_(local(laid_out_as(copy, self.own_value)))
-        self._seen, self._trainable = self._copy_version(), shard.requires_grad
-        self.written_when_gathered = shard._version + shard._local_tensor._version
-        if self._trainable and shard._backward_hooks and not self._relaying:
+        if shard.requires_grad and shard._backward_hooks and not self._relaying:
             self._relaying = True
             # Weakly, because the collector cannot see through a tensor's hooks.
             copy.requires_grad_(True).register_hook(partial(_relay, weakref.ref(shard)))
@@ -198,9 +223,7 @@ class PlannedParam(FSDPParam):
 
     def _sync_attributes(self) -> None:
         """A public attribute that was set on the shard or on the copy passes to the other."""
-        shard, copy, private = self.sharded_param.__dict__, self._unsharded_param.__dict__, self._private_names
-        if private.issuperset(shard) and private.issuperset(copy):  # as for nearly every parameter, four times a step
-            return
+        shard, copy = vars(self.sharded_param), vars(self._unsharded_param)
         self._private_names = private = frozenset(name for name in (*shard, *copy) if name.startswith("_"))
         if not isinstance(self._unsharded_param, WorkingCopy):
             return
@@ -210,18 +233,14 @@ class PlannedParam(FSDPParam):
                 if name not in known or known[name] is not side[name]:
                     shard[name] = copy[name] = known[name] = side[name]
 
-    def sync_trainable(self) -> bool:
-        """Whichever of the shard and the copy had `requires_grad` changed passes it to the other. Returns it."""
+    def sync_settings(self) -> None:
+        """Whichever of the shard and the copy had `requires_grad` changed passes it to the other."""
         shard, copy = self.sharded_param, self._unsharded_param
         if (trainable := shard.requires_grad) != copy.requires_grad:
-            trainable = not self._trainable
+            trainable = not self.trainable
             shard.requires_grad_(trainable)
             copy.requires_grad_(trainable)
-        self._trainable = trainable
-        return trainable
-
-    def sync_settings(self) -> None:
-        self.sync_trainable()
+        self.trainable = trainable
         self._sync_attributes()
 
     def keep_edits(self) -> None:
@@ -280,6 +299,37 @@ class PlannedParam(FSDPParam):
             torch.autograd.graph.increment_version(self.sharded_param)  # also where this rank's part is empty
             self.group.gathered_version += version_of([self]) - before
             self._seen = self._copy_version()
+
+
+# These run for every parameter several times a step, so they call nothing for one that is as it was.
+
+
+def unsettled(params: Iterable[PlannedParam]) -> list[PlannedParam]:
+    """Those for which `keep_edits` may have work to do."""
+    found = []
+    for param in params:
+        shard, copy, private = param.sharded_param, param._unsharded_param, param._private_names
+        alias = copy.__dict__.get("_alias")
+        if not (
+            shard.requires_grad == copy.requires_grad == param.trainable
+            and copy._version + (0 if alias is None else alias._version) == param._seen
+            and private.issuperset(shard.__dict__)
+            and private.issuperset(copy.__dict__)
+        ):
+            found.append(param)
+    return found
+
+
+def note_gathered(params: Iterable[PlannedParam]) -> None:
+    for param in params:
+        shard, copy, private = param.sharded_param, param._unsharded_param, param._private_names
+        is_plain = param.has_copy and private.issuperset(shard.__dict__) and private.issuperset(copy.__dict__)
+        if not is_plain or param.own_value is not None or shard._backward_hooks:
+            param._fit_copy()
+            copy = param._unsharded_param
+        alias = copy.__dict__.get("_alias")
+        param._seen, param.trainable = copy._version + (0 if alias is None else alias._version), shard.requires_grad
+        param.written_when_gathered = shard._version + shard._local_tensor._version
 
 
 def version_of(params: Iterable[PlannedParam]) -> int:

@@ -1,10 +1,15 @@
-"""FSDP2's parameter group, made to follow the plan and to reduce the same parameters on every rank."""
+"""FSDP2's parameter group, made to follow the plan and to reduce the same parameters on every rank.
+
+Note [One rank]
+    In resident mode on one rank, a working copy in the storage dtype is the shard's own memory, and its gradient
+    becomes the shard's as it is.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,9 +21,9 @@ from typing_extensions import override
 
 from lightning_mixedprec.compat.fsdp2 import fsdp_version
 from lightning_mixedprec.compat.modules import outside_inference, without_torch_function
-from lightning_mixedprec.compat.versions import NEWEST_TESTED
-from lightning_mixedprec.core.dtypes import dtype_name
-from lightning_mixedprec.fsdp.param import PlannedParam, version_of
+from lightning_mixedprec.core.dtypes import holds_exactly
+from lightning_mixedprec.fsdp.param import PlannedParam, note_gathered, unsettled, version_of
+from lightning_mixedprec.fsdp.reduction import Reduction, refuse_dtype
 from lightning_mixedprec.fsdp.shard_edits import ShardEdits
 from lightning_mixedprec.fsdp.shard_tensor import REACHED_BY_AUTOGRAD
 from lightning_mixedprec.fsdp.step_state import Caller, EarlyNorm, Phase, StepState
@@ -78,6 +83,7 @@ class PlannedGroup(FSDPParamGroup):
     schedule: GroupSchedule
     edits: ShardEdits
     early_norm: EarlyNorm
+    reduction: Reduction
     unused: UnusedParameters
     announce: Callable[["PlannedGroup", bool], None]  # before each gather, and each reduction (True)
     note_backward: Callable[[], None]  # see Note [A user's backward pass]
@@ -86,6 +92,8 @@ class PlannedGroup(FSDPParamGroup):
     index: int
     is_private = False  # no collective of the user's shares its process group
     gathered_version = 0  # of the shards that the working copies are from
+    shares_memory = False  # see Note [One rank]
+    _held_back = False  # gradients since the last reduction, perhaps on other ranks only
     _shards_registered = False  # on the modules, though the group is gathered
     _copied_out: Any = None  # the event after which a gather in the background is complete
 
@@ -146,6 +154,8 @@ class PlannedGroup(FSDPParamGroup):
         ranks = self.mesh_info.shard_mesh_size  # type: ignore[attr-defined]
         with without_torch_function(), _outside_inference():
             for p in self.fsdp_params:
+                if self.shares_memory:
+                    p.share_memory()
                 if not p.all_gather_outputs:  # before the first gather
                     sent = p.all_gather_inputs
                     p.init_all_gather_outputs([t.numel() for t in sent], [t.dtype for t in sent], ranks, self.device)
@@ -172,7 +182,7 @@ class PlannedGroup(FSDPParamGroup):
 
     @property
     def holds_gradients(self) -> bool:
-        return any(p.has_copy and fsdp_version.gradient(p) is not None for p in self.fsdp_params)
+        return bool([p for p, gradient in fsdp_version.gradients(self.fsdp_params).items() if gradient is not None])
 
     def wait_for_uploads(self) -> None:
         if self.fsdp_params[0].offload_to_cpu:
@@ -238,7 +248,7 @@ class PlannedGroup(FSDPParamGroup):
     def _keep_edits(self) -> None:
         if self.is_unsharded and self.state.phase is not Phase.FAILED:
             with without_torch_function():
-                for p in self.fsdp_params:
+                for p in unsettled(self.fsdp_params):
                     p.keep_edits()
 
     def register_shards(self) -> None:
@@ -250,14 +260,16 @@ class PlannedGroup(FSDPParamGroup):
 
     def register_copies(self) -> None:
         self.wait_for_copy_out()
-        for p in self.fsdp_params:
+        for p in unsettled(self.fsdp_params):
             p.sync_settings()
-            if self._shards_registered:
-                p._setattr_on_modules(p._unsharded_param)
+        for p in self.fsdp_params if self._shards_registered else ():
+            p._setattr_on_modules(p._unsharded_param)
         self._shards_registered = False
 
     @override
     def _to_unsharded(self) -> None:
+        """FSDP2 has just filled the working copies."""
+        note_gathered(self.fsdp_params)
         self._shards_registered = False
         super()._to_unsharded()
 
@@ -286,35 +298,60 @@ class PlannedGroup(FSDPParamGroup):
     def check_gathered(self) -> None:
         for p in self.fsdp_params:
             if p._unsharded_param.dtype != p.compute_dtype and not p.gathers_itself:
-                _refuse(f"gathered {p.name}", p._unsharded_param.dtype, p.compute_dtype)
+                refuse_dtype(f"gathered {p.name}", p._unsharded_param.dtype, p.compute_dtype)
 
     def reduce(self, even_if_unused: bool = False) -> None:
         if not self.fsdp_params[0].has_copy:
             self.mark_backward_done()
             return
         if not self.reduce_grads:
+            self._held_back = True
             super().post_backward()
-        elif gradients := self._settle_gradients(even_if_unused or not self.path):
-            self.announce(self, True)
-            fsdp_version.reduce(self, gradients, super().post_backward)
-            self.early_norm.after_reduction(self)
-        else:
+            return
+        gradients = self._settle_gradients(even_if_unused or not self.path)
+        narrow, self._held_back = self.reduction.exchanges and not self._held_back, False
+        if not gradients:
             self.mark_backward_done()
             self.reshard()
+            return
+        self.announce(self, True)
+        if self.shares_memory and all(p.shares_memory for p in gradients):
+            self._hand_over(gradients)
+        else:
+            fsdp_version.reduce(self, gradients, self._reduce_as, narrow)
+        self.early_norm.after_reduction(self)
+
+    def _reduce_as(self, dtype: torch.dtype | None) -> None:
+        """`dtype` is that of all the gradients, if they may be sent in it."""
+        self.reduction.sent = dtype if dtype and holds_exactly(self.reduction.dtype, dtype) else None
+        super().post_backward()
+
+    @torch.no_grad()
+    def _hand_over(self, gradients: dict[PlannedParam, Tensor | None]) -> None:
+        """See Note [One rank]."""
+        with without_torch_function():
+            fsdp_version.set_gradients(dict.fromkeys(gradients))
+            while gradients:
+                p, gradient = gradients.popitem()
+                if gradient is not None:
+                    p.add_to_shard(gradient)
+        self.comm_ctx.reduce_scatter_stream.wait_stream(self.device_handle.current_stream())  # for `EarlyNorm`
+        self.mark_backward_done()
+        self.reshard()
 
     def _settle_gradients(self, even_if_unused: bool) -> dict[PlannedParam, Tensor | None]:
         """Leave dense gradients on trainable parameters only. Returns them, or nothing if there is no reduction."""
-        gradients: dict[PlannedParam, Tensor | None] = {}
         with without_torch_function():
-            for p in self.fsdp_params:
-                gradient = fsdp_version.gradient(p)
-                if not p.sync_trainable():
-                    if gradient is not None:
-                        fsdp_version.set_gradient(p, None)
-                    continue
-                if gradient is not None and gradient.is_sparse:
-                    fsdp_version.set_gradient(p, gradient := gradient.to_dense())
-                gradients[p] = gradient
+            for p in unsettled(self.fsdp_params):
+                p.sync_settings()
+            gradients: dict[PlannedParam, Tensor | None] = fsdp_version.gradients(self.fsdp_params)
+            for p, gradient in list(gradients.items()):
+                if not p.trainable:
+                    if gradients.pop(p) is not None:
+                        fsdp_version.set_gradients({p: None})
+                elif gradient is not None and gradient.is_sparse:
+                    gradients[p] = gradient.to_dense()
+                    fsdp_version.set_gradients({p: gradients[p]})
         unused = [p.sharded_param for p, gradient in gradients.items() if gradient is None]
         # Whether a block ran is in the signature. The root runs on every rank, whatever each one used of it.
         if len(unused) == len(gradients) and not even_if_unused:
@@ -328,29 +365,6 @@ def _note_gradient(reference: "weakref.ref[PlannedGroup]", copy: Tensor) -> None
     if (group := reference()) is not None:
         group.schedule.note_gradient(group, copy)
         group.note_backward()
-
-
-class CheckedReduction:
-    """A group's reduce-scatter, for `set_custom_reduce_scatter`, which takes only buffers of the planned dtype."""
-
-    def __init__(self, group: PlannedGroup, dtype: torch.dtype) -> None:
-        self._stock, self._path, self._dtype = group._reduce_scatter_comm, group.path, dtype
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if dtype != self._dtype:
-            _refuse(f"was about to reduce {self._path or 'the root group'}", dtype, self._dtype)
-        return self._stock.allocate(size, dtype=dtype, device=device)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._stock(*args, **kwargs)
-
-
-def _refuse(deed: str, found: torch.dtype, planned: torch.dtype) -> NoReturn:
-    raise RuntimeError(
-        f"FSDP2 of torch {torch.__version__} {deed} in {dtype_name(found)}, but the plan says {dtype_name(planned)}. "
-        "No update was made.\n"
-        f'Upgrade lightning-mixedprec, or pip install "torch=={NEWEST_TESTED["torch"]}.*".'
-    )
 
 
 def _outside_inference() -> AbstractContextManager[None]:

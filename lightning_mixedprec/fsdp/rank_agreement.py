@@ -1,10 +1,13 @@
 """Keeping ranks in step where their work can differ. See Note [Polls].
 
-During evaluation each rank names its next gather in a poll, and joins those that others need, so batch counts and
-generation lengths may differ. In training a difference is an error. Resident mode needs none of this.
+During evaluation each rank names its next gathers in a poll, and joins those that others need, so batch counts and
+generation lengths may differ. It names as many groups in a row as it ran the last time, so a pass through the blocks
+takes one poll. If it then goes another way, it first makes the gathers that were agreed. In training a difference is
+an error. Resident mode needs none of this.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -21,11 +24,15 @@ from lightning_mixedprec.fsdp.sharded_model import ShardedModel
 
 # What a rank says during evaluation when it needs no gather.
 _WAITING, _FINISHED = -1, -2
+_RUN = 2**20  # otherwise it says its first group times this, plus the number of groups
 
 
 class RankAgreement:
     def __init__(self, model: ShardedModel, host_group: dist.ProcessGroup, device: torch.device) -> None:
         self._model, self.collective_check = model, CollectiveCheck.of(host_group, device)
+        self._agreed: deque[int] = deque()  # the groups that all ranks gather next
+        self._followed: set[int] = set()  # the groups after which this rank last needed the next
+        self._last = _FINISHED
 
     def require_all_ranks(self, timeout: timedelta, activity: str, doing: str = "gathering a weight") -> None:
         try:
@@ -53,22 +60,46 @@ class RankAgreement:
 
     def wait_for_turn(self, group: PlannedGroup) -> None:
         """Join the gathers of other ranks until it is the turn of this one."""
-        while (chosen := self._choose(self.collective_check.poll("evaluating", group.index))) != group.index:
-            self._model.groups[chosen].gather_for_others()
+        (self._followed.add if group.index == self._last + 1 else self._followed.discard)(self._last)
+        self._last = group.index
+        while not self._agreed or self._agreed[0] != group.index:
+            if self._agreed:
+                self._model.groups[self._agreed.popleft()].gather_for_others()
+            else:
+                self._poll(group.index * _RUN + self._run_from(group.index))
+        self._agreed.popleft()
+
+    def _run_from(self, index: int) -> int:
+        groups, length = self._model.groups, 1
+        # Gloo aborts if a collective of the user's meets a gather, so there only private ones go without a poll.
+        while index + length - 1 in self._followed and length < _RUN - 1:
+            if self.collective_check.private_group is not None and not groups[index + length].is_private:
+                break
+            length += 1
+        return length
 
     def gather_for_others(self, finished: bool) -> None:
         """Join the gathers of other ranks until none needs one or, if this one has `finished`, until all have."""
         while True:
-            values = self.collective_check.poll("evaluating", _FINISHED if finished else _WAITING)
-            if max(values) >= 0:
-                self._model.groups[self._choose(values)].gather_for_others()
-            elif not finished or set(values) == {_FINISHED}:
+            while self._agreed:
+                self._model.groups[self._agreed.popleft()].gather_for_others()
+            values = self._poll(_FINISHED if finished else _WAITING)
+            if not self._agreed and (not finished or set(values) == {_FINISHED}):
                 return
 
-    @staticmethod
-    def _choose(values: list[int]) -> int:
-        # The earliest group first, which lets a rank that is behind catch up.
-        return min(value for value in values if value >= 0)
+    def forget_gathers(self) -> None:
+        """After an error."""
+        self._agreed.clear()
+
+    def _poll(self, value: int) -> list[int]:
+        values = self.collective_check.poll("evaluating", value)
+        if runs := [divmod(value, _RUN) for value in values if value >= 0]:
+            # The earliest group first, and only up to the next rank's, which lets one that is behind catch up.
+            first = min(runs)[0]
+            self._agreed.extend(
+                range(first, min(start + length if start == first else start for start, length in runs))
+            )
+        return values
 
 
 def require_all_ranks_without_model(host_group: Any, device: torch.device, timeout: timedelta) -> Callable[[str], None]:

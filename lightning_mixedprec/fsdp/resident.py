@@ -12,15 +12,15 @@ import math
 from collections import Counter, deque
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mixedprec.compat.autograd import (
     in_custom_function,
-    leaves_of,
     next_node_number,
-    reachable_nodes,
     running_pass_and_node,
     unobserved,
+    will_get_gradient,
 )
 from lightning_mixedprec.fsdp.param_group import PlannedGroup
 from lightning_mixedprec.fsdp.rank_agreement import RankAgreement
@@ -42,11 +42,13 @@ class Resident(Schedule):
         self._ran: dict[PlannedGroup, None] = {}
         self._recomputations: Counter[PlannedGroup] = Counter()  # that reentrant checkpointing has yet to make
         # Of the backward pass that is running.
-        self._awaited: dict[PlannedGroup, set[int]] = {}
+        self._arrived: set[int] = set()  # the ids of working copies that have their gradient, or will get none
         self._to_reduce: deque[PlannedGroup] = deque()
         self._to_free: list[PlannedGroup] = []
         self._frees = False
         self._outer_pass: int | None = None
+        for group in self._order:
+            group.shares_memory = dist.get_world_size() == 1
 
     def gather_ahead(self) -> None:
         """Whatever is missing or stale."""
@@ -116,11 +118,7 @@ class Resident(Schedule):
     def begin_backward(self, loss: Tensor | None) -> None:
         if not self._order_agreed:
             self._agree_on_order()
-        reached = set() if loss is None else set(map(id, leaves_of(reachable_nodes(loss))))
-        self._awaited = {
-            group: reached.intersection(id(p.working_copy) for p in group.fsdp_params if p.has_copy)
-            for group in self._order
-        }
+        self._arrived.clear()
         self._outer_pass, self._frees = None, not self.keeps_copies
         self.begin_reductions()
 
@@ -138,7 +136,7 @@ class Resident(Schedule):
 
     def note_gradient(self, group: PlannedGroup, copy: Tensor) -> None:
         if self._state.phase is Phase.BACKWARD:
-            self._awaited[group].discard(id(copy))
+            self._arrived.add(id(copy))
 
     def after_backward_of(self, group: PlannedGroup) -> None:
         if self._state.phase is Phase.BACKWARD:
@@ -158,9 +156,9 @@ class Resident(Schedule):
         """Every node from the number `passed` upwards has run, or never will."""
 
         def is_done(group: PlannedGroup) -> bool:
-            if not group.path or self._awaited[group] or self._recomputations[group] > 0:
+            if not group.path or self._recomputations[group] > 0 or group in self._state.held:
                 return False
-            return self._first_use.get(group, math.inf) >= passed and group not in self._state.held
+            return self._first_use.get(group, math.inf) >= passed and not self._awaits_gradient(group)
 
         while self._to_free and self._frees and is_done(self._to_free[-1]):
             self._to_free.pop().free()
@@ -169,6 +167,14 @@ class Resident(Schedule):
             if self._frees:
                 group.free()
             group.reduce(even_if_unused=True)
+
+    def _awaits_gradient(self, group: PlannedGroup) -> bool:
+        for copy in [p._unsharded_param for p in group.fsdp_params if p.has_copy]:
+            if id(copy) not in self._arrived:
+                if will_get_gradient(copy):
+                    return True
+                self._arrived.add(id(copy))
+        return False
 
     def finish_reductions(self, frees: bool) -> None:
         reduced = [group for group in reversed(self._order) if group not in self._to_reduce]

@@ -75,6 +75,7 @@ class Runtime:
 
     def end_run(self) -> None:
         self.end_evaluation(wait=False)
+        self.agreement.forget_gathers()
         self._drop_kept_copies()
 
     @contextmanager

@@ -154,17 +154,16 @@ def _parts_of_lists(args: tuple[Any, ...], specs: list[Any], ranks: Ranks) -> li
                 for tensor, spec, _ in pairs
             ]
             for index in [index for index, part in enumerate(own) if part is None]:
+                if type(value[index]) is Tensor and value[index].ndim == 0:  # such as a count of steps
+                    own[index] = value[index]
+                    continue
                 if (part := _part_in_list(value[index], args[0][index], ranks)) is None:
                     return None
                 own[index] = part
             parts.append(own)
         else:
             parts.append(ranks.whole(value) if isinstance(value, DTensor) else value)
-    return parts if all(spec is None or _is_cut_spec(spec) for spec in set(map(_placements, specs))) else None
-
-
-def _placements(spec: Any) -> Any:
-    return None if spec is None else spec.placements
+    return parts if all(map(_is_cut_spec, {spec.placements for spec in specs if spec is not None})) else None
 
 
 def _is_cut_spec(placements: Any) -> bool:

@@ -42,13 +42,14 @@ from lightning_mixedprec.compat.modules import (
     times_written,
 )
 from lightning_mixedprec.compat.operations import decomposed, is_being_traced, spread, written_arguments
-from lightning_mixedprec.core.dropped_bits import dropped_bits, pass_on
+from lightning_mixedprec.core.dropped_bits import DROPPED, dropped_bits, pass_on
 from lightning_mixedprec.core.dtensors import exact, exact_dtype, laid_out_as, whole, write_part
 from lightning_mixedprec.fsdp.parameter_class import from_noted_class
 from lightning_mixedprec.fsdp.shard_rules import Part, Ranks, is_ranks_own, is_split, replicated, rule_for
 
 aten = torch.ops.aten
 _ALIASING = (aten.detach.default, aten.alias.default)
+_HANDED_OUT = "_mixedprec_handed_out"
 # Those that `.data` or `detach` gave, by their id.
 _ALIASES: "weakref.WeakValueDictionary[int, ShardTensor]" = weakref.WeakValueDictionary()
 # The ids of the shards that autograd has given a gradient past FSDP2, since their last update.
@@ -171,7 +172,11 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _ALIASES[id(alias)] = alias
         pass_on(args[0], alias, shared=True)
         return alias
-    lowered = {id(t): t for t in spread([*args, *kwargs.values()]) if isinstance(t, ShardTensor) and dropped_bits(t)}
+    lowered = {
+        id(t): t
+        for t in spread([*args, *kwargs.values()])
+        if isinstance(t, ShardTensor) and DROPPED in t.__dict__ and dropped_bits(t)
+    }
     if lowered and (result := _with_dropped_bits(op, args, kwargs, lowered)) is not NotImplemented:
         return result
     return _by_rule(op, args, kwargs)
@@ -345,6 +350,8 @@ class ShardTensor(DTensor):
 
     def to_local(self, **options: Any) -> Tensor:
         self._before_use_by_hand("to_local")
+        if not torch.compiler.is_compiling():
+            vars(self._local_tensor)[_HANDED_OUT] = True
         return super().to_local(**options)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
@@ -394,7 +401,8 @@ class ShardTensor(DTensor):
         return twin
 
     def _set_grad(self, value: Any) -> None:
-        fits = isinstance(value, Tensor) and not is_split(value) and is_split(self) and value.shape == self.shape
+        is_other = isinstance(value, Tensor) and getattr(value, "_spec", None) is not self._spec
+        fits = is_other and not is_split(value) and is_split(self) and value.shape == self.shape
         if fits and type(TENSOR_GRAD.__get__(self)) is not Tensor:  # see Note [A rank's own gradients]
             value = laid_out_as(self, value.values_as_whole("grad") if isinstance(value, ShardTensor) else value)
         TENSOR_GRAD.__set__(self, value)
@@ -441,6 +449,11 @@ class ShardTensor(DTensor):
         if id(self) in _ALIASES:
             return []
         return [other for other in _ALIASES.values() if other._local_tensor is self._local_tensor and other is not self]
+
+
+def shows_writes(tensor: Tensor) -> bool:
+    """Whether `times_written` sees every edit. It misses a collective's, and one through a plain tensor's `.data`."""
+    return isinstance(tensor, ShardTensor) and _HANDED_OUT not in vars(tensor._local_tensor)
 
 
 def _resize(shard: Tensor, value: Tensor) -> None:

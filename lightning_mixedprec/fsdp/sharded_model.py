@@ -1,6 +1,7 @@
 """A model sharded by `fully_shard`, driven from outside: the root is gathered and reduced with no call to `forward`."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-from lightning_mixedprec.compat.autograd import is_held_by_torch, leaves_not_taken_by_hand, unobserved
+from lightning_mixedprec.compat.autograd import held_by_torch, leaves_not_taken_by_hand, unobserved
 from lightning_mixedprec.compat.fsdp2 import fsdp_version, groups_of
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.compat.versions import require, require_overrides
@@ -20,7 +21,8 @@ from lightning_mixedprec.core.names import first_paths, lineage, modules_by_path
 from lightning_mixedprec.fsdp.error_advice import SHARD_IN_LOSS
 from lightning_mixedprec.fsdp.gathered_value import GatheredValue
 from lightning_mixedprec.fsdp.param import PlannedParam
-from lightning_mixedprec.fsdp.param_group import CheckedReduction, PlannedGroup
+from lightning_mixedprec.fsdp.param_group import PlannedGroup
+from lightning_mixedprec.fsdp.reduction import Reduction
 from lightning_mixedprec.fsdp.shard_edits import ShardEdits, list_of
 from lightning_mixedprec.fsdp.step_state import StepState
 from lightning_mixedprec.planning.plan import Plan
@@ -64,7 +66,8 @@ class ShardedModel:
         rows = plan.groups
         for group in self.groups:
             reduce = widest(row.reduce for row in rows[plan[group.fsdp_params[0].name].group or ""])
-            group.modules[0].set_custom_reduce_scatter(CheckedReduction(group, reduce))  # type: ignore[operator]
+            group.reduction = Reduction(group._reduce_scatter_comm, group.path, reduce, plan.exchanges)
+            group.modules[0].set_custom_reduce_scatter(group.reduction)  # type: ignore[operator]
         self.edits = ShardEdits(self._root, self.groups)
         for group in self.groups:
             group.edits = self.edits
@@ -139,7 +142,7 @@ class ShardedModel:
 
     @property
     def is_sharded(self) -> bool:
-        return all(group.is_sharded for group in self.groups)
+        return all(map(attrgetter("is_sharded"), self.groups))
 
     @property
     def holds_gradients(self) -> bool:
@@ -147,11 +150,10 @@ class ShardedModel:
 
     @property
     def holds_back_gradients(self) -> bool:
-        return any(not group.reduce_grads for group in self.groups[:1])
+        return bool(self.groups) and not self.groups[0].reduce_grads
 
     def drop_unreduced_gradients(self) -> None:
-        for p in (p for p in self.params if p.has_copy):
-            fsdp_version.set_gradient(p, None)
+        fsdp_version.set_gradients({p: None for p in self.params if p.has_copy})
 
     def _free_last_gather(self) -> None:
         context = self._root._comm_ctx
@@ -212,8 +214,8 @@ class ShardedModel:
     def refuse_shards_in_graph(self, loss: Tensor) -> None:
         """Their gradients would pass FSDP2 by. Only a shard that something in C++ holds can be in a graph."""
         with unobserved():
-            suspects = {id(p.sharded_param): p.name for p in self.params if is_held_by_torch(p.sharded_param)}
-        if suspects and (names := [suspects[id(t)] for t in leaves_not_taken_by_hand(loss) if id(t) in suspects]):
+            suspects = {id(shard) for shard in held_by_torch([p.sharded_param for p in self.params])}
+        if suspects and (names := [self.name_of(t) for t in leaves_not_taken_by_hand(loss) if id(t) in suspects]):
             raise RuntimeError(f"{SHARD_IN_LOSS}\nThe weight is {some(sorted(names))}.")
 
     def set_synced_generation(self, synced: bool) -> None:

@@ -59,7 +59,7 @@ class StepState:
     @property
     def in_step_code(self) -> bool:
         """Whether the code that runs is outside every module call and backward pass."""
-        return self.depth == 0 and not self.in_backward
+        return self.depth == 0 and self.phase not in _BACKWARD_PHASES
 
 
 # Summing a group's squared gradients as soon as they are reduced: on a GPU beside the rest of the backward pass.

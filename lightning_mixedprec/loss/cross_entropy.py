@@ -19,13 +19,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.modules import assert_on_device, never_compiled
-from lightning_mixedprec.core.dtypes import HALF_DTYPES
+from lightning_mixedprec.core.dtypes import HALF_DTYPES, cpu_multiplies_bf16
 from lightning_mixedprec.loss.counts import COUNT
+from lightning_mixedprec.loss.host_labels import most_counted
 
 _PIECE = 2**28  # logits at a time; with fewer, a GPU spends its time on rereading the weight's gradient
 _TILE = 64  # a GPU's fast matmuls need aligned sizes, which GPT-2's 50,257 is not
 _VECTOR = 16  # Triton reads a row in vectors only if its length is a multiple of this
-_SLAB = 1024  # rows at a time on a CPU, which makes fp32 copies of what it multiplies
+_SLAB = 1024  # rows at a time on a CPU, which widens into copies
+_IN_CACHE = 2**18  # logits that one thread of a CPU scores at a time
+_WORTH_LEAVING_OUT = 1 / 16  # of the rows
 _FP16_LIFT = 2.0**14
 
 
@@ -100,7 +103,11 @@ def loss_in_pieces(
     squash: Squash,
     ignore_index: int,
     mean: bool,
+    most: int | None = None,
 ) -> Tensor:
+    """`most` bounds the number of labels that count, where the caller knows more than `most_counted`."""
+    if not torch.compiler.is_compiling():
+        most = most_counted(labels, ignore_index) if most is None else most
     labels = labels.reshape(-1).to(hidden.device, torch.int64)
     ignored = labels == ignore_index
     known = ignored | ((labels >= 0) & (labels < len(weight)))
@@ -109,11 +116,22 @@ def loss_in_pieces(
     count = used if mean else labels.new_ones(())
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
     rows, labels = hidden.reshape(-1, hidden.shape[-1]), labels.masked_fill(ignored, -1)
+    size = _piece_size(len(rows), len(weight), padded_classes(len(weight)) if hidden.is_cuda else len(weight))
+    if (kept := rows_to_keep(most, len(rows))) < len(rows):
+        assert_on_device(used <= kept, "The loss got more labels than the batch has. Use fused_loss=False.")
+        chosen = ignored.to(torch.uint8).argsort(stable=True)[:kept]
+        rows, labels = rows.index_select(0, chosen), labels.index_select(0, chosen)
     with torch.autocast(hidden.device.type, enabled=False):
-        loss = _InPieces.apply(rows, weight, bias, labels, count, dtype, squash, wanted)
+        loss = _InPieces.apply(rows, weight, bias, labels, count, dtype, squash, wanted, size)
     if not torch.compiler.is_compiling() and loss.grad_fn is not None:
         setattr(loss.grad_fn, COUNT, (used, mean))
     return loss
+
+
+def rows_to_keep(most: int | None, rows: int) -> int:
+    """See Note [Labels on the host]."""
+    kept = rows if most is None else max(most + -most % 8, 8)
+    return kept if kept <= rows * (1 - _WORTH_LEAVING_OUT) else rows
 
 
 class _InPieces(torch.autograd.Function):
@@ -130,6 +148,7 @@ class _InPieces(torch.autograd.Function):
         dtype: torch.dtype,
         squash: Squash,
         wanted: list[bool],
+        size: int,
     ) -> Tensor:
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (hidden, weight, bias)]
         tokens, classes, wide = len(hidden), len(weight), torch.promote_types(dtype, torch.float32)
@@ -143,7 +162,6 @@ class _InPieces(torch.autograd.Function):
         to_weight = make(weight.shape, dtype=wide) if wanted[1] else None
         to_bias = hidden.new_zeros(len(weight), dtype=wide) if wanted[2] else None
         score = _triton_score(hidden.device) if hidden.is_cuda and wide == torch.float32 else _score
-        size = _piece_size(tokens, classes, len(weight))
         for start in range(0, tokens, size):
             rows = slice(start, start + size)
             piece = F.linear(hidden[rows], weight, bias)
@@ -174,7 +192,7 @@ class _InPieces(torch.autograd.Function):
             None if total is None else _scaled(total, factor, dtype)
             for total, dtype in zip(sums, ctx.dtypes, strict=True)
         ]
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None, None, None
 
 
 def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -207,7 +225,11 @@ def _in_whole_tiles(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     if left.dtype not in HALF_DTYPES:
         total.addmm_(left, right, beta=int(add))
-    elif not total.is_cuda:  # only CUDA has a matmul that widens its result
+    elif total.is_cpu and left.dtype == torch.bfloat16 and cpu_multiplies_bf16():
+        # Only CUDA has a matmul that widens its result. This rounds a piece's product, as the plain loss does.
+        for part, rows in zip(total.split(_SLAB), left.split(_SLAB), strict=True):
+            (part.add_ if add else part.copy_)(rows @ right)
+    elif not total.is_cuda:
         for index, (columns, rows) in enumerate(zip(left.split(_SLAB, 1), right.split(_SLAB), strict=True)):
             total.addmm_(columns.to(total.dtype), rows.to(total.dtype), beta=int(add or index > 0))
     elif add:
@@ -218,18 +240,26 @@ def _multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> Non
 
 def _score(padded: Tensor, classes: int, labels: Tensor, losses: Tensor, squash: Squash, lift: float | None) -> None:
     """Fill `losses`. Given `lift`, overwrite the logits with that times their gradient, less `squash`'s factors."""
-    logits = padded[:, :classes]
+    size = max(1, _IN_CACHE // classes) * torch.get_num_threads() if padded.is_cpu else len(padded)
     counted, places = (labels >= 0)[:, None], labels.clamp(min=0)[:, None]
-    values = logits.to(losses.dtype) * squash.inner
-    steepness = None
-    if squash.outer is not None:
-        steepness = 1 - values.tanh_().square()
-        values *= squash.outer
-    values = values.log_softmax(1)
-    losses.copy_(values.gather(1, places).neg().where(counted, 0)[:, 0])
-    if lift is not None:
-        values.exp_().scatter_add_(1, places, values.new_full(places.shape, -1)).mul_(counted * lift)
-        logits.copy_(values if steepness is None else values.mul_(steepness))
+    parts = (tensor.split(size) for tensor in (padded[:, :classes], counted, places, losses[:, None]))
+    for logits, counts, place, loss in zip(*parts, strict=True):
+        values = logits.to(losses.dtype).contiguous()  # in fp32 these are the logits themselves
+        steepness = None
+        if squash.inner != 1:
+            values *= squash.inner
+        if squash.outer is not None:
+            steepness = 1 - values.tanh_().square()
+            values *= squash.outer
+        # From the likeliest class, whose probability cannot underflow. That takes one exponential of each logit.
+        gap = values.amax(1, keepdim=True) - values.gather(1, place)
+        torch.softmax(values, 1, out=values)
+        loss.copy_((gap - values.amax(1, keepdim=True).log_()).where(counts, 0))
+        if lift is not None:
+            values.scatter_add_(1, place, values.new_full(place.shape, -1))
+            if lift != 1 or not (counts.is_cpu and counts.all()):
+                values *= counts * lift
+            logits.copy_(values if steepness is None else values.mul_(steepness))
 
 
 @cache

@@ -27,6 +27,7 @@ from lightning_mixedprec.compat.operations import without_dispatch_modes
 from lightning_mixedprec.compat.patch import do_nothing
 from lightning_mixedprec.core.self_check import Sketch, difference, rounding
 from lightning_mixedprec.loss.cross_entropy import Squash, loss_in_pieces
+from lightning_mixedprec.loss.host_labels import most_counted
 
 _DESCRIBING = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu")),
@@ -55,6 +56,7 @@ class Projection:
     bypassed: bool = False  # a loss has been computed whose gradient does not pass through the logits
     is_checked: bool = False  # see Note [Self-checks]
     on_difference: Callable[[str], None] = do_nothing
+    most_counted: Callable[[Tensor, int], int | None] = most_counted
 
     def detach_from_model(self) -> None:
         """Copy the weights, which may be freed or updated before the logits are read."""
@@ -237,7 +239,7 @@ def _fused_loss(
     with torch.set_grad_enabled(head.with_graph and torch.is_grad_enabled()):
         head.bypassed |= torch.is_grad_enabled()
         arguments = target, head.dtype, recipe.squash, ignore_index, reduction == "mean"
-        return loss_in_pieces(recipe.rows, head.weight, bias, *arguments)
+        return loss_in_pieces(recipe.rows, head.weight, bias, *arguments, head.most_counted(target, ignore_index))
 
 
 def _agrees(recipe: _Recipe, bias: Tensor | None, target: Tensor, ignore_index: int) -> bool:

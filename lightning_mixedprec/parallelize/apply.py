@@ -72,7 +72,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
 
     # Plan.
     plan = options.user_layout.completed(options.plan_for(root, decisions))
-    plan = replace(plan, preset=options.preset_report)
+    plan = replace(plan, preset=options.preset_report, exchanges=options.exchanges)
     fp8 = Fp8()
     if options.fp8:
         fp8 = open_backend(options.fp8, device)

@@ -15,8 +15,9 @@ from lightning_mixedprec.compat.operations import without_dispatch_modes
 from lightning_mixedprec.compat.patch import do_nothing
 from lightning_mixedprec.core.module_state import ModuleState
 from lightning_mixedprec.core.overrides import Forward, override_forward
-from lightning_mixedprec.core.self_check import Sketch, difference, is_due
-from lightning_mixedprec.loss.cross_entropy import matmul_dtype
+from lightning_mixedprec.core.self_check import BATCHES, Sketch, difference, is_due
+from lightning_mixedprec.loss.cross_entropy import matmul_dtype, rows_to_keep
+from lightning_mixedprec.loss.host_labels import most_counted
 from lightning_mixedprec.loss.lazy_logits import LazyLogits, Projection, lazy_logits
 from lightning_mixedprec.planning.module_kinds import language_models, plain_layers
 from lightning_mixedprec.planning.plan import Plan
@@ -61,6 +62,8 @@ class _Calls:
     """What a model and its head share."""
 
     is_off = False  # a check has failed
+    labels: Any = None  # that the model was given, while it runs
+    _bounds_checked, _bounds_hold = 0, True
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -75,6 +78,16 @@ class _Calls:
     def fall_back(self, reason: str) -> None:
         self.is_off = True
         self.report_unfused(reason)
+
+    def most_counted(self, target: Tensor, ignore_index: int) -> int | None:
+        """A model shifts or pads the labels that it is given, which adds none. The first uses of that check it."""
+        if (most := most_counted(target, ignore_index)) is not None:
+            return most
+        most = most_counted(self.labels, ignore_index)
+        if most is not None and rows_to_keep(most, len(target)) < len(target) and self._bounds_checked < BATCHES:
+            self._bounds_checked += 1
+            self._bounds_hold &= int((target != ignore_index).sum()) <= most
+        return most if self._bounds_hold else None
 
     def on_read(self, reader: str) -> None:
         if self.projections is not None:
@@ -93,10 +106,11 @@ def _model_forward(forward: Forward, calls: _Calls, /, *args: Any, **kwargs: Any
     if not torch.is_grad_enabled() and kwargs.get("labels") is None:  # as in generation
         return forward(*args, **kwargs)
     projections = calls.projections = []
+    calls.labels = kwargs.get("labels") if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
     try:
         output = forward(*args, **kwargs)
     finally:
-        calls.projections = None
+        calls.projections = calls.labels = None
     # Only now, when the loss has freed its pieces, so that the copy adds nothing to the peak.
     for projection in projections:
         projection.detach_from_model()
@@ -130,7 +144,7 @@ class _PuttingOff(TorchFunctionMode):
         hidden, weight, calls = given["input"], given["weight"], self._calls
         dtype = matmul_dtype(hidden, weight)
         projection = Projection(hidden, weight, given.get("bias"), dtype, calls.on_read, torch.is_grad_enabled())
-        projection.on_difference = calls.fall_back
+        projection.on_difference, projection.most_counted = calls.fall_back, calls.most_counted
         projection.is_checked = is_due("loss", self._layer)
         assert calls.projections is not None
         calls.projections.append(projection)

@@ -34,6 +34,7 @@ class ParallelOptions:
     user_layout: UserLayout = NO_LAYOUT
     fused_loss: bool = False
     preset: Preset | None = None
+    exchanges: bool = False
     preset_report: str = ""
 
     def completed_by(self, layout: UserLayout) -> "ParallelOptions":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name
+from lightning_mixedprec.core.dtypes import HALF_DTYPES, dtype_name, holds_exactly
 from lightning_mixedprec.core.names import some
 from lightning_mixedprec.core.parsing import parse_choice, parse_count, parse_switch
 from lightning_mixedprec.planning.optimizer_state import OptimizerState
@@ -133,7 +133,9 @@ def budget_for(
         accumulator=accumulator,
         moments=round(moments),
         working_copy=_working_copy(plan, kept_over, max(parse_count(prefetch, "prefetch", 0), 1)),
-        traffic=_traffic(plan, kept_over, 1 if kept_over == 1 else batches, 1 if once else batches),
+        traffic=_traffic(
+            plan, kept_over, 1 if kept_over == 1 else batches, 1 if once else batches, once and batches > 1
+        ),
         pattern="risky" if exposed else "A" if in_16_bits else "B",
         exposed=tuple(row.name for row in exposed),
         problem=_problem(states[exposed[0].name].name, exposed) if exposed else None,
@@ -177,16 +179,20 @@ def _working_copy(plan: "Plan", kept_over: int, ahead: int) -> int:
     return root + running + waiting
 
 
-def _traffic(plan: "Plan", kept_over: int, gathers: int, reductions: int) -> Traffic:
+def _traffic(plan: "Plan", kept_over: int, gathers: int, reductions: int, held_back: bool) -> Traffic:
     shard, replicas = plan.mesh.shard, plan.mesh.replicate
-    gather = reduced = 0.0
+    gather = reduced = sent = 0.0
+    narrow = plan.exchanges and not held_back
     for path, rows in plan.groups.items():
         again = 1 - 1 / kept_over if path else 0  # the root stays gathered for its backward pass
         gather += _gathered(plan, rows) * (1 - 1 / shard + again)
         reduced += sum(plan.elements_per_rank(row) * row.reduce.itemsize for row in rows if row.trainable)
+        for row in (row for row in rows if row.trainable):
+            dtype = row.compute if narrow and holds_exactly(row.reduce, row.compute) else row.reduce
+            sent += plan.elements_per_rank(row) * dtype.itemsize
     whole = sum(math.prod(row.shape) * row.reduce.itemsize for row in plan.rows if row.trainable and row.group is None)
     all_reduce = 2 * (1 - 1 / replicas) * reduced * reductions + 2 * (1 - 1 / (shard * replicas)) * whole
-    return Traffic(round(gather * gathers), round(reduced * (shard - 1) * reductions), round(all_reduce))
+    return Traffic(round(gather * gathers), round(sent * (shard - 1) * reductions), round(all_reduce))
 
 
 def _problem(optimizer: str, exposed: list["Row"]) -> str:

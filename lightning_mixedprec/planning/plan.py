@@ -75,6 +75,7 @@ class Plan:
     fused_loss: tuple[str, ...] = ()  # language models whose head and loss run in pieces
     preset: str = ""  # what a preset chose, in words
     optional_blocks: tuple[tuple[str, str], ...] = ()  # that are in the root group, each with the reason
+    exchanges: bool = False  # gradients travel in their compute dtype. See Note [Exchanging gradients].
 
     @cached_property
     def _by_alias(self) -> dict[str, Row]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import bfloat16, float16, float32, float64
 
+from lightning_mixedprec.core.dtypes import cpu_multiplies_bf16
+
 
 @dataclass(frozen=True)
 class Dtypes:
@@ -48,5 +50,4 @@ def best_precision(device: torch.device) -> str:
     """The fastest safe precision that `device` has hardware for."""
     if device.type == "cuda":
         return "bf16-mixed" if torch.cuda.get_device_capability(device) >= (8, 0) else "16-mixed"
-    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    return "bf16-mixed" if any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "32-true"
+    return "bf16-mixed" if device.type == "cpu" and cpu_multiplies_bf16() else "32-true"

@@ -56,3 +56,11 @@ class Preset:
     def describe(self, chosen: dict[str, Any]) -> str:
         choices = ", ".join(f"{name}={value!r}" for name, value in chosen.items())
         return f'preset="{self.name}" chose {choices or "nothing"}.'
+
+
+def exchanges_gradients(backend: str | None, preset: Preset | None, ranks_in_node: int, mesh: MeshShape) -> bool:
+    """See Note [Exchanging gradients]. Between nodes NCCL's rings are thought to beat every rank sending to all."""
+    if mesh.shard == 1 or backend not in ("gloo", "nccl"):
+        return False
+    in_one_node = ranks_in_node % (mesh.shard * mesh.tensor) == 0
+    return backend == "gloo" or (preset is not None and preset.name == "speed" and in_one_node)

@@ -15,7 +15,7 @@ from lightning_mixedprec.core.names import (
     modules_by_path,
     parameter_aliases,
 )
-from lightning_mixedprec.core.parsing import parse_count
+from lightning_mixedprec.core.parsing import parse_bool, parse_count
 from lightning_mixedprec.planning import module_kinds as kinds
 from lightning_mixedprec.planning.blocks import find_blocks, group_of_each
 from lightning_mixedprec.planning.fp8 import with_fp8
@@ -48,6 +48,7 @@ def make_plan(
     replicate_size: int = 1,
     freeze: FreezeConfig | Mapping[str, Any] | None = None,
     fp8_exclude: object = None,
+    exchanges: bool = False,
     **settings: Any,
 ) -> Plan:
     """The plan that `FSDP2Strategy(**settings)` would apply to `model` on `ranks` ranks.
@@ -61,6 +62,7 @@ def make_plan(
         replicate_size: How many copies of the sharded model they hold.
         freeze: A `FreezeConfig`, or a mapping of its fields.
         fp8_exclude: Modules to keep out of FP8.
+        exchanges: Whether gradients travel in their compute dtype, as on CPUs and under `preset="speed"` in one node.
         settings: The strategy's arguments that decide dtypes and blocks, such as `keep_fp32`.
     """
     ranks, replicas = parse_count(ranks, "ranks"), parse_count(replicate_size, "replicate_size")
@@ -69,6 +71,7 @@ def make_plan(
     decisions = decide(model, [FreezeConfig.parse(freeze)])
     mesh = MeshShape(ranks // replicas, replicas)
     plan = plan_for(model, parse_precision(precision), Settings.parse(**settings), mesh, decisions)
+    plan = replace(plan, exchanges=parse_bool(exchanges, "exchanges") and mesh.shard > 1)
     exclude = Matcher.parse(fp8_exclude, "fp8_exclude")
     if plan.precision == "transformer-engine":
         return with_fp8(plan, model, exclude)

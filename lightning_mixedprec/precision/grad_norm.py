@@ -18,6 +18,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import compress, groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +26,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec.compat.dtensor import layout_of, local_part
+from lightning_mixedprec.compat.dtensor import local_part
 from lightning_mixedprec.compat.foreach import multiply, sum_of_squares
-from lightning_mixedprec.compat.modules import without_torch_function
+from lightning_mixedprec.compat.modules import times_written, without_torch_function
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.transfers import Download, upload
 from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.fsdp.shard_tensor import shows_writes
 
 _COLLECTIVE_BITS, _EDIT_BITS = 32, 16
 _SIGNATURE_BITS = _COLLECTIVE_BITS + _EDIT_BITS
@@ -183,7 +185,7 @@ class GradientPass:
             flag.on_agreement()
         counts = counts[len(runtime.flags) :]
         votes, users, world = counts[:_SIGNATURE_BITS], counts[_SIGNATURE_BITS:], dist.get_world_size()
-        unanimous = tuple(world * bit for bit in self._signature)
+        unanimous = tuple([world * bit for bit in self._signature])
         if votes[:_COLLECTIVE_BITS] != unanimous[:_COLLECTIVE_BITS]:
             raise runtime.mismatch()
         if votes != unanimous:
@@ -203,6 +205,27 @@ class GradientPass:
             if parameter.is_complex():
                 mean = torch.view_as_complex(mean.view(-1, 2).clone())
             parameter.grad = mean.view(parameter.shape).to(parameter.device, parameter.dtype)
+
+
+class KnownNorm:
+    """The norm that the gradients had before the user's hooks. It stands if no rank may have written to one."""
+
+    def __init__(self, parameters: Sequence[Tensor], norm: float, runtime: Runtime) -> None:
+        self.norm, self._poll = norm, runtime.agreement.collective_check.poll
+        self._gradients = [parameter.grad for parameter in parameters]  # so that their ids stay theirs
+        self._marks = self._marks_of(parameters)
+
+    @staticmethod
+    def _marks_of(parameters: Sequence[Tensor]) -> list[Any] | None:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not all(map(shows_writes, gradients)):
+            return None
+        return [(id(gradient), id(local_part(gradient)), times_written(gradient)) for gradient in gradients]
+
+    def holds_for(self, parameters: Sequence[Tensor]) -> bool:
+        """The hosts agree on it, with no work for the devices."""
+        edited = self._marks is None or self._marks != self._marks_of(parameters)
+        return not any(self._poll("past the hooks before the update", edited))
 
 
 def read_norm(parameters: Sequence[Tensor], runtime: Runtime | None) -> float:
@@ -264,16 +287,18 @@ def _squares(gradients: Iterable[Tensor], device: torch.device, world: int, join
     same way in every run, resumed or not.
     """
     by_copies: defaultdict[int, list[Tensor]] = defaultdict(list)
-    for layout, run in groupby(gradients, layout_of):
+    laid_out = [((spec := getattr(g, "_spec", None)) and (spec.mesh, spec.placements), g) for g in gradients]
+    for layout, run in groupby(laid_out, itemgetter(0)):
+        alike: list[Any] = [gradient for _, gradient in run]
         if layout is None:
-            by_copies[world] += map(_values, run)
+            by_copies[world] += map(_values, alike)
             continue
         mesh, placements = layout
         if any(placement.is_partial() for placement in placements):
-            by_copies[world] += (gradient.full_tensor() for gradient in run)  # type: ignore[attr-defined]
+            by_copies[world] += [gradient.full_tensor() for gradient in alike]
         else:
-            parts = math.prod(mesh.size(dim) for dim, p in enumerate(placements) if not p.is_replicate())
-            by_copies[world // parts] += map(local_part, run)
+            parts = math.prod([mesh.size(dim) for dim, p in enumerate(placements) if not p.is_replicate()])
+            by_copies[world // parts] += [gradient._local_tensor for gradient in alike]
     shares = []
     for copies, tensors in by_copies.items():
         total = sum_of_squares(_joined(tensors) if join else tensors, device)

@@ -19,10 +19,12 @@ from lightning_mixedprec.core.transfers import DEVICES_WITH_EVENTS
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.optim.families import parameters_of
+from lightning_mixedprec.optim.fused_default import fused_by_default
 from lightning_mixedprec.optim.stepping import skips_on_device, step_on_device, step_with_factor
 from lightning_mixedprec.precision.accumulation import Accumulation
 from lightning_mixedprec.precision.grad_norm import (
     GradientPass,
+    KnownNorm,
     clamp_gradients,
     clip_factor,
     multiply_gradients,
@@ -69,6 +71,7 @@ class Updater:
         self._accumulation, self._schedules, self._buffers = Accumulation(), ScheduleHold(), BufferBackup(module)
         self._norm_before_clipping: dict[Optimizer, float] = {}
         self._fresh_norm: float | None = None
+        self._known: KnownNorm | None = None  # while the hooks before a step run
         self._window_open = self._ever_scaled = self._updating = False
         for optimizer in optimizers:
             check_fp16_storage(optimizer, self.readers.after_backward + self.readers.before_step)
@@ -92,7 +95,7 @@ class Updater:
             )
 
     def begin_batch(self) -> None:
-        self.records = []
+        self.records, self._known = [], None
         self._schedules.release()
         if not self._window_open:
             self._buffers.save()
@@ -228,7 +231,7 @@ class Updater:
                 self._schedules.hold(self.module, optimizer)
                 self._buffers.restore_non_finite()
             elif not applied:
-                with self._stepping(optimizer):
+                with self._stepping(), fused_by_default(optimizer, [self._refuse_own_step]):
                     loss = step_with_factor(optimizer, factor, _Evaluations(loss, evaluate_again), **kwargs)
         self._window_open = False
         if empty:
@@ -240,7 +243,7 @@ class Updater:
         return loss
 
     @contextmanager
-    def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
+    def _stepping(self) -> Iterator[None]:
         self._updating = True
         try:
             yield
@@ -260,12 +263,8 @@ class Updater:
         gradient_pass = GradientPass(
             parameters, self.runtime, carried, limit, share, self._replicas, before_update=True
         )
-        launched = False
-        if step_arguments is not None and self._may_launch(optimizer, gradient_pass):
-            divisor, skip = gradient_pass.decide_on_device()
-            with self._stepping(optimizer):
-                step_on_device(optimizer, divisor, skip, **step_arguments)
-            launched = True
+        may_launch = step_arguments is not None and self._may_launch(optimizer, gradient_pass)
+        launched = may_launch and self._launch(optimizer, gradient_pass, step_arguments or {})
         reading = gradient_pass.read()
         launched = launched and not reading.edits_differed
         if isinstance(self.scale, DynamicScale) and reading.norm and not self._ever_scaled:
@@ -304,9 +303,18 @@ class Updater:
             and optimizer not in self._norm_before_clipping
             and (self._ever_scaled or not isinstance(self.scale, DynamicScale))
             and gradient_pass.device.type in DEVICES_WITH_EVENTS
-            and skips_on_device(optimizer, gradient_pass.device, own_hooks=[self._refuse_own_step])
             and gradient_pass.knows_gradients
         )
+
+    def _launch(self, optimizer: Optimizer, gradient_pass: GradientPass, arguments: dict[str, Any]) -> bool:
+        """Returns whether the optimizer could take the update before the read."""
+        with fused_by_default(optimizer, own_hooks := [self._refuse_own_step]):
+            if not skips_on_device(optimizer, gradient_pass.device, own_hooks):
+                return False
+            divisor, skip = gradient_pass.decide_on_device()
+            with self._stepping():
+                step_on_device(optimizer, divisor, skip, **arguments)
+        return True
 
     def _run_hooks(self, optimizer: Optimizer, hooks: Callable[[], None], norm: float) -> _Verdict:
         """Show true gradients to the user's hooks and to clipping. The verdict has the norm between those two."""
@@ -322,6 +330,7 @@ class Updater:
 
         may_edit, may_clip = readers.has("on_before_optimizer_step"), readers.has("configure_gradient_clipping")
         self._fresh_norm = None if may_edit or may_clip else norm
+        self._known = KnownNorm(parameters, norm, self.runtime) if self.runtime else None
         with ExitStack() as stack:
             if may_edit and may_clip:
                 stack.enter_context(MethodPatch(self.module, "configure_gradient_clipping", read_then_clip))
@@ -330,7 +339,8 @@ class Updater:
         # A hook may have made them non-finite. If it clipped last, that has read them already.
         after = None if readers.manual else self._norm_before_clipping.get(optimizer)
         if after is None:
-            after = read_norm(parameters, self.runtime)
+            after = self._read_norm(parameters)
+        self._known = None
         if not (math.isfinite(norm) and math.isfinite(after)):
             return _Verdict(norm, None)
         if may_edit:
@@ -338,8 +348,13 @@ class Updater:
         return _Verdict(norm, 1.0)
 
     def _true_norm(self, parameters: list[Tensor]) -> float:
-        norm = read_norm(parameters, self.runtime)
+        norm = self._read_norm(parameters)
         return read_large_norm(parameters, self.runtime) if norm == math.inf else norm
+
+    def _read_norm(self, parameters: list[Tensor]) -> float:
+        if self._known is not None and self._known.holds_for(parameters):
+            return self._known.norm
+        return read_norm(parameters, self.runtime)
 
     def _finish_gradients(self, optimizer: Optimizer, hooks: Callable[[], None]) -> None:
         factor = self._prepare(optimizer, hooks).factor
@@ -352,7 +367,7 @@ class Updater:
 
     def _parameters(self) -> list[Tensor]:
         """The module's, and any that an optimizer has from elsewhere."""
-        held = (parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer))
+        held = [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
         others = {id(parameter): parameter for parameter in held if id(parameter) not in self._own_ids}
         return [*self._own, *others.values()]
 

@@ -63,6 +63,7 @@ from lightning_mixedprec.fsdp.error_advice import advice_for
 from lightning_mixedprec.fsdp.rank_agreement import Flag
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
+from lightning_mixedprec.loss.host_labels import KeepingLabels
 from lightning_mixedprec.optim.saved_state import state_to_save
 from lightning_mixedprec.parallelize.apply import parallelize
 from lightning_mixedprec.parallelize.compile import parse_compile_options
@@ -71,7 +72,7 @@ from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.rebind import redirect_optimizer
 from lightning_mixedprec.parallelize.user_layout import has_user_layout
 from lightning_mixedprec.planning.plan import Plan
-from lightning_mixedprec.planning.presets import Preset
+from lightning_mixedprec.planning.presets import Preset, exchanges_gradients
 from lightning_mixedprec.planning.settings import MeshShape, Settings
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.arguments import (
@@ -460,6 +461,7 @@ class FSDP2Strategy(ParallelStrategy):
             device=self.root_device,
             fused_loss=self.fused_loss,
             preset=self.preset,
+            exchanges=exchanges_gradients(self._gradient_backend, self.preset, self.num_processes, self.mesh_shape),
         )
         set_device_mesh(self._module, self.device_mesh)  # no longer on demand
         convert_sync_batchnorm(self)
@@ -472,6 +474,12 @@ class FSDP2Strategy(ParallelStrategy):
         for callback in self._weight_averages:
             lay_out_average(callback, self._module, copies_frozen=not self.save_trainable_only)
         self._prepared_for_run = True
+
+    @property
+    def _gradient_backend(self) -> str | None:
+        """None also for gloo on a GPU, whose all-to-all not every build has."""
+        backend = backend_for(self.root_device.type) if self._connection else None
+        return backend if (backend == "gloo") == (self.root_device.type == "cpu") else None
 
     @override
     def model_to_device(self) -> None:
@@ -495,6 +503,11 @@ class FSDP2Strategy(ParallelStrategy):
             self._checkpoints.on_train_loader(dataloader, self.root_device)
         shield_workers(dataloader)
         return super().process_dataloader(dataloader)
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        with nullcontext() if self.root_device.type == "cpu" else KeepingLabels():
+            return super().batch_to_device(batch, device, dataloader_idx)
 
     # Training. The plugin's `Updater` takes over from the loss on.
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_mixedprec import FreezeParameters, MasterAdamW, MasterWeightGuard, make_plan
 from lightning_mixedprec.optim.safety import find_rounding_risks
 from lightning_mixedprec.planning.optimizer_state import STRATEGYS_MASTERS
+from tests.device import DEVICE
 from tests.ranks import world
 from tests.training import WIDTH, Block, Net, Task, batches, loader, make_trainer
 
@@ -93,6 +94,8 @@ class Received(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "c10d" and func.__name__.startswith("_allgather_base"):
             self.bytes["gather"] += args[0].nbytes - args[1].nbytes
+        if func.namespace == "c10d" and func.__name__.startswith("alltoall_base"):
+            self.bytes["reduce_scatter"] += args[1].nbytes // 2
         if func.namespace == "c10d" and func.__name__.startswith("_reduce_scatter_base"):
             self.bytes["reduce_scatter"] += args[1].nbytes - args[0].nbytes
         return func(*args, **(kwargs or {}))
@@ -100,7 +103,9 @@ class Received(TorchDispatchMode):
 
 def planned_and_sent(strategy, accumulate):
     module, received, gathered, copies = Task(wide_net), Received(), [], set()
-    budget = make_plan(module, "bf16-mixed", ranks=2).budget(accumulate_grad_batches=accumulate, **strategy)
+    budget = make_plan(module, "bf16-mixed", ranks=2, exchanges=DEVICE == "cpu").budget(
+        accumulate_grad_batches=accumulate, **strategy
+    )
 
     class Counting(L.Callback):
         def on_train_start(self, *args):

@@ -29,7 +29,7 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
-        for kind in ("mm", "reduce_scatter", "allgather_base", "all_gather_single"):
+        for kind in ("mm", "reduce_scatter", "alltoall", "allgather_base", "all_gather_single"):
             if kind in str(func):
                 tensors = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf) and leaf.is_floating_point()]
                 self.seen.setdefault("gather" if "gather" in kind else kind, set()).update(t.dtype for t in tensors)
@@ -68,7 +68,8 @@ def observe(precision, strategy=None, optimizer=adamw, build=Net):
 )
 def test_storage_compute_and_reduce(ranks, size, precision, strategy, storage, compute, reduce):
     seen = ranks(size, observe, precision, strategy, adamw if storage == float32 else MasterAdamW)[0]
-    collectives = {"gather": {compute}, "reduce_scatter": {reduce}} if size > 1 else {}
+    reduction = {"alltoall": {compute}} if DEVICE == "cpu" else {"reduce_scatter": {reduce}}
+    collectives = {"gather": {compute}, **reduction} if size > 1 else {}
     assert seen == {"mm": {compute}, "storage": {storage}, "moments": {float32}, **collectives}
 
 

@@ -20,6 +20,7 @@ KINDS = {
     "chunk_cat": "pack",
     "chunk_cat_mixed_dtype": "pack",
     "_reduce_scatter_base_": "reduce",
+    "alltoall_base_": "reduce",
     "addmm": "forward",
     "mm": "backward",
 }

@@ -1,6 +1,7 @@
 """From a target and the command line's overrides to a plan and its budget."""
 
 import argparse
+import math
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -22,9 +23,12 @@ from lightning_mixedprec.planning.freeze import FreezeConfig, apply_decisions, d
 from lightning_mixedprec.planning.optimizer_state import STRATEGYS_MASTERS
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import parse_precision
+from lightning_mixedprec.planning.presets import exchanges_gradients
 from lightning_mixedprec.planning.rules import plan_for
 from lightning_mixedprec.planning.settings import MeshShape
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
+
+_GPUS_IN_NODE = 8  # where nothing says
 
 FREEZE_RULES = [field.name for field in fields(FreezeConfig)]
 
@@ -62,6 +66,9 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
         can_capture = not strategy.activation_checkpointing and precision != "transformer-engine"
         chosen = strategy.preset.choose(model, strategy.settings, mesh, can_capture)
         plan = replace(plan, preset=strategy.preset.describe(chosen))
+    on_cpu = "cpu" in str(target.trainer.get("accelerator")).lower() or strategy.process_group_backend == "gloo"
+    in_node = target.devices or math.gcd(mesh.shard * mesh.replicate, _GPUS_IN_NODE)
+    plan = replace(plan, exchanges=exchanges_gradients("gloo" if on_cpu else "nccl", strategy.preset, in_node, mesh))
     budget = plan.budget(
         arguments.optimizer or _optimizer(target, model, notes),
         accumulate_grad_batches=batches,

@@ -25,6 +25,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from turns import spread
 
 from lightning_mixedprec import FSDP2Strategy, GradientMonitor, MasterAdamW, MasterWeightGuard, MixedPrecisionPlugin
+from lightning_mixedprec.core.dtypes import cpu_multiplies_bf16
 
 WARM_UP, NEW_TOKENS = 5, 12
 LLAMA = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
@@ -43,6 +44,12 @@ WORKS = {
     "small": (
         {**LLAMA, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4, "vocab_size": 32000},
         (4, 512),
+        15,
+    ),
+    "cpu": (
+        {**LLAMA, "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "vocab_size": 32000}
+        | {"num_attention_heads": 8, "num_key_value_heads": 2},
+        (2, 512),
         15,
     ),
     "gpt2": ({"model_type": "gpt2", "num_hidden_layers": 12}, (8, 256), 40),
@@ -83,7 +90,11 @@ class Entry:
             raise ValueError(f"{text!r} is not WORK:LOOP+OPTION of {list(WORKS)}, {list(LOOPS)} and {list(OPTIONS)}.")
         if loop not in ("ours", "single") and set(options) - {"link", "infer"}:
             raise ValueError(f"{text!r}: that loop takes only the options link and infer.")
-        return cls(work, loop, frozenset(options), device, tiny or device == "cpu")
+        return cls(work, loop, frozenset(options), device, tiny or (device == "cpu" and work != "cpu"))
+
+    @property
+    def in_16_bits(self):
+        return self.device == "cuda" or self.tiny or cpu_multiplies_bf16()
 
     def missing_library(self):
         needed = ["transformers", *(library for option, library in LIBRARIES.items() if option in self.options)]
@@ -186,10 +197,11 @@ def by_hand(entry, model, batches, clock):
     blocks = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
     loss_of = Loss(model, torch.compile(head_and_loss) if entry.loop == "expert" else None)
     mesh = init_device_mesh(entry.device, (dist.get_world_size(),))
+    compute = torch.bfloat16 if entry.in_16_bits else None
     for part in (*blocks, loss_of):
         if entry.loop == "expert" and part is not loss_of:
             part.compile()
-        fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(compute, torch.float32))
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
     for tokens in batches:
         clock.tick("step")
@@ -231,6 +243,8 @@ class Module(L.LightningModule):
 def by_trainer(entry, model, batches, clock):
     options, callbacks = entry.options, [clock]
     settings = {"precision": "bf16-true" if "master" in options else "bf16-mixed"}
+    if not entry.in_16_bits:
+        settings = {"precision": "32-true"}
     if options & {"fp8", "engine"}:
         backend, width = "torchao" if "fp8" in options else "transformer-engine", "auto" if "auto" in options else None
         settings = {"plugins": MixedPrecisionPlugin("transformer-engine", fp8_backend=backend, fp8_min_width=width)}
@@ -251,6 +265,22 @@ def by_trainer(entry, model, batches, clock):
     if "infer" in options:
         trainer.validate(module, torch.utils.data.DataLoader(batches[:10], batch_size=None), verbose=False)
         trainer.predict(module, torch.utils.data.DataLoader(batches[:1], batch_size=None))
+
+
+class Turns(Clock):
+    """Hands the processor back to a `turns.Loop` between steps."""
+
+    def __init__(self, probe):
+        super().__init__("cpu")
+        self.probe = probe
+
+    def tick(self, stage):
+        if self.loss is not None:
+            self.probe.step_ended(self.loss)
+
+
+def taking_turns(entry, probe, steps):
+    entry.train(entry.model(), entry.batches(steps), Turns(probe))
 
 
 def main(text, device, size="real", profile=""):

@@ -134,3 +134,10 @@ def table(rows):
     """Markdown, from mappings with the same keys."""
     lines = [list(rows[0]), ["---"] * len(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def verdict(ratio, limit):
+    """A command fails if any of its verdicts ends in "MISSED"."""
+    if limit is None:
+        return f"{ratio:.2f}"
+    return f"{ratio:.3f}, target {limit:.2f}, {'met' if round(ratio, 3) <= limit else 'MISSED'}"

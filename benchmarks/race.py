@@ -2,6 +2,7 @@
 
 `step.py --race` runs this. Real models do not fit side by side, so each entrant has a process. A few compile together,
 and are then timed one at a time. On the simulated GPU nothing is timed: launches and waits are counted.
+On a CPU the entrants of one smaller model stay alive in this process, and take turns.
 """
 
 import json
@@ -12,10 +13,13 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from entrants import Entry
-from machine import SIMULATED, describe, hardware, table
+import torch.distributed as dist
+from entrants import WARM_UP, Entry, taking_turns
+from machine import SIMULATED, be_quiet, describe, hardware, keep_freed_memory, table, verdict
+from turns import Loop, shown, spread
 
 # Each entry's peer, and the most that its time and its peak memory should be of the peer's.
 HEATS = {
@@ -38,8 +42,14 @@ HEATS = {
     },
 }
 TARGETS = {entry: target for heat in HEATS.values() for entry, target in heat.items()}
-# Without a GPU the models are tiny, and the figures only show that the command works.
-WITHOUT_GPU = ["llama:hand+infer", "llama:ours+infer"]
+# What the simulated GPU can judge: the most launches and reserved memory, as shares of the peer's.
+COUNTED = {"llama:ours+speed+master": (0.70, 0.85)}
+ON_CPU = {
+    "cpu:stock": ("cpu:expert", None),
+    "cpu:single+speed+master": ("cpu:expert", 0.80),
+    "cpu:ours+speed+master": ("cpu:expert", 0.80),
+}
+ROUNDS = 15
 LOSS_TOLERANCE = 0.05
 # More do not fit an 80 GB card as they warm up.
 TOGETHER = 4
@@ -52,7 +62,9 @@ def entries_of(targets):
 
 def race(entries, device, profiles=None, tiny=False):
     """Prints each row as it comes. Returns the figures, and the entries that failed."""
-    entries = entries or (entries_of(TARGETS) if device == "cuda" else WITHOUT_GPU)
+    entries = entries or entries_of(TARGETS if device == "cuda" else ON_CPU)
+    if device == "cpu" and all(entry.startswith("cpu:") for entry in entries):
+        return race_in_turns(entries, tiny)
     heading = "Simulated, with no times: the counts are of one step." if SIMULATED else "Medians, with quartiles."
     print(f"{heading} {describe(hardware())}\n", flush=True)
     missing = {entry: library for entry in entries if (library := Entry.parse(entry, device).missing_library())}
@@ -67,14 +79,55 @@ def race(entries, device, profiles=None, tiny=False):
             ours, theirs, cells = results[entry], results[peer], {"Entry": entry, "Peer": peer}
             if not SIMULATED:
                 cells["Time"] = verdict(ours["step"]["median"] / theirs["step"]["median"], time_limit)
+            launches, reserved = COUNTED.get(entry, (None, None))
+            if SIMULATED:
+                cells["Launches"] = verdict(ours["launches"] / theirs["launches"], launches)
             if theirs["peak"]:
                 cells["Peak memory"] = verdict(ours["peak"] / theirs["peak"], memory_limit)
-                cells["Reserved"] = verdict(ours["reserved"] / theirs["reserved"], None)
+                cells["Reserved"] = verdict(ours["reserved"] / theirs["reserved"], reserved)
             rows.append(cells)
+            if device == "cuda" and not tiny:
+                failed += [f"{entry} ({name.lower()})" for name, cell in cells.items() if cell.endswith("MISSED")]
             if not SIMULATED and "link" not in entry and not abs(ours["loss"] / theirs["loss"] - 1) < LOSS_TOLERANCE:
                 failed.append(f"{entry} (its loss is not its peer's)")
     if rows:
         print(f"\n{table(rows)}")
+    return results, failed
+
+
+def race_in_turns(entries, tiny):
+    be_quiet()
+    keep_freed_memory()
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    parsed, rounds = {entry: Entry.parse(entry, "cpu", tiny) for entry in entries}, 2 if tiny else ROUNDS
+    dtype = "bf16" if parsed[entries[0]].in_16_bits else "fp32, as this CPU has no bf16 matmul"
+    print(f"Medians, with quartiles. In {dtype}. {describe(hardware())}\n", flush=True)
+    loops, times = {}, {entry: [] for entry in entries}
+    for name, entry in parsed.items():
+        loops[name] = Loop(partial(taking_turns, steps=WARM_UP + rounds + 1), entry)
+        loops[name].advance(WARM_UP)
+    for index in range(rounds):
+        for name in entries[index % len(entries) :] + entries[: index % len(entries)]:
+            times[name].append(loops[name].advance(1)[0])
+    results = {name: {"step": spread(times[name]), "loss": loop.losses[-1].item()} for name, loop in loops.items()}
+    rows, failed = [], []
+    for name, result in results.items():
+        loops[name].finish()
+        peer, limit = ON_CPU.get(name, (None, None))
+        cell = verdict(result["step"]["median"] / results[peer]["step"]["median"], limit) if peer in results else ""
+        rows.append(
+            {
+                "": name,
+                "Step, ms": shown(result["step"], 1000, 0),
+                "To the expert": cell,
+                "Loss": f"{result['loss']:.3f}",
+            }
+        )
+        if cell.endswith("MISSED") and not tiny:
+            failed.append(f"{name} (time)")
+        if peer in results and not abs(result["loss"] / results[peer]["loss"] - 1) < LOSS_TOLERANCE:
+            failed.append(f"{name} (its loss is not its peer's)")
+    print(table(rows))
     return results, failed
 
 
@@ -123,9 +176,3 @@ def row(figures):
     text += f"  {memory}" if figures["peak"] else ""
     others = (f"  {stage} {figures[stage]['median']:.1f} ms" for stage in ("evaluation", "token") if stage in figures)
     return f"{text}  loss {figures['loss']:.3f}{''.join(others)}"
-
-
-def verdict(ratio, limit):
-    if limit is None:
-        return f"{ratio:.2f}"
-    return f"{ratio:.2f}, target {limit:.2f}, {'met' if round(ratio, 2) <= limit else 'MISSED'}"

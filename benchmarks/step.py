@@ -2,11 +2,11 @@
 
     python benchmarks/step.py
 
-On one GPU this is the race of `race.py`: real transformers models, the presets and FP8, each beside its target.
+On one GPU, or with --race, this is the race of `race.py`: real transformers models, the presets and FP8.
 
 Elsewhere, or with --ranks, it trains a model of our own on real ranks. All contenders stay alive and take
 turns, in an order that rotates. A ratio is the median over the rounds of the ratio within a round. It also
-runs under torchrun, on any number of nodes.
+runs under torchrun, on any number of nodes. Except at --model=tiny, the command fails if a target is missed.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from contenders import CONTENDERS, DTYPES, OURS, PEERS, VARIANTS, Job, Unavailab
 from counting import Collectives
 from entrants import Entry
 from llama import SHAPES
-from machine import Memory, describe, hardware, join_ranks, keep_freed_memory, table
+from machine import Memory, describe, hardware, join_ranks, keep_freed_memory, table, verdict
 from race import race
 from turns import Loop, shown, spread
 
@@ -94,6 +94,7 @@ def time_steps(job, names, rounds, steps):
             results[name] = absence(name, error)
             continue
         loops[name], results[name] = loop, {"calls": counted.calls, "received": sum(counted.received.values())}
+        results[name]["reduced"] = counted.received["reduce_scatter"]
     times, order = {name: [] for name in loops}, list(loops)
     for index in range(rounds):
         for name in order[index % len(order) :] + order[: index % len(order)]:
@@ -156,7 +157,7 @@ def report(results):
     return "\n".join([table([{column: row[column] for column in filled} for row in rows]), *absent])
 
 
-def targets(dtype, results):
+def targets(dtype, results, on_cpu):
     """Each target that these results bear on: what, the measured ratio, and the most that it may be."""
     # Without the hand-written loop, the ratios are to some other contender.
     results = {name: result for name, result in results.items() if "absent" not in result}
@@ -164,7 +165,13 @@ def targets(dtype, results):
         result, masters = results[name], "MasterAdamW" in name
         if "step" in result:
             yield f"{name}: update to {HAND}", result["update_ratio"]["median"], UPDATE_LIMITS[dtype][masters]
-            yield f"{name}: step to {HAND}", result["step_ratio"]["median"], 1.02
+            yield (
+                f"{name}: step to {HAND}",
+                result["step_ratio"]["median"],
+                0.80 if on_cpu and name == "ours B" else 1.02,
+            )
+            if on_cpu and results[HAND]["reduced"]:
+                yield f"{name}: bytes reduced to {HAND}", result["reduced"] / results[HAND]["reduced"], 0.5
         if "lightning_ratio" in result:
             yield f"{name}: step to {LIGHTNING}", result["lightning_ratio"]["median"], 1.0
         if "peak" in result and name == "ours B":
@@ -203,18 +210,21 @@ def main():
     apart = [
         n for found in results.values() for n, r in found.items() if not r.get("loss_difference", 0) < LOSS_TOLERANCE
     ]
+    missed = []
     if dist.get_rank() == 0:
         setting = f"{options.model}, {dist.get_world_size()} ranks, {options.batch} x {options.tokens} tokens each"
         print(f"{setting}, {options.rounds} rounds. Medians, with quartiles.\n{describe(machine)}")
         for dtype, found in results.items():
             print(f"\n### {dtype}\n\n{report(found)}\n")
-            for what, ratio, limit in targets(dtype, found):
-                print(f"- {what}: {ratio:.3f}, target {limit:.2f}, {'met' if round(ratio, 3) <= limit else 'MISSED'}")
+            for what, ratio, limit in targets(dtype, found, device.type == "cpu"):
+                print(f"- {what}: {(said := verdict(ratio, limit))}")
+                missed += [f"{dtype}, {what}"] * (said.endswith("MISSED") and options.model != "tiny")
         if options.json:
             options.json.write_text(json.dumps({"setting": setting, "hardware": machine, **results}, indent=1))
     dist.destroy_process_group()
     if apart:
         sys.exit(f"The losses of {', '.join(apart)} differ from the first contender's by over {LOSS_TOLERANCE:.0%}.")
+    sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)
 
 
 if __name__ == "__main__":

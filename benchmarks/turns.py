@@ -17,7 +17,7 @@ class Loop:
     """A contender in a thread of its own, which runs only inside `advance`. It is also the contender's probe."""
 
     def __init__(self, contender, job):
-        self.device, self.losses = job.device, []
+        self.device, self.losses = torch.device(job.device), []
         self._go, self._back = threading.Semaphore(0), threading.Semaphore(0)
         self._left, self._marks, self._error, self._around = 0, [], None, None
         self._matmul = torch.get_float32_matmul_precision()

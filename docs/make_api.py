@@ -26,6 +26,7 @@ DETAILS = {
     "MixedPrecisionPlugin": "[Precision](precision.md), [FP8](fp8.md)",
     "MasterWeightGuard": "[What counts as safe](optimizers.md#other-optimizers-on-16-bit-weights)",
     "GradientMonitor": "[Logged values](precision.md#logged-values)",
+    "SpeedMonitor": "[The monitor](speed.md#speedmonitor)",
     "TokenWeightedLoss": "[Token weights](precision.md#token-weights)",
     "FreezeParameters": "[Freezing](weights.md#freezing)",
     "FreezeConfig": "[Freezing](weights.md#freezing)",

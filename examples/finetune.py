@@ -24,6 +24,7 @@ from lightning_mixedprec import (
     GradientMonitor,
     MasterWeightGuard,
     MixedPrecisionPlugin,
+    SpeedMonitor,
 )
 
 
@@ -100,7 +101,13 @@ def main() -> None:
     trainer = L.Trainer(
         strategy=FSDP2Strategy(preset=options.preset),
         plugins=MixedPrecisionPlugin(options.precision),
-        callbacks=[FreezeParameters(freeze_modules=options.freeze), MasterWeightGuard(), GradientMonitor(), checkpoint],
+        callbacks=[
+            FreezeParameters(freeze_modules=options.freeze),
+            MasterWeightGuard(),
+            GradientMonitor(),
+            SpeedMonitor(),
+            checkpoint,
+        ],
         accelerator="cuda" if gpus else "cpu",
         devices=options.devices,
         gradient_clip_val=1.0,

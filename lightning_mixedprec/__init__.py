@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
     from lightning_mixedprec.callbacks.gradient_monitor import GradientMonitor
     from lightning_mixedprec.callbacks.master_weight_guard import MasterWeightGuard
+    from lightning_mixedprec.callbacks.speed_monitor import SpeedMonitor
     from lightning_mixedprec.callbacks.token_weighted_loss import TokenWeightedLoss
     from lightning_mixedprec.checkpoint import consolidate, export
     from lightning_mixedprec.diagnostics import NonFiniteTracer, PrecisionAudit
@@ -37,6 +38,7 @@ _HOMES = {
     "ModuleSelector": "planning.freeze",
     "NonFiniteTracer": "diagnostics",
     "PrecisionAudit": "diagnostics",
+    "SpeedMonitor": "callbacks.speed_monitor",
     "TokenWeightedLoss": "callbacks.token_weighted_loss",
     "consolidate": "checkpoint",
     "export": "checkpoint",
@@ -57,6 +59,7 @@ __all__ = [
     "ModuleSelector",
     "NonFiniteTracer",
     "PrecisionAudit",
+    "SpeedMonitor",
     "TokenWeightedLoss",
     "consolidate",
     "export",

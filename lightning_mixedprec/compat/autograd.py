@@ -144,6 +144,13 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_recomputation() -> bool:
+    """Whether a checkpoint's forward pass is running again. One kind turns gradients on, and the other its hooks."""
+    if not in_backward():
+        return False
+    return torch.is_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined, unused-ignore]
+
+
 def nll_loss_of(node: Any) -> tuple[Tensor, str] | None:
     """If it is the last node of a cross-entropy: its reduction, with what a mean divides by or which labels count."""
     if node.name() not in ("NllLossBackward0", "NllLoss2DBackward0"):

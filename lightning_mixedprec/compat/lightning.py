@@ -11,6 +11,7 @@ from lightning.fabric.utilities.distributed import (
 )
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.seed import reset_seed
+from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.accelerators import Accelerator
@@ -20,6 +21,7 @@ from lightning.pytorch.callbacks import (
     ModelPruning,
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
+    ThroughputMonitor,
     WeightAveraging,
 )
 from lightning.pytorch.core import saving
@@ -85,6 +87,7 @@ __all__ = [
     "SingleDeviceStrategy",
     "StochasticWeightAveraging",
     "Strategy",
+    "ThroughputMonitor",
     "TorchCheckpointIO",
     "Trainer",
     "TrainerFn",
@@ -98,6 +101,7 @@ __all__ = [
     "_init_dist_connection",
     "_sync_ddp_if_available",
     "_update_properties",
+    "get_available_flops",
     "is_overridden",
     "is_param_in_hook_signature",
     "lightning",

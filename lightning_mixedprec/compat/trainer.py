@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.lightning import (
     LightningModule,
     Precision,
+    ThroughputMonitor,
     Trainer,
     WeightAveraging,
     _MultiProcessingLauncher,
+    get_available_flops,
     is_overridden,
     lightning,
 )
@@ -73,6 +76,21 @@ def staying_on_host(trainer: Trainer, key: str) -> AbstractContextManager[None]:
     results: Any = trainer._results
     is_there = key in results and results[key].is_tensor and results[key].value.is_cpu
     return Patch(results[key], "to", do_nothing) if is_there else nullcontext()
+
+
+def logs_step(trainer: Any, later: int) -> bool:
+    """At the end of a batch that has stepped: whether the loggers get the step that is so much `later`."""
+    return (trainer.fit_loop.epoch_loop._batches_that_stepped + 1 + later) % (trainer.log_every_n_steps or 50) == 0
+
+
+def set_available_flops(trainer: Trainer, dtype: torch.dtype) -> None:
+    """Lightning's `ThroughputMonitor` takes a precision plugin that it does not know for fp32."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, ThroughputMonitor) and dtype in (torch.bfloat16, torch.float16, torch.int8):
+            flops = get_available_flops(trainer.strategy.root_device, dtype)
+            callback.available_flops = flops
+            for throughput in callback._throughputs.values():
+                throughput.available_flops = flops
 
 
 def unlog(trainer: Trainer, prefix: str) -> None:

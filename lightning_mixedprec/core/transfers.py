@@ -21,6 +21,10 @@ class Download:
             self._arrival.record(stream)
         self._tensor = tensor
 
+    @property
+    def has_arrived(self) -> bool:
+        return self._arrival is None or self._arrival.query()
+
     def tolist(self) -> Any:
         if self._arrival is not None:
             self._arrival.synchronize()

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.utils.hooks import RemovableHandle
 
 from lightning_mixedprec.compat.autograd import next_node_number
@@ -15,6 +16,8 @@ from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.fsdp.schedule import BlockCall
 from lightning_mixedprec.planning.callable_modules import callable_modules
 from lightning_mixedprec.planning.plan import Plan
+
+_FORWARD = TrainingState.FORWARD
 
 
 def install_forward_hooks(root: nn.Module, plan: Plan, runtime: Runtime) -> list[RemovableHandle]:
@@ -48,7 +51,7 @@ def _outside_blocks(forward: Forward, runtime: Runtime, /, *args: Any, **kwargs:
 
 def _inside_block(forward: Forward, hooks: "_BlockHooks", /, *args: Any, **kwargs: Any) -> Any:
     """A module inside a block, called from outside the block, gathers the block for itself."""
-    if torch.compiler.is_compiling() or hooks.calls or not hooks.block.is_idle:
+    if torch.compiler.is_compiling() or hooks.block.state._training_state is _FORWARD or not hooks.block.is_idle:
         return forward(*args, **kwargs)
     output = None
     try:
@@ -65,7 +68,7 @@ class _BlockHooks:
         ordinary = path not in dict(plan.regions)
         self._input_dtype = plan.compute if plan.policy.cast_forward_inputs and ordinary else None
         self._output_dtype = plan.policy.output_dtype if ordinary else None
-        self.calls: list[BlockCall] = []  # that have not returned
+        self._calls: list[BlockCall] = []  # that have not returned
 
     @never_compiled
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,14 +88,14 @@ class _BlockHooks:
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self._runtime.enter()
-        self.calls.append(call := BlockCall(self.block.before_backward, next_node_number()))
+        self._calls.append(call := BlockCall(self.block.before_backward, next_node_number()))
         return self.block.before_forward(call, args, kwargs)
 
     def leave(self, output: Any) -> Any:
-        if not self.calls:  # entering failed
+        if not self._calls:  # entering failed
             return output
         try:
-            return self.block.after_forward(self.calls.pop(), output)
+            return self.block.after_forward(self._calls.pop(), output)
         finally:
             self._runtime.leave()
 

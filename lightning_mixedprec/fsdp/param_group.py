@@ -319,7 +319,7 @@ class PlannedGroup(FSDPParamGroup):
             self._hand_over(gradients)
         else:
             fsdp_version.reduce(self, gradients, self._reduce_as, narrow)
-        self.early_norm.after_reduction(self)
+            self.early_norm.after_reduction(self)
 
     def _reduce_as(self, dtype: torch.dtype | None) -> None:
         """`dtype` is that of all the gradients, if they may be sent in it."""
@@ -335,7 +335,6 @@ class PlannedGroup(FSDPParamGroup):
                 p, gradient = gradients.popitem()
                 if gradient is not None:
                     p.add_to_shard(gradient)
-        self.comm_ctx.reduce_scatter_stream.wait_stream(self.device_handle.current_stream())  # for `EarlyNorm`
         self.mark_backward_done()
         self.reshard()
 

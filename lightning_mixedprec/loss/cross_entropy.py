@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.modules import assert_on_device, never_compiled
 from lightning_mixedprec.core.dtypes import HALF_DTYPES, cpu_multiplies_bf16
+from lightning_mixedprec.core.flops import FlopCounter
 from lightning_mixedprec.loss.counts import COUNT
 from lightning_mixedprec.loss.host_labels import most_counted
 
@@ -121,7 +122,7 @@ def loss_in_pieces(
         assert_on_device(used <= kept, "The loss got more labels than the batch has. Use fused_loss=False.")
         chosen = ignored.to(torch.uint8).argsort(stable=True)[:kept]
         rows, labels = rows.index_select(0, chosen), labels.index_select(0, chosen)
-    with torch.autocast(hidden.device.type, enabled=False):
+    with torch.autocast(hidden.device.type, enabled=False), FlopCounter.standing_for(len(ignored) / max(kept, 1)):
         loss = _InPieces.apply(rows, weight, bias, labels, count, dtype, squash, wanted, size)
     if not torch.compiler.is_compiling() and loss.grad_fn is not None:
         setattr(loss.grad_fn, COUNT, (used, mean))

@@ -22,7 +22,7 @@ from lightning_mixedprec.compat.lightning import (
 )
 from lightning_mixedprec.compat.modules import map_tensors
 from lightning_mixedprec.compat.namespaces import right_import
-from lightning_mixedprec.compat.trainer import run_hooks_before_step
+from lightning_mixedprec.compat.trainer import run_hooks_before_step, set_available_flops
 from lightning_mixedprec.core import tf32
 from lightning_mixedprec.core.autocast import computing_in
 from lightning_mixedprec.core.names import canonical, parameter_names
@@ -187,6 +187,8 @@ class MixedPrecisionPlugin(Precision):
             tokens, self.token_weights = self.token_weights, None
             self._updater = Updater(module, optimizers, self._scale, self.counts, self._runtime, tokens)
             self._seed_masters(optimizers)
+        if (plan := self.plan) is not None:
+            set_available_flops(module.trainer, torch.int8 if plan.fp8 else plan.autocast or plan.compute)
         self._undo_settings()  # of a run that raised
         self._until_teardown = settings = ExitStack()
         settings.enter_context(mended_autocast())

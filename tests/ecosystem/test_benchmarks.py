@@ -30,7 +30,14 @@ def test_one_rank_of_512_holds_and_receives_what_the_plan_says():
 
 @pytest.mark.skipif(not os.environ.get("EXHAUSTIVE"), reason="starts three processes; set EXHAUSTIVE=1")
 def test_the_race_times_training_evaluation_and_generation(tmp_path):
-    run("benchmarks/step.py", "--device=cpu", "--race", f"--json={tmp_path / 'race.json'}")
+    run(
+        "benchmarks/step.py",
+        "--device=cpu",
+        "--race",
+        "llama:hand+infer",
+        "llama:ours+infer",
+        f"--json={tmp_path / 'race.json'}",
+    )
     results = json.loads((tmp_path / "race.json").read_text())
     ours, peer = results["llama:ours+infer"], results["llama:hand+infer"]
     assert ours["loss"] == pytest.approx(peer["loss"], rel=1e-3)

@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_mixedprec import linear_cross_entropy
-from tests.device import DEVICE
+from lightning_mixedprec.loss import cross_entropy
+from lightning_mixedprec.loss.host_labels import KeepingLabels
+from tests.device import CUDA, DEVICE
 
 
 def problem(tokens=(3, 7), classes=51, width=16, dtype=torch.float32):
@@ -91,3 +94,45 @@ def test_a_label_that_is_no_class_is_refused(label):
     labels[1, 1] = label
     with pytest.raises(RuntimeError, match="neither one of the 51 classes"):
         linear_cross_entropy(hidden, weight, labels)
+
+
+def moved_as_a_batch(labels):
+    with KeepingLabels():
+        return labels.cpu().to(DEVICE)
+
+
+@pytest.mark.parametrize("counted", [1, 9, 40, 60])
+@pytest.mark.parametrize("ignore_index", [-100, 0])
+def test_ignored_rows_are_left_out(counted, ignore_index):
+    hidden, weight, bias, labels = problem(tokens=(2, 32))
+    labels = torch.full((64,), ignore_index)
+    labels[torch.randperm(64, generator=torch.Generator().manual_seed(counted))[:counted]] = 7
+    labels = moved_as_a_batch(labels).view(2, 32)
+    with FlopCounterMode(display=False) as flops:
+        loss = linear_cross_entropy(hidden, weight, labels, bias, ignore_index=ignore_index)
+    expected = in_fp64(hidden, weight, bias, labels, ignore_index=ignore_index)
+    assert max(errors((loss, *torch.autograd.grad(loss, (hidden, weight, bias))), expected)) < 1e-5
+    rows = flops.get_flop_counts()["Global"][torch.ops.aten.addmm] / (2 * 16 * (64 if CUDA else 51))
+    assert rows == counted + -counted % 8
+
+
+@pytest.mark.parametrize("change", [lambda x: x.fill_(3), lambda x: x[0].expand(64), lambda x: x.clamp(min=0)])
+def test_labels_that_are_no_longer_the_batchs_all_count(change):
+    hidden, weight, bias, _ = problem(tokens=(64,))
+    labels = change(moved_as_a_batch(torch.tensor([5] + [-100] * 63)))
+    loss = linear_cross_entropy(hidden, weight, labels, bias)
+    assert max(errors([loss], in_fp64(hidden, weight, bias, labels)[:1])) < 1e-5
+
+
+def test_a_label_far_below_the_likeliest_class_has_its_whole_loss():
+    hidden, weight = torch.ones(1, 1, device=DEVICE), torch.tensor([[500.0], [0.0]], device=DEVICE)
+    assert linear_cross_entropy(hidden, weight, torch.tensor([1], device=DEVICE)).item() == 500
+
+
+@pytest.mark.parametrize("has_units", [False, True])
+def test_bf16_on_either_kind_of_cpu(monkeypatch, has_units):
+    monkeypatch.setattr(cross_entropy, "cpu_multiplies_bf16", lambda: has_units)
+    hidden, weight, bias, labels = problem(tokens=(96,), classes=2500, dtype=torch.bfloat16)
+    loss = linear_cross_entropy(hidden, weight, labels, bias)
+    found = loss, *torch.autograd.grad(loss, (hidden, weight, bias))
+    assert max(errors(found, in_fp64(hidden, weight, bias, labels))) < 1e-2

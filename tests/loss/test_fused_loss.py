@@ -21,6 +21,7 @@ from tests.training import (
     assert_close,
     assert_same_training,
     batches,
+    fit,
     loader,
     make_trainer,
     plain_loop,
@@ -250,3 +251,28 @@ def test_a_model_of_ones_own_calls_the_function(pool):
     results = pool.run(run)
     assert_close([trained for trained, _ in results], plain_loop(Classifying, batches(3)))
     assert "call lightning_mixedprec.linear_cross_entropy" in results[0][1][0]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("fills", [False, True])
+def test_a_chat_batch_scores_only_its_labels_unless_the_model_adds_some(ranks, size, fills):
+    from lightning_mixedprec.loss import cross_entropy
+
+    class Chat(LanguageTask):
+        def __init__(self):
+            super().__init__()
+            if fills:
+                stock = self.model.loss_function
+                self.model.loss_function = lambda logits, labels, **more: stock(logits, labels.clamp(min=0), **more)
+
+    data = [(tokens, tokens.index_fill(1, torch.arange(32), -100)) for tokens, _ in texts(4)]
+
+    def run():
+        scored, stock = [], cross_entropy._InPieces.apply
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(cross_entropy._InPieces, "apply", lambda *args: scored.append(len(args[0])) or stock(*args))
+            return fit(Chat, data, strategy={"fused_loss": True}), scored[-1]
+
+    results = ranks(size, run)
+    assert_close([found for found, _ in results], plain_loop(Chat, data, size=size), 1e-4)
+    assert results[0][1] == (4 * 36 if fills else 16) // size

@@ -205,6 +205,7 @@ SCENARIOS = {
     "the update before the read": train(
         partial(Task, optimizer=partial(torch.optim.AdamW, fused=True)), steps=3, gradient_clip_val=0.1
     ),
+    "16-bit exchange, with fp32 norms": train(precision="bf16-mixed", strategy={"keep_fp32": [nn.LayerNorm]}),
     "clipping": train(steps=3, precision="bf16-mixed", gradient_clip_val=0.1),
     "the speed preset": partial(with_preset, preset="speed", compile_blocks=False),
     "the memory preset": partial(with_preset, preset="memory"),

@@ -1,0 +1,342 @@
+"""`SpeedMonitor`: logs how fast a run goes, and says at its end where the time went."""
+
+import sys
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_mixedprec.compat.lightning import LightningModule, Trainer, rank_zero_info
+from lightning_mixedprec.compat.modules import without_torch_function
+from lightning_mixedprec.compat.namespaces import CheckedCallback
+from lightning_mixedprec.compat.patch import MethodPatch
+from lightning_mixedprec.compat.trainer import (
+    ends_accumulation_window,
+    logs_step,
+    staying_on_host,
+    still_logged,
+)
+from lightning_mixedprec.core.containers import tensors_in
+from lightning_mixedprec.core.dtypes import HALF_DTYPES
+from lightning_mixedprec.core.flops import FlopCounter, peak_flops
+from lightning_mixedprec.core.parsing import is_unset, parse_float
+from lightning_mixedprec.core.self_check import BATCHES
+from lightning_mixedprec.core.transfers import Download, upload
+from lightning_mixedprec.errors import as_setup_error
+from lightning_mixedprec.planning.plan import format_bytes
+from lightning_mixedprec.planning.precisions import PRECISIONS
+
+_STEPS, _DATA, _START, _VALIDATION, _CHECKPOINTS = PARTS = (
+    "steps",
+    "waiting for data",
+    "the first batches",
+    "validation",
+    "checkpoints",
+)
+# The ends of the names under which Lightning tells its profiler of them.
+_ACTIONS = {"train_dataloader_next": _DATA, "save_checkpoint": _CHECKPOINTS}
+
+
+class _Sums(NamedTuple):
+    """Over a stretch of batches, for one rank or for all."""
+
+    samples: float
+    tokens: float
+    flops: float
+    seconds: float
+    waited: float
+    memory: float
+
+
+class SpeedMonitor(CheckedCallback):
+    """Logs `tokens_per_second`, `samples_per_second`, `tflops`, `mfu`, `peak_memory` and `data_wait` in training.
+
+    The rates are the whole job's, `tflops` is for one device, `peak_memory` is the fullest rank's in bytes, and
+    `data_wait` is the share of the time that the slowest rank waited for its loader.
+
+    Args:
+        peak_tflops: One device's peak, for `mfu`. By default that of a known GPU, if the run computes in 16 bits.
+    """
+
+    def __init__(self, peak_tflops: float | None = None) -> None:
+        with as_setup_error():
+            self.peak_tflops = None if is_unset(peak_tflops) else parse_float(peak_tflops, "peak_tflops")
+            if self.peak_tflops is not None and self.peak_tflops <= 0:
+                raise ValueError(f"peak_tflops={peak_tflops!r} must be positive, such as 989 for an H100.")
+        # FLOPs for each element of the input and each pair of positions, by the number of weights that train.
+        self._costs: dict[int, tuple[float, float]] = {}
+        self._run: _Run | None = None
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        peak = _default_peak(trainer) if self.peak_tflops is None else 1e12 * self.peak_tflops
+        self._run = _Run(trainer, self._costs, peak)
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if self._run is not None:
+            self._run.end_batch()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.clock.enter(_VALIDATION)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.clock.leave(_VALIDATION)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None and self._run.batches:
+            rank_zero_info(self._run.summary())
+        self._close()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        """Counting can change a batch's rounding, so a resumed run must not count again."""
+        return {"costs": {str(trained): list(cost) for trained, cost in self._costs.items()}}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._costs = {int(trained): tuple(cost) for trained, cost in state_dict["costs"].items()}
+
+
+class _Clock:
+    """The host's seconds in each part of the run. The innermost part that has been entered counts."""
+
+    def __init__(self) -> None:
+        self.parts, self._seconds, self._since = [_START], dict.fromkeys(PARTS, 0.0), perf_counter()
+
+    def read(self) -> dict[str, float]:
+        now = perf_counter()
+        self._seconds[self.parts[-1]] += now - self._since
+        self._since = now
+        return dict(self._seconds)
+
+    def enter(self, part: str) -> None:
+        self.read()
+        self.parts.append(part)
+
+    def leave(self, part: str) -> None:
+        self.read()
+        if part in self.parts:
+            self.parts.remove(part)
+
+    def on_action(self, method: Callable[[str], None], move: Callable[[str], None], name: str) -> None:
+        if part := _ACTIONS.get(name.rpartition(".")[2]):
+            move(part)
+        method(name)
+
+
+class _Run:
+    """One `fit`. Sums are gathered on the device, and read once they have arrived."""
+
+    def __init__(self, trainer: Trainer, costs: dict[int, tuple[float, float]], peak: float | None) -> None:
+        self._trainer, self._costs, self._peak, self._device = trainer, costs, peak, trainer.strategy.root_device
+        self.batches, self.clock = 0, _Clock()
+        self._weights = list(trainer.lightning_module.parameters())
+        sampler = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        self._ranks_on_a_batch = trainer.world_size / sampler.get("num_replicas", trainer.world_size)
+        self._counter: FlopCounter | None = None
+        self._depth = 0  # of the calls that it counts
+        self._counting, self._timing = ExitStack(), ExitStack()
+        profiler = trainer.profiler  # type: ignore[attr-defined]
+        for name, move in (("start", self.clock.enter), ("stop", self.clock.leave)):
+            self._timing.enter_context(MethodPatch(profiler, name, self.clock.on_action, move))
+        self._timing.enter_context(MethodPatch(trainer.strategy, "on_train_batch_start", self._begin_batch))
+        self._size, self._trained = _Size(0, 0, 1, 1), 0
+        self._window: dict[str, Any] = Counter()
+        self._seen = self.clock.read()
+        self._arriving: deque[tuple[Download, bool]] = deque()
+        self._totals: dict[bool, _Sums] = {}  # of the first batches, and of the others
+        self._values: dict[str, float] = {}
+        self._is_new = False
+
+    def _begin_batch(self, method: Callable[..., None], batch: Any, *args: Any) -> None:
+        """The strategy's hook comes after those that may freeze or thaw."""
+        method(batch, *args)
+        self._size = _size_of(batch)
+        with without_torch_function():
+            self._trained = sum([weight.requires_grad for weight in self._weights])
+        self._counting.close()  # the last batch may have ended early
+        self._counter = None
+        if self._trained not in self._costs and not self._adds_nothing:
+            self._counter = FlopCounter()
+            for name, counts in (("training_step", True), ("backward", True), ("optimizer_step", False)):
+                self._counting.enter_context(MethodPatch(self._trainer.strategy, name, self._count, counts))
+
+    @property
+    def _adds_nothing(self) -> bool:
+        """See Note [Uneven streams]."""
+        return getattr(self._trainer.precision_plugin, "adds_nothing", False)
+
+    def _count(self, method: Callable[..., Any], counts: bool, /, *args: Any, **kwargs: Any) -> Any:
+        counter = self._counter
+        assert counter is not None
+        with ExitStack() as stack:
+            stack.callback(setattr, counter, "is_on", counter.is_on)
+            stack.callback(setattr, self, "_depth", self._depth)
+            counter.is_on = counts
+            if counts and not self._depth:
+                stack.enter_context(counter)
+            self._depth += counts
+            return method(*args, **kwargs)
+
+    def end_batch(self) -> None:
+        self._counting.close()
+        size, window, counter = self._size, self._window, self._counter
+        if counter is not None and counter.linear + counter.attention:
+            self._costs[self._trained] = counter.linear / size.elements, counter.attention / size.pairs
+        elif counter is not None and self.batches >= BATCHES:  # a step may do nothing at first
+            self._costs[self._trained] = 0.0, 0.0
+        if not self._adds_nothing:
+            for_element, for_pair = self._costs.get(self._trained, (0.0, 0.0))
+            tokens, elements, pairs = size.without_padding()
+            window["samples"] += size.samples
+            window["tokens"] += tokens
+            window["flops"] += for_element * elements + for_pair * pairs
+        self.batches += 1
+        if ends_accumulation_window(self._trainer.lightning_module):
+            # On a GPU one step early, so that the sums are there when the loggers are.
+            is_due = logs_step(self._trainer, later=int(self._device.type != "cpu"))
+            if is_due or self.clock.parts[0] == _START:
+                self._send()
+        self._receive(wait=self._device.type == "cpu")
+        self._log()
+
+    def _send(self) -> None:
+        before, self._seen = self._seen, self.clock.read()
+        spent = {part: self._seen[part] - before[part] for part in PARTS}
+        window, self._window = self._window, Counter()
+        seconds = spent[_START] + spent[_STEPS] + spent[_DATA]
+        sums = _Sums(
+            window["samples"], window["tokens"], window["flops"], seconds, spent[_DATA], _peak_memory(self._device)
+        )
+        own = upload([0.0 if isinstance(value, Tensor) else value for value in sums], torch.float32, self._device)
+        for index, value in enumerate(sums):
+            if isinstance(value, Tensor):
+                own[index] = value
+        is_start = self.clock.parts[0] == _START
+        self._arriving.append((Download(self._trainer.strategy.all_gather(own).view(-1, len(sums))), is_start))
+        if self.batches >= BATCHES:  # they compile and check
+            self.clock.parts[0] = _STEPS
+
+    def _receive(self, wait: bool) -> None:
+        while self._arriving and (wait or self._arriving[0][0].has_arrived):
+            download, is_start = self._arriving.popleft()
+            columns = list(zip(*download.tolist(), strict=True))
+            sums = _Sums(*map(sum, columns[:3]), *map(max, columns[3:]))
+            total = self._totals.get(is_start, _Sums(0, 0, 0, 0, 0, 0))
+            self._totals[is_start] = _Sums(*map(sum, zip(total, sums, strict=True)))._replace(memory=sums.memory)
+            if sums.seconds:
+                self._values, self._is_new = self._rates(sums), True
+
+    def _rates(self, sums: _Sums) -> dict[str, float]:
+        flops = sums.flops / sums.seconds / self._trainer.world_size
+        rates = {
+            "tokens_per_second": sums.tokens / self._ranks_on_a_batch / sums.seconds,
+            "samples_per_second": sums.samples / self._ranks_on_a_batch / sums.seconds,
+            "tflops": flops / 1e12,
+            "mfu": flops / self._peak if self._peak else 0.0,
+            "peak_memory": sums.memory,
+        }
+        return {**{name: rate for name, rate in rates.items() if rate}, "data_wait": sums.waited / sums.seconds}
+
+    def _log(self) -> None:
+        """Each call of `log` is slow, and Lightning repeats a name's last value."""
+        for name, value in self._values.items():
+            key = f"on_train_batch_end.{name}"
+            if self._is_new or not still_logged(self._trainer, key):
+                with staying_on_host(self._trainer, key):
+                    logged = torch.tensor(value, dtype=torch.float32, device="cpu")
+                    self._trainer.lightning_module.log(name, logged, on_step=True, on_epoch=False, batch_size=1)
+        self._is_new = False
+
+    def summary(self) -> str:
+        """A collective."""
+        self._send()
+        self._receive(wait=True)
+        steady = self._totals.get(False)
+        rates = self._rates(steady if steady and (steady.samples or steady.flops) else self._totals[True])
+        spent, whole = self._seen, sum(self._seen.values())
+        shares = ", ".join(f"{spent[part] / whole:.0%} {part}" for part in PARTS if spent[part])
+        forms = {
+            "tokens_per_second": "{:,.0f} tokens/s".format,
+            "samples_per_second": "{:,.1f} samples/s".format,
+            "tflops": "{:.3g} TFLOPS a device".format,
+            "mfu": "MFU {:.1%}".format,
+            "peak_memory": lambda count: f"peak memory {format_bytes(count)}",
+        }
+        figures = ", ".join(form(rates[name]) for name, form in forms.items() if name in rates)
+        return f"{self.batches:,} batches took {whole:,.1f} s: {shares}. {figures}."
+
+    def close(self) -> None:
+        self._counting.close()
+        self._timing.close()
+
+
+class _Size(NamedTuple):
+    samples: int
+    tokens: int
+    elements: int  # of the input
+    pairs: int  # of elements within a sample
+    mask: Tensor | None = None
+
+    def without_padding(self) -> tuple[Any, Any, Any]:
+        """Tokens, elements and pairs. With a mask they stay on its device."""
+        if self.mask is None:
+            return self.tokens, self.elements, self.pairs
+        lengths = (self.mask != 0).sum(1, dtype=torch.float32)
+        share, squares = lengths.sum() / self.mask.numel(), lengths.square().mean() / self.mask.shape[1] ** 2
+        return share * self.tokens, share * self.elements, squares * self.pairs
+
+
+def _size_of(batch: Any) -> _Size:
+    """The input is `input_ids`, or the first tensor. Rows of integers are tokens."""
+
+    def named(name: str) -> Any:
+        return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
+
+    main, mask = named("input_ids"), named("attention_mask")
+    if not isinstance(main, Tensor):
+        tensors = [tensor for tensor in tensors_in(dict(batch) if isinstance(batch, Mapping) else batch) if tensor.ndim]
+        main = next((tensor for tensor in tensors if tensor.ndim > 1), next(iter(tensors), None))
+    if main is None or main.is_nested or not main.numel():
+        return _Size(0, 0, 1, 1)
+    is_text = main.ndim == 2 and main.dtype in (torch.int64, torch.int32)
+    mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape == main.shape[:2] else None
+    return _Size(len(main), main.numel() * is_text, main.numel(), main.numel() ** 2 // len(main), mask)
+
+
+def _default_peak(trainer: Trainer) -> float | None:
+    plugin = trainer.precision_plugin
+    plan, dtypes = getattr(plugin, "plan", None), PRECISIONS.get(plugin.precision)
+    compute = (plan.autocast or plan.compute) if plan else dtypes and dtypes.compute
+    return peak_flops(trainer.strategy.root_device) if compute in HALF_DTYPES else None
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

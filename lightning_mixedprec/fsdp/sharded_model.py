@@ -39,7 +39,8 @@ class ShardedModel:
         self._generating = [module for module in root.modules() if hasattr(type(module), "generate")]
 
         modules = modules_by_path(root)
-        sharded = {path: m for m, path in first_paths(root).items() if path and isinstance(m, FSDPModule)}
+        first = first_paths(root)
+        sharded = {path: m for path, m in modules.items() if path and isinstance(m, FSDPModule) and first[m] == path}
         # Each block's module, and the path of the list that holds it, or None inside another block.
         self.blocks: dict[str, tuple[Any, str | None]] = {}
         for path, module in sharded.items():

@@ -4,7 +4,7 @@ They take the clipping factor and the skip flag on the device, and a fraction of
 for one step at a time, so that the optimizer's settings and checkpoints stay as the user made them.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,10 +18,10 @@ from lightning_mixedprec.compat.optim import has_wrapped_step, reading_grad_scal
 
 
 @contextmanager
-def fused_by_default(optimizer: Optimizer, own_hooks: Collection[Any]) -> Iterator[None]:
+def fused_by_default(optimizer: Optimizer) -> Iterator[None]:
     """Surrounds a step whose gradients are in place."""
     with without_torch_function():
-        groups = optimizer.param_groups if _can_fuse(optimizer, own_hooks) else []
+        groups = optimizer.param_groups if _can_fuse(optimizer) else []
         stepped = [p for group in groups for p in group["params"] if p.grad is not None]
         for state, device in [(optimizer.state.get(p, {}), p.device) for p in stepped]:
             if isinstance(step := state.get("step"), Tensor) and (step.device != device or step.dtype != torch.float32):
@@ -41,7 +41,7 @@ def fused_by_default(optimizer: Optimizer, own_hooks: Collection[Any]) -> Iterat
     torch.autograd.graph.increment_version(stepped)
 
 
-def _can_fuse(optimizer: Optimizer, own_hooks: Collection[Any]) -> bool:
+def _can_fuse(optimizer: Optimizer) -> bool:
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
         return False
     for group in optimizer.param_groups:
@@ -51,7 +51,9 @@ def _can_fuse(optimizer: Optimizer, own_hooks: Collection[Any]) -> bool:
             return False
         if not _fits_kernel(optimizer, group):
             return False
-    return not has_wrapped_step(optimizer) and all(hook in own_hooks for hook in step_hooks(optimizer))
+    # A hook of the user's would see gradients that the kernel has yet to unscale and clip.
+    homes = [str(getattr(hook, "__module__", "")).partition(".")[0] for hook in step_hooks(optimizer)]
+    return not has_wrapped_step(optimizer) and set(homes) <= {"lightning_mixedprec"}
 
 
 def _fits_kernel(optimizer: Optimizer, group: dict[str, Any]) -> bool:

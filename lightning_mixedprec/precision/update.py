@@ -231,7 +231,7 @@ class Updater:
                 self._schedules.hold(self.module, optimizer)
                 self._buffers.restore_non_finite()
             elif not applied:
-                with self._stepping(), fused_by_default(optimizer, [self._refuse_own_step]):
+                with self._stepping(), fused_by_default(optimizer):
                     loss = step_with_factor(optimizer, factor, _Evaluations(loss, evaluate_again), **kwargs)
         self._window_open = False
         if empty:
@@ -308,8 +308,8 @@ class Updater:
 
     def _launch(self, optimizer: Optimizer, gradient_pass: GradientPass, arguments: dict[str, Any]) -> bool:
         """Returns whether the optimizer could take the update before the read."""
-        with fused_by_default(optimizer, own_hooks := [self._refuse_own_step]):
-            if not skips_on_device(optimizer, gradient_pass.device, own_hooks):
+        with fused_by_default(optimizer):
+            if not skips_on_device(optimizer, gradient_pass.device, own_hooks=[self._refuse_own_step]):
                 return False
             divisor, skip = gradient_pass.decide_on_device()
             with self._stepping():

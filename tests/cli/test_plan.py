@@ -36,7 +36,7 @@ def saved(tmp_path, content):
 
 def test_a_config_file_gives_what_make_plan_gives(plan):
     module, freeze = Regression(32, activation=nn.PReLU()), {"freeze_parameters": "model.0.bias"}
-    expected = make_plan(module, "bf16-true", ranks=2, keep_fp32="model.2", freeze=freeze)
+    expected = make_plan(module, "bf16-true", ranks=2, keep_fp32="model.2", freeze=freeze, exchanges=True)
     budget = expected.budget("MasterAdamW", store_param_remainders=False, accumulate_grad_batches=2)
     printed = plan(CONFIG, "--json")
     assert (printed["plan"], printed["budget"]) == (expected.to_dict(), budget.to_dict())

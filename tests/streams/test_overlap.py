@@ -84,7 +84,12 @@ def last_step(loop, **options):
     assert len(launches) % STEPS == 0
     launches = launches[-len(launches) // STEPS :]
     streams = list(dict.fromkeys(launch.queue for launch in launches))
-    names = [f"{KINDS[one.operation]} of {one.elements} on stream {streams.index(one.queue)}" for one in launches]
+    # An exchange receives both ranks' parts, where a reduce-scatter writes their sum.
+    sizes = [one.elements // (1 + (one.operation == "alltoall_base_")) for one in launches]
+    names = [
+        f"{KINDS[one.operation]} of {size} on stream {streams.index(one.queue)}"
+        for one, size in zip(launches, sizes, strict=True)
+    ]
     waits = [
         {index for index, earlier in enumerate(launches[:at]) if launch.after.get(earlier.queue, 0) >= earlier.tick}
         for at, launch in enumerate(launches)

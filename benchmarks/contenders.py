@@ -19,7 +19,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lightning_mixedprec import FSDP2Strategy, GradientMonitor, MasterAdamW, MasterWeightGuard, MixedPrecisionPlugin
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Below every gradient norm of these runs, so that each step really clips.
 CLIP, INIT_SCALE = 0.1, 1024.0
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
@@ -43,7 +43,7 @@ class Job:
 
     @property
     def precision(self):
-        return "bf16-mixed" if self.dtype == "bf16" else "16-mixed"
+        return {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp32": "32-true"}[self.dtype]
 
 
 def fused_adamw(parameters):
@@ -92,7 +92,9 @@ def accelerate(job, probe):
         mixed_precision_policy=MixedPrecisionPolicy(DTYPES[job.dtype], torch.float32),
     )
     accelerator = Accelerator(
-        mixed_precision=job.dtype, fsdp_plugin=plugin, kwargs_handlers=[GradScalerKwargs(init_scale=INIT_SCALE)]
+        mixed_precision=job.dtype.replace("fp32", "no"),
+        fsdp_plugin=plugin,
+        kwargs_handlers=[GradScalerKwargs(init_scale=INIT_SCALE)],
     )
     model = job.model()
     model, optimizer = accelerator.prepare(model, fused_adamw(model.parameters()))
@@ -154,22 +156,25 @@ def fit(job, probe, module, callbacks=(), **options):
 
 class _ShardsItself(Pretraining):
     def configure_model(self):
-        shard_by_hand(self.model, self.device_mesh["data_parallel"], "bf16")
+        shard_by_hand(self.model, self.device_mesh["data_parallel"], self.compute)
 
 
 def model_parallel(job, probe):
     if job.dtype == "fp16":
         raise Unavailable("it has no loss scaling")
     strategy = ModelParallelStrategy(data_parallel_size=dist.get_world_size(), tensor_parallel_size=1)
-    fit(job, probe, _ShardsItself(job.model(), fused_adamw), strategy=strategy)
+    module = _ShardsItself(job.model(), fused_adamw)
+    module.compute = job.dtype
+    fit(job, probe, module, strategy=strategy)
 
 
 def ddp(job, probe):
     scaler = torch.amp.GradScaler(job.device.type, INIT_SCALE) if job.dtype == "fp16" else None
     # Lightning refuses to clip for a fused optimizer under its mixed precision.
     module = Pretraining(job.model(), partial(torch.optim.AdamW, **ADAMW, foreach=True))
+    plugin = None if job.dtype == "fp32" else MixedPrecision(job.precision, job.device.type, scaler)
     strategy = DDPStrategy(gradient_as_bucket_view=True)
-    fit(job, probe, module, strategy=strategy, plugins=MixedPrecision(job.precision, job.device.type, scaler))
+    fit(job, probe, module, strategy=strategy, plugins=plugin)
 
 
 def ours(job, probe, *, pattern="B", masters=False, precision=None, strategy=None, **plugin):

@@ -25,9 +25,13 @@ from machine import Memory, describe, hardware, join_ranks, keep_freed_memory, t
 from race import race
 from turns import Loop, shown, spread
 
+from lightning_mixedprec.core.dtypes import cpu_multiplies_bf16
+
 WARM_UP = 3  # ours polls the ranks before each collective of its first two steps
 HAND, LIGHTNING = "hand-written", "ModelParallelStrategy"
 LOSS_TOLERANCE = 0.01
+# A CPU with no bf16 matmul spends a 16-bit step on imitating one, so there the step's target holds in fp32.
+NATIVE = "bf16" if torch.cuda.is_available() or cpu_multiplies_bf16() else "fp32"
 # The most that our update, with its norm, may take of the hand-written one: with fused AdamW, and with MasterAdamW.
 UPDATE_LIMITS = {"bf16": (0.9, 0.85), "fp16": (0.75, 0.7)}
 
@@ -42,7 +46,7 @@ def parse():
     parser.add_argument(
         "--model", choices=SHAPES, default="350m" if on_gpu else "40m", help="tiny shrinks the race too"
     )
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(dict.fromkeys([NATIVE, "bf16", "fp16"])))
     parser.add_argument("--batch", type=int, default=4 if on_gpu else 1, help="sequences for each rank")
     parser.add_argument("--tokens", type=int, default=1024 if on_gpu else 2, help="in a sequence")
     parser.add_argument("--rounds", type=int, default=15)
@@ -163,15 +167,13 @@ def targets(dtype, results, on_cpu):
     results = {name: result for name, result in results.items() if "absent" not in result}
     for name in (name for name in OURS if HAND in results and name in results):
         result, masters = results[name], "MasterAdamW" in name
-        if "step" in result:
+        if "step" in result and dtype in UPDATE_LIMITS:
             yield f"{name}: update to {HAND}", result["update_ratio"]["median"], UPDATE_LIMITS[dtype][masters]
-            yield (
-                f"{name}: step to {HAND}",
-                result["step_ratio"]["median"],
-                0.80 if on_cpu and name == "ours B" else 1.02,
-            )
             if on_cpu and results[HAND]["reduced"]:
                 yield f"{name}: bytes reduced to {HAND}", result["reduced"] / results[HAND]["reduced"], 0.5
+        if "step" in result:
+            is_default = on_cpu and name == "ours B" and dtype == NATIVE
+            yield f"{name}: step to {HAND}", result["step_ratio"]["median"], 0.80 if is_default else 1.02
         if "lightning_ratio" in result:
             yield f"{name}: step to {LIGHTNING}", result["lightning_ratio"]["median"], 1.0
         if "peak" in result and name == "ours B":

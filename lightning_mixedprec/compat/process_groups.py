@@ -80,6 +80,12 @@ def new_host_group(timeout: timedelta | None) -> dist.ProcessGroup:
         return dist.new_group(backend="fake" if backend_for("cpu") == "fake" else "gloo", timeout=timeout)
 
 
+def new_host_subgroup(members: list[list[int]], timeout: timedelta) -> dist.ProcessGroup:
+    """This rank's, of a group for each list."""
+    with naming_gloo_interface():
+        return dist.new_subgroups_by_enumeration(members, timeout, "gloo")[0]
+
+
 def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
     """Overwrite `tensors` with rank 0's, in few collectives and without touching their version counters."""
     # As bytes, because the backends lack some dtypes.

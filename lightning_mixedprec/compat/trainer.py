@@ -78,6 +78,12 @@ def staying_on_host(trainer: Trainer, key: str) -> AbstractContextManager[None]:
     return Patch(results[key], "to", do_nothing) if is_there else nullcontext()
 
 
+def running_loaders(trainer: Any) -> list[Any]:
+    """Those of the loop that is running."""
+    combined = getattr(trainer._active_loop, "_combined_loader", None)
+    return [] if combined is None else combined.flattened
+
+
 def logs_step(trainer: Any, later: int) -> bool:
     """At the end of a batch that has stepped: whether the loggers get the step that is so much `later`."""
     return (trainer.fit_loop.epoch_loop._batches_that_stepped + 1 + later) % (trainer.log_every_n_steps or 50) == 0

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lightning_mixedprec.compat.dtensor import merged_mesh
-from lightning_mixedprec.compat.process_groups import new_host_group
+from lightning_mixedprec.compat.process_groups import backend_for, new_host_group, new_host_subgroup
 from lightning_mixedprec.core.parsing import is_unset, parse_count
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.planning.settings import MeshShape
@@ -155,6 +155,16 @@ def host_group(timeout: timedelta) -> dist.ProcessGroup:
     if "side" not in made:
         made["side"] = new_host_group(timeout)
     return made["side"]
+
+
+def tensor_host_group(mesh: DeviceMesh, timeout: timedelta) -> dist.ProcessGroup | None:
+    """The same over this rank's tensor-parallel group, which is the mesh's last dimension. None if it is alone."""
+    if not spans(mesh, "tensor") or mesh.shape[-1] == 1 or backend_for("cpu") == "fake":
+        return None
+    made, members = _made(), mesh.mesh.reshape(-1, mesh.shape[-1]).tolist()
+    if (key := str(members)) not in made:
+        made[key] = new_host_subgroup(members, timeout)
+    return made[key]
 
 
 def _made() -> dict[Any, Any]:

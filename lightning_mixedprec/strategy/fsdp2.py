@@ -43,6 +43,7 @@ from lightning_mixedprec.compat.process_groups import backend_for
 from lightning_mixedprec.compat.trainer import (
     check_lightning,
     hook_evaluation_loops,
+    running_loaders,
     set_device_mesh,
     starts_accumulation_window,
     staying_in_place,
@@ -56,6 +57,7 @@ from lightning_mixedprec.core.parsing import (
     parse_count,
     parse_duration,
 )
+from lightning_mixedprec.core.self_check import BATCHES
 from lightning_mixedprec.distributed.mesh import Meshes, MeshOnDemand, MeshRequest, share_random_state
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError, as_setup_error
@@ -94,6 +96,7 @@ from lightning_mixedprec.strategy.connection import Connection, default_backend
 from lightning_mixedprec.strategy.logging import log_whole_values
 from lightning_mixedprec.strategy.optimizers import Thaws, prepare_optimizer
 from lightning_mixedprec.strategy.signals import Preemption
+from lightning_mixedprec.strategy.tensor_groups import check_whole_gradients, one_batch
 from lightning_mixedprec.strategy.weight_averaging import explain_failed_copy, lay_out_average
 
 _SAVING = "saving a checkpoint"
@@ -242,6 +245,7 @@ class FSDP2Strategy(ParallelStrategy):
         self._connection: Connection | None = None
         self._parallelized: Parallelized | None = None
         self._batch_counts: BatchCounts | None = None
+        self._first_update: int | None = None  # of this run
         self._until_teardown = ExitStack()
         self._module_wants_mesh = self._prepared_for_run = False
 
@@ -506,6 +510,9 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if self._connection is not None and (group := self._connection.tensor_group) is not None:
+            with self._explaining():
+                batch = one_batch(batch, running_loaders(self._trainer), self._connection.meshes, RankGroup(group))
         with nullcontext() if self.root_device.type == "cpu" else KeepingLabels():
             return super().batch_to_device(batch, device, dataloader_idx)
 
@@ -546,7 +553,18 @@ class FSDP2Strategy(ParallelStrategy):
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         with self._explaining(), self._prepared.not_direct():
-            return super().backward(closure_loss, optimizer, *args, **kwargs)
+            loss = super().backward(closure_loss, optimizer, *args, **kwargs)
+            if self._connection is not None and self._connection.tensor_group is not None:
+                self._check_tensor_group(RankGroup(self._connection.tensor_group))
+            return loss
+
+    def _check_tensor_group(self, peers: RankGroup) -> None:
+        """Until the first updates have been made: an adapter's gradient may be zero before one."""
+        counts = self.precision_plugin.counts
+        updates = counts.steps - counts.skipped_steps
+        self._first_update = updates if self._first_update is None else self._first_update
+        if updates < self._first_update + BATCHES:
+            check_whole_gradients(self._module, peers, RankGroup(self.cpu_group))
 
     @override
     @contextmanager
@@ -720,7 +738,7 @@ class FSDP2Strategy(ParallelStrategy):
         if self._connection is not None:
             self._connection.finish()
         self._until_teardown.close()
-        self._batch_counts = None
+        self._batch_counts = self._first_update = None
         vars(self).pop("_frozen_edits", None)
         self._checkpoints.teardown()
         # Shards stay on their devices, where the next run or a direct call finds them.

@@ -40,6 +40,11 @@ def choose_model(summary: dict[str, Any], prefix: str | None) -> str:
     models = summary.get("models", {})
     if prefix is not None:
         return canonical(prefix.strip().strip("."))
+    trained = {parent for name, row in saved_rows(summary).items() if row.get("trainable") for parent in lineage(name)}
+    # A frozen VAE is never what a run is for. A frozen transformers model may be, under a head of the module's own.
+    models = [path for path in models if path in trained] or [
+        path for path, model in models.items() if model.get("library") != "diffusers"
+    ]
     if len(models) > 1:
         raise CheckpointError(
             f"The checkpoint holds several models: {', '.join(models)}. Choose one with prefix, or pass an empty prefix"
@@ -111,6 +116,10 @@ def _select_model(
             f"The checkpoint leaves out {len(absent)} of the model's weights ({some(absent)}), so the exported model"
             " would start them at random. Save one with every weight, or pass an empty prefix for the tensors alone."
         )
+    if model.get("library") == "diffusers":
+        kept = {key: torch.float32 for key in inside if dtype is not None and _is_named(key, model["fp32_always"])}
+        tensors = {key: output(name, kept.get(key, dtype)) for key, name in inside.items()}
+        return {"": Folder(tensors, {"config.json": model["config"]}, "diffusion_pytorch_model")}
     sources = {key: (name, ()) for key, name in inside.items()}
     return {"": _model_folder(model, sources, weights, rows, dtype, output)}
 

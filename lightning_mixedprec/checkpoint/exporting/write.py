@@ -54,14 +54,15 @@ def export(
 ) -> str:
     """Write the weights of a checkpoint to the folder `out` as safetensors, and return its path.
 
-    A transformers model becomes a folder for `from_pretrained`, and a PEFT model an adapter. Call this in one process.
+    A transformers or diffusers model becomes a folder for `from_pretrained`, and a PEFT model an adapter. Call this in
+    one process.
 
     Args:
         checkpoint: A sharded folder or a single file, by path or URL.
         out: The folder to create, by path or URL.
         dtype: For the weights. By default a transformers model gets the dtype it was published in, and anything else
             stays as it is stored. Protected tensors and buffers always do.
-        prefix: The submodule to export, such as `"model"`. By default the only transformers or PEFT model, or else
+        prefix: The submodule to export, such as `"model"`. By default the only such model that trained, or else
             everything. An empty prefix gives every tensor under its full name.
         max_shard_size: The most bytes in one file, which is also about the memory that is needed.
         overwrite: Whether to replace an earlier export at `out`.
@@ -110,7 +111,7 @@ def _tokenizer_files(given: Any, source: CheckpointReader, path: str, model: dic
         return model_files.unzipped(source.reader.whole(archive))
     base = model.get("base", model)
     files = model_files.published_with(base.get("source"), base.get("revision"))
-    if model and not files:
+    if model and not files and model.get("library") != "diffusers":
         rank_zero_info("No tokenizer or processor was found for this model. To export one, pass it as tokenizer.")
     return files
 
@@ -237,7 +238,7 @@ def _write_folder(path: Path, folder: Folder, values: _Values, limit: int, advan
     for group in groups:
         nbytes = sum(values.nbytes(folder.tensors[key]) for key in group)
         # PEFT reads an adapter from one file.
-        if not shards or (size + nbytes > limit and folder.stem == "model"):
+        if not shards or (size + nbytes > limit and folder.stem != "adapter_model"):
             shards.append([])
             size = 0
         shards[-1].append(group)

@@ -38,6 +38,8 @@ def pack_held(owners: Iterable[object], models: Mapping[str, Mapping[str, Any]])
     held = {id(value): value for owner in owners if owner is not None for value in vars(owner).values()}.values()
     packed = {}
     for path, model in models.items():
+        if model.get("library") == "diffusers":
+            continue
         try:
             files = _files_for(held, model.get("base", model).get("source"))
         except Exception as error:

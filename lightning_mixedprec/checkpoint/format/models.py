@@ -1,4 +1,4 @@
-"""Describing the transformers and PEFT models inside a module, so that export needs neither the module nor its code."""
+"""Describing the transformers, diffusers and PEFT models in a module, so that export needs none of its code."""
 
 import json
 import os
@@ -23,21 +23,29 @@ _PUBLISHED_VOCABULARY: "weakref.WeakKeyDictionary[nn.Module, int | None]" = weak
 def describe_models(root: nn.Module) -> dict[str, dict[str, Any]]:
     """The outermost such models, by path."""
     # A library that was never imported has made none of the modules.
-    transformers, peft = sys.modules.get("transformers.modeling_utils"), sys.modules.get("peft")
+    describers = {
+        getattr(sys.modules[home], name): describe
+        for home, name, describe in (
+            ("peft", "PeftModel", _adapters),
+            ("transformers.modeling_utils", "PreTrainedModel", _model),
+            ("diffusers.models.modeling_utils", "ModelMixin", _diffusion_model),
+        )
+        if home in sys.modules
+    }
     found: dict[str, dict[str, Any]] = {}
-    if transformers is None:
-        return found
     seen: dict[nn.Module, str] = {}
     for path, module in modules_by_path(root).items():
-        adapted = peft is not None and (isinstance(module, peft.PeftModel) or "peft_config" in vars(module))
-        if not (adapted or isinstance(module, transformers.PreTrainedModel)):
+        describe: Any = next((describe for kind, describe in describers.items() if isinstance(module, kind)), None)
+        if "peft" in sys.modules and "peft_config" in vars(module):
+            describe = _adapters
+        if describe is None:
             continue
         if module in seen or not set(seen.values()).isdisjoint(lineage(path)):
             continue
         seen[module] = path
         try:
             # Through JSON, so that no object of either library reaches the pickle.
-            found[path] = json.loads(json.dumps(_adapters(module) if adapted else _model(module), default=_plain))
+            found[path] = json.loads(json.dumps(describe(module), default=_plain))
         except Exception as error:
             # A checkpoint is worth more than its export.
             rank_zero_warn(f"The model at {path!r} will export without its configuration: {error!r}")
@@ -88,6 +96,18 @@ def _model(model: Any, tensors: dict[str, Tensor] | None = None) -> dict[str, An
         "fp32_always": getattr(model, "_keep_in_fp32_modules_strict", None) or [],
         "fp32_in_fp16": getattr(model, "_keep_in_fp32_modules", None) or [],
         "renames_on_save": _RENAMES_ON_SAVE[model],
+    }
+
+
+def _diffusion_model(model: Any) -> dict[str, Any]:
+    from diffusers import ConfigMixin
+
+    kind = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+    config = json.loads(model.to_json_string()) if isinstance(model, ConfigMixin) else {}
+    return {
+        "library": "diffusers",
+        "config": {**config, "_class_name": kind.__name__},
+        "fp32_always": getattr(model, "_keep_in_fp32_modules", None) or [],
     }
 
 

@@ -51,7 +51,7 @@ def right_import(instance: object) -> str:
     name = next(kind.__name__ for kind in type(instance).__mro__ if kind.__module__.startswith("lightning_mixedprec."))
     return (
         f"{type(instance).__name__} for {NAMESPACE}. A Trainer of {OTHER_NAMESPACE} needs "
-        f"`from {OTHER_PACKAGE} import {name}`"
+        f"`from {OTHER_PACKAGE} import {name}`, and Fabric is not supported"
     )
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from lightning_mixedprec.compat.modules import never_compiled
+from lightning_mixedprec.compat.modules import never_compiled, parameter_table
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.names import join, modules_by_path, some
 from lightning_mixedprec.core.overrides import override_forward
@@ -25,6 +25,7 @@ from lightning_mixedprec.parallelize.rebind import supersede
 from lightning_mixedprec.parallelize.user_layout import UserLayout, remember
 from lightning_mixedprec.planning.freeze import FreezeConfig
 
+_LENT = "_mixedprec_lent"
 _NUMBERED = re.compile(r"(weight|bias)\d+")
 
 
@@ -111,11 +112,18 @@ def _averaged(
     """An expert's gradient sums over all the ranks that sent it tokens, where every other gradient is their mean."""
     with ExitStack() as patches:
         for name, as_plain in plain.items():
-            if name in vars(module):  # lent already, by this override around a `forward` that the user has wrapped
-                continue
             weight = getattr(module, name)
-            lent: Tensor = weight.to_local() if as_plain else weight.view_as(weight)
+            if _LENT in vars(weight):  # by this override, around a `forward` that the user has wrapped
+                continue
+            lent: Tensor = weight.to_local() if as_plain else weight
+            lent = lent.view_as(lent)
+            vars(lent)[_LENT] = True
             if lent.requires_grad:
                 lent.register_hook(lambda gradient: gradient / ranks)
-            patches.enter_context(Patch(module, name, lent))  # hides the parameter without unregistering it
+            if as_plain or name in vars(module):
+                patches.enter_context(Patch(module, name, lent))  # hides the parameter without unregistering it
+            else:  # in the table, where transformers swaps a DTensor for its part
+                table: Any = parameter_table(module)
+                patches.callback(table.__setitem__, name, weight)
+                table[name] = lent
         return forward(*args, **kwargs)

@@ -74,11 +74,12 @@ def routers(modules: Mapping[str, nn.Module]) -> set[str]:
 
 
 def declared_fp32(modules: Mapping[str, nn.Module], names: list[str], compute: torch.dtype) -> set[str]:
-    """What transformers models ask to keep in fp32, matched by whole path segments below the declaring model."""
+    """What published models ask to keep in fp32, matched by whole path segments below the declaring model."""
     found = set()
     for path, module in modules.items():
         wanted = declared(module, "_keep_in_fp32_modules_strict")
-        if compute == torch.float16:
+        # To transformers this list is for fp16 alone, and to diffusers for any 16 bits.
+        if compute == torch.float16 or any(kind.__module__.startswith("diffusers.") for kind in type(module).__mro__):
             wanted |= declared(module, "_keep_in_fp32_modules")
         if not wanted:
             continue

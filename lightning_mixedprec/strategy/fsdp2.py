@@ -97,6 +97,7 @@ from lightning_mixedprec.strategy.logging import log_whole_values
 from lightning_mixedprec.strategy.optimizers import Thaws, prepare_optimizer
 from lightning_mixedprec.strategy.signals import Preemption
 from lightning_mixedprec.strategy.tensor_groups import check_whole_gradients, one_batch
+from lightning_mixedprec.strategy.translation import translating
 from lightning_mixedprec.strategy.weight_averaging import explain_failed_copy, lay_out_average
 
 _SAVING = "saving a checkpoint"
@@ -156,6 +157,7 @@ class FSDP2Strategy(ParallelStrategy):
 
     strategy_name = "mixedprec_fsdp2"
 
+    @translating
     def __init__(
         self,
         *,

@@ -1,4 +1,4 @@
-"""`from_pretrained`: a transformers model whose weights stay in their files until the plan says where they go."""
+"""`from_pretrained`: a published model whose weights stay in their files until the plan says where they go."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from lightning_mixedprec.core.dtypes import parse_dtype
 from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_auto, is_unset, parse_choice
 from lightning_mixedprec.errors import SetupError, as_setup_error
+from lightning_mixedprec.weights import diffusion
 from lightning_mixedprec.weights.file_tensors import FileTensor, InMemory, InSafetensors, Traced
 from lightning_mixedprec.weights.lazy_tensor import deferred_parameter, set_origin
 from lightning_mixedprec.weights.nf4 import quantize_when_read, require_torchao
@@ -33,7 +34,7 @@ def from_pretrained(
     quantization: str | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Build a transformers model that takes no memory. `FSDP2Strategy` reads each rank's shards from the files.
+    """Build a transformers or diffusers model that takes no memory. The strategy reads each rank's shards from files.
 
     A weight that other code reads or changes first is loaded whole at that moment, so the model also works anywhere
     else. As from transformers, it comes in eval mode.
@@ -41,10 +42,11 @@ def from_pretrained(
     Args:
         name_or_folder: A name on the Hugging Face Hub, or a folder.
         model_class: A model class, an Auto class, or the name of either. By default the class that was saved.
+            A diffusers model in a folder needs none; one on the Hub needs its class.
         dtype: The model's dtype before the strategy plans it; by default, or with "auto", the published one. A weight
             that is planned in another dtype goes there from the file directly.
         quantization: "nf4" freezes the linear layers, and has torchao quantize each to 4 bits as it is read.
-        kwargs: For transformers' `from_pretrained`: `revision`, `attn_implementation`, config overrides and so on.
+        kwargs: For the library's `from_pretrained`: `revision`, `attn_implementation`, config overrides and so on.
             `use_kernels` is False unless you set it.
     """
     if find_spec("transformers") is None:
@@ -59,9 +61,14 @@ def from_pretrained(
         require_torchao()
         if kwargs.get("quantization_config"):
             raise SetupError("from_pretrained takes quantization or quantization_config, not both. Leave one out.")
+    location = os.path.expanduser(name_or_folder)
+    if (diffusion_class := diffusion.class_for(model_class, location, kwargs.get("subfolder"))) is not None:
+        loaded = diffusion.load(diffusion_class, location, kwargs)
+        if quantizes:
+            quantize_when_read(loaded)
+        return loaded
     # On CUDA transformers would fetch kernels from the Hub, at each change of mode, and fail on a node with no network.
     kwargs.setdefault("use_kernels", "kernel_config" in kwargs)
-    location = os.path.expanduser(name_or_folder)
     chosen = _model_class(model_class, location, kwargs)
     # transformers refuses to load under `torch.device("meta")`, which `init_module(empty_init=True)` sets.
     with torch.device("cpu"), loading_through(partial(_defer, weights_only=kwargs.get("weights_only", True))):
@@ -87,8 +94,7 @@ def _model_class(given: type | str | None, location: str, kwargs: Mapping[str, A
                 shared = {name: value for name, value in hub.items() if name not in ("revision", "subfolder")}
                 fields, _ = transformers.PreTrainedConfig.get_config_dict(base, **shared)
         saved = (fields.get("architectures") or ["AutoModel"])[0]
-        remote = [auto for auto, path in fields.get("auto_map", {}).items() if str(path).endswith(f".{saved}")]
-        given = remote[0] if remote else saved
+        given = class_to_load(saved, fields.get("auto_map", {}))
     found = given
     if isinstance(given, str):
         name = given.strip().removeprefix("transformers.")
@@ -99,6 +105,12 @@ def _model_class(given: type | str | None, location: str, kwargs: Mapping[str, A
     ):
         raise SetupError(f'model_class={given!r} is not a model class. Use one such as "AutoModelForCausalLM".')
     return found
+
+
+def class_to_load(saved: str, auto_map: Mapping[str, Any]) -> str:
+    """The name of an Auto class, for one with code of its own. The bare `AutoModel` may drop its head."""
+    remote = [auto for auto, path in auto_map.items() if str(path).endswith(f".{saved}")]
+    return min(remote, key=lambda auto: auto == "AutoModel", default=saved)
 
 
 def _defer(

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from lightning_mixedprec import make_plan
+from lightning_mixedprec import from_pretrained, make_plan
 from lightning_mixedprec.cli import main
 from lightning_mixedprec.cli.config.yaml_file import read_yaml
 from tests.cli.programs import Regression
+from tests.loss.models import SIZES
 
 pytestmark = pytest.mark.cpu_only
 
@@ -197,3 +198,16 @@ def test_a_preset_leaves_a_zero_in_the_file_alone(plan, tmp_path):
 def test_the_speed_preset_plans_no_cuda_graphs_under_fp8(plan, precision, graphs):
     strategy = ["--strategy-arg", "preset=speed", "--strategy-arg", "blocks=model.0"]
     assert ("reduce-overhead" in plan(CONFIG, "--ranks", 1, "--precision", precision, *strategy)) == graphs
+
+
+def test_a_published_config_is_planned_with_its_head_and_not_as_what_it_is_not(plan, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(**SIZES, architectures=["LlamaForCausalLM"])
+    config.auto_map = dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), "own.LlamaForCausalLM")
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    assert "lm_head.weight" in plan(tmp_path) and hasattr(from_pretrained(tmp_path), "lm_head")
+    assert "Experts are split" in plan(tmp_path, "--ranks=4", "--strategy-arg=device_mesh={dp: -1, ep: 2}", status=1)
+    config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    config.save_pretrained(tmp_path)
+    assert "quantization_config=null" in plan(tmp_path, status=1)
+    assert "lm_head.weight" in plan(tmp_path, "--arg=quantization_config=null")

@@ -12,7 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from lightning_mixedprec import FreezeParameters, FSDP2Strategy, GradientMonitor, MasterAdamW
 from tests import training
-from tests.device import DEVICE
+from tests.device import CUDA, DEVICE
+from tests.loss import models as language
 from tests.parallelize.models import Dealt, ExpertParallel, SelfSharding, SelfShardingExperts, TensorParallel, stacked
 from tests.training import (
     Logged,
@@ -21,6 +22,7 @@ from tests.training import (
     assert_close,
     assert_same_training,
     batches,
+    fit,
     make_trainer,
     plain_loop,
     poisoned,
@@ -257,3 +259,29 @@ def test_tensor_parallel_ranks_with_different_seeds_keep_equal_copies_under_drop
 
     first, second = ranks(2, run)
     training.assert_close([first], second, 0)
+
+
+@pytest.mark.skipif(CUDA, reason="transformers gives each rank the GPU of its own number")
+def test_transformers_own_expert_parallelism_trains_as_the_whole_model(ranks, tmp_path):
+    transformers = pytest.importorskip("transformers", "5.27")
+    sizes = {"moe_intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 2, "head_dim": 4, "use_cache": False}
+    torch.manual_seed(0)
+    transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**language.SIZES, **sizes)).save_pretrained(tmp_path)
+
+    def load(**options):
+        from transformers import Qwen3MoeForCausalLM
+
+        return Qwen3MoeForCausalLM.from_pretrained(tmp_path, **options).train()
+
+    class Whole(language.LanguageTask):
+        def __init__(self):
+            Task.__init__(self, load)
+
+    class Split(Whole):
+        def configure_model(self):
+            from transformers.distributed import DistributedConfig
+
+            self.model = load(distributed_config=DistributedConfig(fsdp_size=2, ep_size=2))
+
+    found = ranks(2, lambda: fit(Split, language.texts(2), strategy={"device_mesh": {"dp": -1, "ep": 2}}))
+    assert_close(found, plain_loop(Whole, language.texts(2), size=2), 1e-4)

@@ -158,7 +158,7 @@ class Folder:
         file = self.place / atomic.INDEX
         self.place.fs.invalidate_cache()
         if not file.is_file():
-            stock.refuse_deepspeed(self.place)
+            stock.refuse_foreign(self.place)
             raise damaged(str(file), "is missing, so this folder is an unfinished save or not a checkpoint")
         data = index.read(file)
         self.checksum = crc32(data)

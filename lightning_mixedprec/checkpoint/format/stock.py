@@ -11,8 +11,13 @@ from lightning_mixedprec.checkpoint.format.index import Index
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.compat.dcp import load_metadata
+from lightning_mixedprec.core.names import some
 
-_REST = "meta.pt"
+_REST, _MOST_LOOKED_INTO = "meta.pt", 16
+_FROM_WEIGHTS = (
+    "its run cannot be resumed here, but you can start from its weights. torch.distributed.checkpoint.format_utils."
+    "dcp_to_torch_save(folder, file) puts them in one file, for load_state_dict."
+)
 
 
 def read_index(data: bytes, folder: StoragePath, weights_only: bool | None) -> Index:
@@ -48,7 +53,10 @@ def read_skeleton(index: Index, reader: Reader, weights_only: bool | None) -> di
     """The checkpoint in the shape of a single-file one. Its optimizer state is keyed by parameter name."""
     rest = reader.folder / _REST
     if not rest.is_file():
-        raise damaged(str(rest), "is missing, so this folder is not a whole Lightning checkpoint")
+        raise CheckpointError(
+            f"{reader.folder} has no {_REST}, so Lightning did not write it, or not to the end. If another trainer "
+            f"did, such as Accelerate or torchtitan: {_FROM_WEIGHTS}"
+        )
     skeleton = tree.unpickled(io.BytesIO(rest.read()), str(rest), weights_only)
     for key, item in index.items.items():
         value = tree.hole(key)
@@ -62,7 +70,25 @@ def read_skeleton(index: Index, reader: Reader, weights_only: bool | None) -> di
     return skeleton
 
 
-def refuse_deepspeed(folder: StoragePath) -> None:
+def refuse_foreign(folder: StoragePath) -> None:
+    """For a folder with no index. Another trainer's is not damaged."""
+    names = sorted(folder.names())
+    folders = [name for name in names if not name.startswith(".") and not name.endswith(".distcp")]
+    if inner := [name for name in folders[:_MOST_LOOKED_INTO] if (folder / name / atomic.INDEX).is_file()]:
+        raise CheckpointError(
+            f"{folder} is no checkpoint, but holds some: {some(inner)}. Name one that Lightning wrote. If another "
+            f"trainer wrote them, as Accelerate does: {_FROM_WEIGHTS}"
+        )
+    if weights := [name for name in names if name.endswith((".safetensors", ".bin"))]:
+        raise CheckpointError(
+            f"{folder} holds a model's weights ({some(weights)}) and no Lightning checkpoint, so its run cannot be "
+            "resumed here. Start from them with from_pretrained or load_state_dict."
+        )
+    if "latest" in names and "checkpoint" not in names:
+        raise CheckpointError(
+            f"{folder} was written by DeepSpeed, so its run cannot be resumed here. The zero_to_fp32.py in it puts the "
+            "weights in one file, for load_state_dict."
+        )
     if any(name.endswith("model_states.pt") for name in (folder / "checkpoint").names()):
         raise CheckpointError(
             f"{folder} was written by DeepSpeed. Convert it to one file with lightning.pytorch.utilities.deepspeed."

@@ -1,14 +1,13 @@
 """Building a model with shapes and dtypes but no weights."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_mixedprec.cli.config.classes import ClassSpec, causes, described, resolve
 from lightning_mixedprec.compat.lightning import LightningModule
@@ -16,6 +15,8 @@ from lightning_mixedprec.compat.transformers_meta import from_config, instead_of
 from lightning_mixedprec.core.dtypes import parse_dtype
 from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_unset
+from lightning_mixedprec.weights.diffusion import parameters_on_meta
+from lightning_mixedprec.weights.pretrained import class_to_load
 
 
 def outline_of_class(spec: ClassSpec) -> nn.Module:
@@ -25,7 +26,7 @@ def outline_of_class(spec: ClassSpec) -> nn.Module:
         if not _may_need_values(error):
             raise
     try:
-        return _built(spec, _parameters_on_meta())
+        return _built(spec, parameters_on_meta())
     except (RuntimeError, ValueError) as error:
         if not _may_need_values(error):
             raise
@@ -55,15 +56,6 @@ def _built(spec: ClassSpec, context: AbstractContextManager[Any]) -> nn.Module:
     return model
 
 
-@contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, value: nn.Parameter) -> Any:
-        return None if value.is_meta else nn.Parameter(value.to("meta"), value.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta):
-        yield
-
-
 def outline_of_pretrained(location: str, model_class: str | None, overrides: Mapping[str, Any]) -> nn.Module:
     """From the model's `config.json` alone."""
     if find_spec("transformers") is None:
@@ -86,9 +78,10 @@ def outline_of_pretrained(location: str, model_class: str | None, overrides: Map
         ) from error
     if unknown := [name for name in overrides if name in unused and name != "trust_remote_code"]:
         raise ValueError(f"The model's config has no field {unknown[0]!r}. {nearest(unknown[0], config.to_dict())}")
+    _refuse_quantized(config)
     name = (model_class or (config.architectures or ["AutoModel"])[0]).removeprefix("transformers.")
-    remote = [auto for auto, path in getattr(config, "auto_map", {}).items() if str(path).endswith(f".{name}")]
-    kind = resolve(name) if "." in name or ":" in name else getattr(transformers, remote[0] if remote else name, None)
+    loader = class_to_load(name, getattr(config, "auto_map", {}))
+    kind = resolve(name) if "." in name or ":" in name else getattr(transformers, loader, None)
     if kind is None:
         raise ValueError(f"transformers has no {name}: pass --model-class. {nearest(name, dir(transformers))}")
     trust = {"trust_remote_code": overrides.get("trust_remote_code", False)} if hasattr(kind, "from_config") else {}
@@ -98,11 +91,17 @@ def outline_of_pretrained(location: str, model_class: str | None, overrides: Map
 def _from_its_config(kind: Any, location: Any, *args: Any, config: Any = None, **kwargs: Any) -> nn.Module:
     """Stands in for transformers' `from_pretrained`."""
     given = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
-    if kwargs.get("quantization_config") or getattr(config, "quantization_config", None):
-        raise ValueError(
-            "A quantized model's sizes are known only once it is loaded. Load it and call make_plan on it."
-        )
+    quantization = kwargs.pop("quantization_config", None)
     if not hasattr(config, "to_dict"):
         config = kind.config_class.from_pretrained(config or location, **kwargs)
+    _refuse_quantized(config, quantization)
     dtype = config.dtype if is_unset(given) or given == "auto" else parse_dtype(given, "dtype")
     return from_config(kind, config, dtype=dtype or torch.float32)
+
+
+def _refuse_quantized(config: Any, given: Any = None) -> None:
+    if given or getattr(config, "quantization_config", None):
+        raise ValueError(
+            "A quantized model's sizes are known only once it is loaded. Load it and call make_plan on it. "
+            "To plan a published one as if it were not quantized, pass --arg quantization_config=null."
+        )

@@ -17,7 +17,7 @@ from lightning_mixedprec.cli.config.target import Target, named_values
 from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.core.names import canonical, lineage, parameter_names
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
-from lightning_mixedprec.distributed.mesh import MeshRequest
+from lightning_mixedprec.distributed.mesh import ROLES, MeshRequest
 from lightning_mixedprec.planning.budget import Assignment, Budget
 from lightning_mixedprec.planning.freeze import FreezeConfig, apply_decisions, decide
 from lightning_mixedprec.planning.optimizer_state import STRATEGYS_MASTERS
@@ -29,7 +29,6 @@ from lightning_mixedprec.planning.settings import MeshShape
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 
 _GPUS_IN_NODE = 8  # where nothing says
-
 FREEZE_RULES = [field.name for field in fields(FreezeConfig)]
 
 
@@ -114,6 +113,11 @@ def _mesh(target: Target, strategy: FSDP2Strategy, arguments: argparse.Namespace
         raise ValueError(
             "Tensor parallelism is applied by your configure_model on a live mesh, so it cannot be planned here. "
             "Without it the resident bytes are much the same: --strategy-arg tensor_parallel_size=1."
+        )
+    if any(name in ROLES["expert"] and size > 1 for name, size in request.sizes_for(ranks).items()):
+        raise ValueError(
+            "Experts are split by your configure_model on a live mesh, so that cannot be planned here. Without that "
+            "dimension the resident bytes are much the same, and the working copy and the traffic are upper bounds."
         )
     return mesh
 

@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 import lightning as L
 import torch
 from bs4 import UnicodeDammit
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 from torchmetrics.text import Perplexity
@@ -47,7 +47,7 @@ class LanguageModel(L.LightningModule):
         self.log("perplexity", self.perplexity)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=self.hparams.learning_rate, fused=True)
+        return torch.optim.AdamW(self.parameters(), lr=self.hparams.learning_rate)
 
 
 def read_text(path: Path | None) -> str:
@@ -106,6 +106,7 @@ def main() -> None:
             MasterWeightGuard(),
             GradientMonitor(),
             SpeedMonitor(),
+            TQDMProgressBar(),
             checkpoint,
         ],
         accelerator="cuda" if gpus else "cpu",

@@ -4,6 +4,8 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
+from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_mixedprec.compat.lightning import LightningModule, Trainer, rank_zero_info
+from lightning_mixedprec.compat.lightning import LightningModule, Trainer, is_param_in_hook_signature, rank_zero_info
 from lightning_mixedprec.compat.modules import without_torch_function
 from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.compat.patch import MethodPatch
@@ -68,8 +70,8 @@ class SpeedMonitor(CheckedCallback):
             self.peak_tflops = None if is_unset(peak_tflops) else parse_float(peak_tflops, "peak_tflops")
             if self.peak_tflops is not None and self.peak_tflops <= 0:
                 raise ValueError(f"peak_tflops={peak_tflops!r} must be positive, such as 989 for an H100.")
-        # FLOPs for each element of the input and each pair of positions, by the number of weights that train.
-        self._costs: dict[int, tuple[float, float]] = {}
+        # FLOPs for each element of the input and each pair of positions, by the model's size and what trains in it.
+        self._costs: dict[str, tuple[float, float]] = {}
         self._run: _Run | None = None
 
     @override
@@ -78,9 +80,11 @@ class SpeedMonitor(CheckedCallback):
         self._run = _Run(trainer, self._costs, peak)
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if self._run is not None:
-            self._run.end_batch()
+            self._run.end_batch(batch)
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -113,11 +117,11 @@ class SpeedMonitor(CheckedCallback):
     @override
     def state_dict(self) -> dict[str, Any]:
         """Counting can change a batch's rounding, so a resumed run must not count again."""
-        return {"costs": {str(trained): list(cost) for trained, cost in self._costs.items()}}
+        return {"costs": {trained: list(cost) for trained, cost in self._costs.items()}}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._costs = {int(trained): tuple(cost) for trained, cost in state_dict["costs"].items()}
+        self._costs = {trained: tuple(cost) for trained, cost in state_dict["costs"].items()}
 
 
 class _Clock:
@@ -150,10 +154,14 @@ class _Clock:
 class _Run:
     """One `fit`. Sums are gathered on the device, and read once they have arrived."""
 
-    def __init__(self, trainer: Trainer, costs: dict[int, tuple[float, float]], peak: float | None) -> None:
+    def __init__(self, trainer: Trainer, costs: dict[str, tuple[float, float]], peak: float | None) -> None:
         self._trainer, self._costs, self._peak, self._device = trainer, costs, peak, trainer.strategy.root_device
         self.batches, self.clock = 0, _Clock()
         self._weights = list(trainer.lightning_module.parameters())
+        self._elements = sum(weight.numel() for weight in self._weights)
+        self._fetches = is_param_in_hook_signature(
+            trainer.lightning_module.training_step, "dataloader_iter", explicit=True
+        )
         sampler = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
         self._ranks_on_a_batch = trainer.world_size / sampler.get("num_replicas", trainer.world_size)
         self._counter: FlopCounter | None = None
@@ -163,7 +171,7 @@ class _Run:
         for name, move in (("start", self.clock.enter), ("stop", self.clock.leave)):
             self._timing.enter_context(MethodPatch(profiler, name, self.clock.on_action, move))
         self._timing.enter_context(MethodPatch(trainer.strategy, "on_train_batch_start", self._begin_batch))
-        self._size, self._trained = _Size(0, 0, 1, 1), 0
+        self._size, self._trained = _Size(0, 0, 1, 1), ""
         self._window: dict[str, Any] = Counter()
         self._seen = self.clock.read()
         self._arriving: deque[tuple[Download, bool]] = deque()
@@ -176,18 +184,26 @@ class _Run:
         method(batch, *args)
         self._size = _size_of(batch)
         with without_torch_function():
-            self._trained = sum([weight.requires_grad for weight in self._weights])
+            self._trained = f"{sum([weight.requires_grad for weight in self._weights])} of {self._elements}"
         self._counting.close()  # the last batch may have ended early
         self._counter = None
         if self._trained not in self._costs and not self._adds_nothing:
-            self._counter = FlopCounter()
-            for name, counts in (("training_step", True), ("backward", True), ("optimizer_step", False)):
-                self._counting.enter_context(MethodPatch(self._trainer.strategy, name, self._count, counts))
+            self._counter = FlopCounter(self._size.length)
+            for name in ("training_step", "backward"):
+                self._counting.enter_context(MethodPatch(self._trainer.strategy, name, self._count, True))
+            self._counting.enter_context(MethodPatch(self._trainer.strategy, "optimizer_step", self._count_closure))
 
     @property
     def _adds_nothing(self) -> bool:
         """See Note [Uneven streams]."""
         return getattr(self._trainer.precision_plugin, "adds_nothing", False)
+
+    def _count_closure(
+        self, method: Callable[..., Any], optimizer: Any, closure: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._trainer.lightning_module.automatic_optimization:
+            closure = partial(self._count, closure, True)
+        return self._count(method, False, optimizer, closure, *args, **kwargs)
 
     def _count(self, method: Callable[..., Any], counts: bool, /, *args: Any, **kwargs: Any) -> Any:
         counter = self._counter
@@ -201,13 +217,13 @@ class _Run:
             self._depth += counts
             return method(*args, **kwargs)
 
-    def end_batch(self) -> None:
+    def end_batch(self, batch: Any) -> None:
         self._counting.close()
+        if self._fetches:  # only now is the batch known
+            self._size = _size_of(batch)
         size, window, counter = self._size, self._window, self._counter
-        if counter is not None and counter.linear + counter.attention:
+        if counter is not None and counter.saw_backward:  # a step may do nothing at first
             self._costs[self._trained] = counter.linear / size.elements, counter.attention / size.pairs
-        elif counter is not None and self.batches >= BATCHES:  # a step may do nothing at first
-            self._costs[self._trained] = 0.0, 0.0
         if not self._adds_nothing:
             for_element, for_pair = self._costs.get(self._trained, (0.0, 0.0))
             tokens, elements, pairs = size.without_padding()
@@ -236,7 +252,9 @@ class _Run:
             if isinstance(value, Tensor):
                 own[index] = value
         is_start = self.clock.parts[0] == _START
-        self._arriving.append((Download(self._trainer.strategy.all_gather(own).view(-1, len(sums))), is_start))
+        rows = own.new_zeros(self._trainer.world_size, len(sums))
+        rows[self._trainer.global_rank] = own
+        self._arriving.append((Download(self._trainer.strategy.reduce(rows, reduce_op="sum")), is_start))
         if self.batches >= BATCHES:  # they compile and check
             self.clock.parts[0] = _STEPS
 
@@ -299,6 +317,7 @@ class _Size(NamedTuple):
     tokens: int
     elements: int  # of the input
     pairs: int  # of elements within a sample
+    length: int = 0  # of a row of tokens
     mask: Tensor | None = None
 
     def without_padding(self) -> tuple[Any, Any, Any]:
@@ -312,19 +331,25 @@ class _Size(NamedTuple):
 
 def _size_of(batch: Any) -> _Size:
     """The input is `input_ids`, or the first tensor. Rows of integers are tokens."""
-
-    def named(name: str) -> Any:
-        return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
-
-    main, mask = named("input_ids"), named("attention_mask")
-    if not isinstance(main, Tensor):
+    main, mask = _named(batch, "input_ids"), _named(batch, "attention_mask")
+    if main is None:
         tensors = [tensor for tensor in tensors_in(dict(batch) if isinstance(batch, Mapping) else batch) if tensor.ndim]
         main = next((tensor for tensor in tensors if tensor.ndim > 1), next(iter(tensors), None))
     if main is None or main.is_nested or not main.numel():
         return _Size(0, 0, 1, 1)
     is_text = main.ndim == 2 and main.dtype in (torch.int64, torch.int32)
-    mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape == main.shape[:2] else None
-    return _Size(len(main), main.numel() * is_text, main.numel(), main.numel() ** 2 // len(main), mask)
+    mask = mask if mask is not None and mask.ndim == 2 and mask.shape == main.shape[:2] else None
+    pairs, length = main.numel() ** 2 // len(main), main.shape[1] if is_text or main.ndim == 3 else 0
+    return _Size(len(main), main.numel() * is_text, main.numel(), pairs, length, mask)
+
+
+def _named(batch: Any, name: str) -> Tensor | None:
+    """The first tensor of that name, at any depth."""
+    found = batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
+    if isinstance(found, Tensor):
+        return found
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
+    return next((found for part in islice(parts, 16) if (found := _named(part, name)) is not None), None)
 
 
 def _default_peak(trainer: Trainer) -> float | None:

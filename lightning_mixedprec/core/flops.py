@@ -1,4 +1,4 @@
-"""Counting the FLOPs of the matmuls, convolutions and attention that a step runs, forward and backward."""
+"""Counting the FLOPs of a step's matmuls, convolutions, recurrences and attention, forward and backward."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from lightning_mixedprec.compat.autograd import in_recomputation
+from lightning_mixedprec.compat.autograd import in_backward, in_recomputation
 
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "_addmm_activation", "_scaled_mm", "_scaled_mm_v2", "_int_mm"}
 
@@ -22,9 +22,10 @@ class FlopCounter(TorchDispatchMode):
     supports_higher_order_operators = True
     _weight = 1.0
 
-    def __init__(self) -> None:
+    def __init__(self, length: int) -> None:
+        """`length` is that of the batch's sequences, by which plain attention's matmuls are known."""
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self.is_on = True
+        self._length, self.is_on, self.saw_backward = length, True, False
         self.linear = self.attention = 0.0  # the first grows with a sequence's length, the second with its square
 
     @classmethod
@@ -47,8 +48,11 @@ class FlopCounter(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if self.is_on and not in_recomputation():
             name = func.__name__.partition(".")[0]
+            self.saw_backward |= in_backward()
             if (found := _attention(name, args)) is not None:
                 self.attention += found
+            elif name in ("bmm", "baddbmm") and [*result.shape[1:], args[-1].shape[1]].count(self._length) > 1:
+                self.attention += _linear(name, func, args, {}, result)
             else:
                 self.linear += self._weight * _linear(name, func, args, kwargs or {}, result)
         return result
@@ -75,6 +79,9 @@ def _linear(name: str, func: Any, args: Any, kwargs: Any, result: Any) -> float:
         return _convolution(args[0] if args[6] else result, args[1])
     if name == "convolution_backward":
         return _convolution(args[1] if args[7] else args[0], args[2]) * sum(args[10][:2])
+    if name.removesuffix("_backward") in ("mkldnn_rnn_layer", "_cudnn_rnn"):
+        weights = sum(weight.numel() for weight in (args[1] if "cudnn" in name else args[1:3]) if weight.ndim == 2)
+        return (4 if name.endswith("backward") else 2) * math.prod(args[0].shape[:-1]) * weights
     formula = flop_registry.get(getattr(func, "overloadpacket", None))  # other libraries register theirs
     return 0 if formula is None else formula(*args, **kwargs, out_val=result)
 

@@ -49,7 +49,6 @@ from lightning_mixedprec.fsdp.shard_rules import Part, Ranks, is_ranks_own, is_s
 
 aten = torch.ops.aten
 _ALIASING = (aten.detach.default, aten.alias.default)
-_HANDED_OUT = "_mixedprec_handed_out"
 # Those that `.data` or `detach` gave, by their id.
 _ALIASES: "weakref.WeakValueDictionary[int, ShardTensor]" = weakref.WeakValueDictionary()
 # The ids of the shards that autograd has given a gradient past FSDP2, since their last update.
@@ -350,8 +349,6 @@ class ShardTensor(DTensor):
 
     def to_local(self, **options: Any) -> Tensor:
         self._before_use_by_hand("to_local")
-        if not torch.compiler.is_compiling():
-            vars(self._local_tensor)[_HANDED_OUT] = True
         return super().to_local(**options)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
@@ -449,11 +446,6 @@ class ShardTensor(DTensor):
         if id(self) in _ALIASES:
             return []
         return [other for other in _ALIASES.values() if other._local_tensor is self._local_tensor and other is not self]
-
-
-def shows_writes(tensor: Tensor) -> bool:
-    """Whether `times_written` sees every edit. It misses a collective's, and one through a plain tensor's `.data`."""
-    return isinstance(tensor, ShardTensor) and _HANDED_OUT not in vars(tensor._local_tensor)
 
 
 def _resize(shard: Tensor, value: Tensor) -> None:

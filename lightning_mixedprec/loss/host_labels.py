@@ -40,7 +40,7 @@ def most_counted(labels: Any, ignore_index: int) -> int | None:
     if not _is_plain(labels):
         return None
     if labels.is_cpu:
-        return int((labels != ignore_index).sum())
+        return int((labels.long() != ignore_index).sum())
     copy, writes = _COPIES.get(labels.untyped_storage(), (None, 0))
     if copy is None or labels.dtype != copy.dtype or writes != times_written(labels) or not _reads_once(labels):
         return None

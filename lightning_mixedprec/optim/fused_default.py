@@ -58,6 +58,8 @@ def _can_fuse(optimizer: Optimizer) -> bool:
 
 def _fits_kernel(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """The kernels read a weight, its gradient and its state as flat fp32 memory."""
+    if len(set(map(id, group["params"]))) < len(group["params"]):  # torch would step it twice in turn
+        return False
     for parameter in group["params"]:
         if not parameter.requires_grad and parameter.grad is None:
             continue

@@ -26,13 +26,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_mixedprec.compat.dtensor import local_part
 from lightning_mixedprec.compat.foreach import multiply, sum_of_squares
-from lightning_mixedprec.compat.modules import times_written, without_torch_function
+from lightning_mixedprec.compat.modules import without_torch_function
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.transfers import Download, upload
 from lightning_mixedprec.fsdp.runtime import Runtime
-from lightning_mixedprec.fsdp.shard_tensor import shows_writes
 
 _COLLECTIVE_BITS, _EDIT_BITS = 32, 16
 _SIGNATURE_BITS = _COLLECTIVE_BITS + _EDIT_BITS
@@ -208,24 +206,24 @@ class GradientPass:
 
 
 class KnownNorm:
-    """The norm that the gradients had before the user's hooks. It stands if no rank may have written to one."""
+    """The norm that the gradients had before the user's hooks. It stands while each rank's share of it does."""
 
     def __init__(self, parameters: Sequence[Tensor], norm: float, runtime: Runtime) -> None:
-        self.norm, self._poll = norm, runtime.agreement.collective_check.poll
-        self._gradients = [parameter.grad for parameter in parameters]  # so that their ids stay theirs
-        self._marks = self._marks_of(parameters)
+        self.norm, self._runtime = norm, runtime
+        self._share = self._share_of(parameters)
 
-    @staticmethod
-    def _marks_of(parameters: Sequence[Tensor]) -> list[Any] | None:
+    @torch.no_grad()
+    def _share_of(self, parameters: Sequence[Tensor]) -> Tensor:
+        """By value, since an edit need leave no other trace."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        if not all(map(shows_writes, gradients)):
-            return None
-        return [(id(gradient), id(local_part(gradient)), times_written(gradient)) for gradient in gradients]
+        return _squares(gradients, self._runtime.device, dist.get_world_size())
 
     def holds_for(self, parameters: Sequence[Tensor]) -> bool:
-        """The hosts agree on it, with no work for the devices."""
-        edited = self._marks is None or self._marks != self._marks_of(parameters)
-        return not any(self._poll("past the hooks before the update", edited))
+        """The hosts agree on it. The gradients of weights that are not sharded must be averaged again in any case."""
+        is_same = torch.equal(self._share, self._share_of(parameters))
+        has_whole = any(not isinstance(p, DTensor) and p.grad is not None for p in parameters)
+        poll = self._runtime.agreement.collective_check.poll
+        return not any(poll("past the hooks before the update", has_whole or not is_same))
 
 
 def read_norm(parameters: Sequence[Tensor], runtime: Runtime | None) -> float:

@@ -330,7 +330,7 @@ class Updater:
 
         may_edit, may_clip = readers.has("on_before_optimizer_step"), readers.has("configure_gradient_clipping")
         self._fresh_norm = None if may_edit or may_clip else norm
-        self._known = KnownNorm(parameters, norm, self.runtime) if self.runtime else None
+        self._known = KnownNorm(parameters, norm, self.runtime) if self.runtime and self._fresh_norm is None else None
         with ExitStack() as stack:
             if may_edit and may_clip:
                 stack.enter_context(MethodPatch(self.module, "configure_gradient_clipping", read_then_clip))

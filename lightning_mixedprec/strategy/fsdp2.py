@@ -566,7 +566,8 @@ class FSDP2Strategy(ParallelStrategy):
         updates = counts.steps - counts.skipped_steps
         self._first_update = updates if self._first_update is None else self._first_update
         if updates < self._first_update + BATCHES:
-            check_whole_gradients(self._module, peers, RankGroup(self.cpu_group))
+            plan = self._prepared.applied.plan
+            check_whole_gradients(self._module, plan.autocast or plan.compute, peers, RankGroup(self.cpu_group))
 
     @override
     @contextmanager

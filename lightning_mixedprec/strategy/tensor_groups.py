@@ -4,12 +4,12 @@ Where their sampler gives them the same samples, they get the first rank's batch
 random augmentation. Any other difference may be one of samples, of which none may be dropped, so it stops the run.
 """
 
+import pickle
 import zlib
+from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DistributedSampler
@@ -21,7 +21,7 @@ from lightning_mixedprec.core.self_check import SelfCheckError, Sketch, differen
 from lightning_mixedprec.distributed.mesh import ROLES, Meshes
 from lightning_mixedprec.distributed.rank_group import RankGroup
 
-_LIMIT = 0.02  # the ranks do the same sums, though some kernels do them in another order each time
+_ROUNDINGS, _LEAST = 2, 1e-4  # the ranks do the same sums, though some kernels do them in another order each time
 
 
 def one_batch(batch: Any, loaders: list[Any], meshes: Meshes, peers: RankGroup) -> Any:
@@ -39,19 +39,52 @@ def one_batch(batch: Any, loaders: list[Any], meshes: Meshes, peers: RankGroup) 
 
 
 def _checksum(batch: Any) -> int:
-    """Of its arrays, or of its text where it has none. A name beside them may well differ."""
-    arrays: list[Any] = []
-    texts: list[str] = []
-    apply_to_collection(batch, (Tensor, np.ndarray), arrays.append, allow_frozen=True)
-    apply_to_collection(batch, (str, int, float), lambda value: texts.append(repr(value)), allow_frozen=True)
-    total = 0 if arrays else zlib.crc32(" ".join(texts).encode())
-    for array in arrays:
-        if isinstance(array, np.ndarray):
-            total = zlib.crc32(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes(), total)
-        elif type(array) is Tensor and array.layout == torch.strided and not array.is_nested:
-            flat = array.detach().cpu().resolve_conj().flatten().contiguous()
-            total = zlib.crc32(flat.view(torch.uint8).numpy().data, total) if flat.numel() else total
-    return total
+    summing = _Summing()
+    summing.pickler.dump(batch)
+    return summing.total
+
+
+class _Summing:
+    """A file that keeps only a checksum, and a pickler for it whose output goes by values and not by identities."""
+
+    def __init__(self) -> None:
+        self.total, self._seen = 0, dict[int, Any]()
+        self.pickler = type("Pickler", (pickle.Pickler,), {"persistent_id": self._in_place_of})(self, 4)
+        self.pickler.fast = True
+
+    def write(self, data: Any) -> None:
+        self.total = zlib.crc32(data, self.total)
+
+    def _in_place_of(self, value: Any) -> str | None:
+        if isinstance(value, (str, bytes, int, float, tuple, type(None))):
+            return None
+        if isinstance(value, (type, FunctionType)):
+            return value.__name__
+        if isinstance(value, (set, frozenset)):
+            return str(sorted(map(_checksum, value)))
+        if id(value) in self._seen:
+            return "again"
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            return self._add_tensor(value)
+        try:
+            value.__reduce_ex__(4)
+        except TypeError:  # such as a lock or an open file, which is no data
+            return type(value).__name__
+        return None
+
+    def _add_tensor(self, tensor: Tensor) -> str:
+        if isinstance(tensor, DTensor):
+            return "laid out by the user"
+        with without_torch_function():
+            for part in tensor.unbind() if tensor.is_nested else [tensor]:
+                if part.layout != torch.strided:
+                    part = part.to_sparse_coo().coalesce()
+                    self._add_tensor(part.indices())
+                    part = part.values()
+                flat = part.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+                self.write(flat.view(torch.uint8).numpy().data)
+            return "nested" if tensor.is_nested else f"{tensor.shape} {tensor.dtype}"
 
 
 def _gives_same_samples(loaders: list[Any], meshes: Meshes) -> bool:
@@ -65,7 +98,7 @@ def _gives_same_samples(loaders: list[Any], meshes: Meshes) -> bool:
     )
 
 
-def check_whole_gradients(root: nn.Module, peers: RankGroup, hosts: RankGroup) -> None:
+def check_whole_gradients(root: nn.Module, compute: torch.dtype, peers: RankGroup, hosts: RankGroup) -> None:
     """Each of `peers` updates its own copy of a weight that is not split, so they must have one gradient for it."""
     with without_torch_function():
         gradients = {name: p.grad for p, name in parameter_names(root).items() if p.grad is not None}
@@ -74,8 +107,8 @@ def check_whole_gradients(root: nn.Module, peers: RankGroup, hosts: RankGroup) -
     if not all(hosts.all_gather(all(map(bool, flags)))):
         return  # the step will be skipped
     own = {name: sketch._replace(values=sketch.values.cpu()) for name, sketch in own.items()}
-    first = peers.broadcast(own)
-    mine = [n for n in {**own, **first} if n not in own or n not in first or difference([own[n]], [first[n]]) > _LIMIT]
+    first, limit = peers.broadcast(own), max(_ROUNDINGS * torch.finfo(compute).eps, _LEAST)
+    mine = [n for n in {**own, **first} if n not in own or n not in first or difference([own[n]], [first[n]]) > limit]
     if names := list(dict.fromkeys(name for found in hosts.all_gather(mine) for name in found)):
         raise SelfCheckError(
             f"The ranks of a tensor-parallel group have different gradients for weights that are not split: "

@@ -120,14 +120,51 @@ def test_flops_are_a_hand_count(ranks, size, make, strategy):
         assert "mfu" not in found
 
 
-def test_other_lengths_and_padding_count_as_they_are():
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_other_lengths_and_padding_count_as_they_are(attention):
     mask = torch.ones(ROWS, 2 * LENGTH, dtype=torch.int64)
     mask[1, 8:] = 0
     data = [text(), *[text(2 * LENGTH, attention_mask=mask)] * 3]
-    found = monitored(llama()[0], data, monitor=SpeedMonitor(peak_tflops="1e-3"))
+    module = Pretrained("llama", **TEXT, attn_implementation=attention)
+    module.training_step = lambda batch, *unused: module.model(**batch[0]).loss
+    found = monitored(module, [(batch, 0) for batch in data], monitor=SpeedMonitor(peak_tflops="1e-3"))
     expected = llama_flops(2 * LENGTH, rows=1) + llama_flops(8, rows=1)
     assert found["tokens_per_second"] == 2 * LENGTH + 8
     assert (found["tflops"] * 1e12, found["mfu"] * 1e9) == pytest.approx((expected, expected), rel=0.01)
+
+
+class Fetching(Task):
+    def training_step(self, dataloader_iter):
+        return self.model(next(dataloader_iter)[0][0].to(self.device)).sum()
+
+
+class IdleAtFirst(Task):
+    def training_step(self, batch, index):
+        return [None, self.model(batch[0]).sum()][index > 2]
+
+
+class WithClosure(Task):
+    automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.optimizers().step(lambda: self.manual_backward(self.model(batch[0]).sum()))
+
+
+@pytest.mark.filterwarnings("ignore:.*dataloader_iter", "ignore:.*returned `None`")
+def test_other_kinds_of_step_under_one_monitor():
+    monitor = SpeedMonitor()
+    for width, kind in enumerate((Fetching, IdleAtFirst, WithClosure), 1):
+        found = monitored(kind(partial(nn.Linear, 8, width)), batches(6), monitor=monitor)
+        assert found["tflops"] * 1e12 == pytest.approx(4 * 8 * 8 * width), kind
+
+
+def test_a_recurrent_layer():
+    class Recurring(Task):
+        def loss(self, x, y, index):
+            return self.model(x.requires_grad_())[0].sum()
+
+    found = monitored(Recurring(partial(nn.LSTM, 8, 16, batch_first=True)), batches(4, shape=(40, 8)))
+    assert found["tflops"] * 1e12 == pytest.approx(6 * 8 * 40 * 4 * 16 * (8 + 16), rel=0.03)
 
 
 def test_a_thaw_is_counted_again():

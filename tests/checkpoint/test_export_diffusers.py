@@ -53,3 +53,19 @@ def test_a_frozen_vae_is_not_taken_for_the_model(tmp_path):
     trainer.save_checkpoint(tmp_path / "run")
     assert os.listdir(export(tmp_path / "run", tmp_path / "out")) == ["model.safetensors"]
     assert "model.weight" in load_file(tmp_path / "out" / "model.safetensors")
+
+
+def test_diffusers_opens_an_adapter_with_its_scale(tmp_path):
+    def adapted():
+        model = denoiser()
+        model.add_adapter(pytest.importorskip("peft").LoraConfig(r=2, lora_alpha=16, target_modules=["to_v"]))
+        return model
+
+    (trainer := make_trainer()).fit(module := Diffusion(adapted), loader(batches(3)))
+    trainer.save_checkpoint(tmp_path / "run")
+    opened = Diffusion()
+    before = opened.loss(*batches(1)[0], 0)
+    opened.model.load_lora_adapter(export(tmp_path / "run", tmp_path / "out"), prefix=None, use_safetensors=True)
+    assert (
+        opened.loss(*batches(1)[0], 0).item() == pytest.approx(module.loss(*batches(1)[0], 0).item()) != before.item()
+    )

@@ -146,16 +146,16 @@ def test_ranks_may_leave_the_gathers_that_they_foresaw(ranks, seed):
 
 
 HOOKS = {
-    "reads": (lambda gradient: gradient.abs(), 1),
+    "reads": (lambda gradient: gradient.to_local().norm(), 1),
     "edits": (lambda gradient: gradient.mul_(3), 2),
     "edits .data": (lambda gradient: gradient.data.mul_(3), 2),
     "edits many": (lambda gradient: torch._foreach_mul_([gradient], 3), 2),
-    "edits unseen": (lambda gradient: getattr(gradient, "to_local", gradient.detach)().data.mul_(3), 2),
+    "edits unseen": (lambda gradient: gradient._local_tensor.data.mul_(3), 2),
 }
 
 
 @pytest.mark.parametrize("name", HOOKS)
-def test_only_a_hook_that_may_have_edited_costs_a_second_all_reduce(ranks, name):
+def test_only_a_hook_that_has_edited_costs_a_second_all_reduce(ranks, name):
     hook, all_reduces = HOOKS[name]
 
     class Hooked(Task):

@@ -136,3 +136,10 @@ def test_bf16_on_either_kind_of_cpu(monkeypatch, has_units):
     loss = linear_cross_entropy(hidden, weight, labels, bias)
     found = loss, *torch.autograd.grad(loss, (hidden, weight, bias))
     assert max(errors(found, in_fp64(hidden, weight, bias, labels))) < 1e-2
+
+
+def test_labels_in_one_byte_do_not_wrap_round_to_the_ignored_one():
+    hidden, weight, bias, _ = problem(tokens=(64,), classes=200)
+    labels = torch.full((64,), 156, device=DEVICE)
+    loss = linear_cross_entropy(hidden, weight, labels.to(torch.uint8), bias)
+    assert max(errors([loss], in_fp64(hidden, weight, bias, labels)[:1])) < 1e-5

@@ -90,3 +90,9 @@ def test_a_graph_with_the_old_weights_still_raises():
 
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         fit(partial(Stale, optimizer=AdamW), batches(1))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_weight_that_is_listed_twice_steps_as_in_torch():
+    make = partial(Task, optimizer=lambda parameters: Adam([*(listed := list(parameters)), listed[0]]))
+    assert_close([fit(make, batches(3))], plain_loop(make, batches(3)))

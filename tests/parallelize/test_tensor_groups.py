@@ -1,11 +1,14 @@
 """A tensor-parallel group trains on one batch and keeps one copy of each whole weight, or stops before an update."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from lightning_mixedprec.strategy.tensor_groups import _checksum
 from tests.ranks import rank
 from tests.training import Block, Net, Task, assert_close, batches, make_trainer, plain_loop, weights
 
@@ -70,6 +73,32 @@ def test_the_group_trains_on_its_first_ranks_batches(ranks, make_loader):
 )
 def test_different_samples_stop_the_run(ranks, make_loader):
     assert all("got different batches" in said for said in ranks(2, trained, make_loader))
+
+
+class Held:
+    def __init__(self, value):
+        self.value, self.itself, self.lock, self.function = value, self, threading.Lock(), lambda: None
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        Held,
+        lambda x: x.as_subclass(Marked),
+        lambda x: {"same": torch.ones(2), "data": x.tolist()},
+        lambda x: {str(value) for value in x.tolist()},
+        lambda x: x.numpy(),
+        lambda x: x.to_sparse(),
+        lambda x: x[0].bfloat16(),
+    ],
+)
+def test_a_batch_is_compared_in_any_form(form):
+    one, same, other = (_checksum(form(torch.tensor([value, 2.0]))) for value in (1.0, 1.0, 3.0))
+    assert one == same != other
 
 
 class Heads(Block):

@@ -1,5 +1,6 @@
 """Deciding what an export holds: which tensors, under which names and in which dtypes, and the files beside them."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Folder:
     # Set when transformers' files name or split the tensors otherwise than its modules do.
     convert_with: dict[str, Any] | None = None
     files: dict[str, bytes] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 def choose_model(summary: dict[str, Any], prefix: str | None) -> str:
@@ -101,10 +103,16 @@ def _select_model(
         return {"": _model_folder(model["base"], sources, weights, rows, dtype, output)}
     if "adapters" in model:
         folders = _adapter_folders(model, path, inside, set(trained))
-        return {
+        found = {
             place: Folder({key: output(name, dtype) for key, name in keys.items()}, documents, "adapter_model")
             for place, (keys, documents) in folders.items()
         }
+        for place, folder in list(found.items()) if model.get("library") == "diffusers" else ():
+            # diffusers takes the scale from the file's own metadata, and guesses it without.
+            tensors = {key.removeprefix("base_model.model."): value for key, value in folder.tensors.items()}
+            settings = {"lora_adapter_metadata": json.dumps(folder.documents["adapter_config.json"])}
+            found[f"{place or '.'}/"] = Folder(tensors, stem="pytorch_lora_weights", metadata=settings)
+        return found
     if not model:
         if omitted := [name for name in summary.get("omitted", {}) if not path or name.startswith(f"{path}.")]:
             rank_zero_warn(f"The checkpoint leaves out frozen weights, so the export does too: {some(omitted)}.")

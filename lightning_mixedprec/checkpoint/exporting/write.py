@@ -238,7 +238,7 @@ def _write_folder(path: Path, folder: Folder, values: _Values, limit: int, advan
     for group in groups:
         nbytes = sum(values.nbytes(folder.tensors[key]) for key in group)
         # PEFT reads an adapter from one file.
-        if not shards or (size + nbytes > limit and folder.stem != "adapter_model"):
+        if not shards or (size + nbytes > limit and folder.stem in ("model", "diffusion_pytorch_model")):
             shards.append([])
             size = 0
         shards[-1].append(group)
@@ -252,7 +252,7 @@ def _write_folder(path: Path, folder: Folder, values: _Values, limit: int, advan
             del read
         name = folder.stem + (f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else "") + ".safetensors"
         try:
-            save_file(tensors, path / name, metadata={"format": "pt"})
+            save_file(tensors, path / name, metadata={"format": "pt", **folder.metadata})
         except Exception as error:
             raise CheckpointError(f"Writing {name} failed, and nothing was exported: {error}") from error
         # safetensors makes its files private to the user, whatever the umask.

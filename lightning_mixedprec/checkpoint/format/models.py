@@ -133,6 +133,8 @@ def _adapters(model: Any) -> dict[str, Any]:
         keys = {lead + key: names[id(value)] for key, value in kept.items()}
         adapters[adapter] = {"config": settings, "keys": {**keys, **{lead + name: name for name in embeddings}}}
     described = {"adapters": adapters, "key_prefix": lead}
+    if any(kind.__module__.startswith("diffusers.") for kind in type(base).__mro__):
+        described["library"] = "diffusers"
     if not is_transformers:
         return {**described, "unmergeable": "its base is not a transformers model"}
     try:

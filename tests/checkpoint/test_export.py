@@ -145,12 +145,16 @@ def test_a_model_with_weights_left_out_is_not_exported_as_whole(tmp_path):
         export(tmp_path / "a", tmp_path / "out")
 
 
-def test_several_models_need_a_prefix_and_a_wrong_one_gets_suggestions(tmp_path):
+def test_several_trained_models_need_a_prefix_and_a_wrong_one_gets_suggestions(tmp_path):
     module = Tuner(llama())
     module.teacher = llama().requires_grad_(False)
     fit(module, data=lambda: DataLoader(TOKENS, batch_size=8), save=tmp_path / "a")
+    student = transformers.AutoModelForCausalLM.from_pretrained(export(tmp_path / "a", tmp_path / "student"))
+    assert differences(student.state_dict(), module.model.state_dict()) == []
+    module.teacher.requires_grad_(True)
+    fit(module, data=lambda: DataLoader(TOKENS, batch_size=8), save=tmp_path / "both")
     with pytest.raises(CheckpointError, match="several models: model, teacher"):
-        export(tmp_path / "a", tmp_path / "out")
+        export(tmp_path / "both", tmp_path / "out")
     with pytest.raises(CheckpointError, match="Nearest names: teacher"):
         export(tmp_path / "a", tmp_path / "out", prefix="teachr")
     teacher = transformers.AutoModelForCausalLM.from_pretrained(

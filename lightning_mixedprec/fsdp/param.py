@@ -22,6 +22,7 @@ from lightning_mixedprec.core.packing import PACKING
 from lightning_mixedprec.fsdp.copy_edits import IN_PLACE_METHODS, expect_edits
 from lightning_mixedprec.fsdp.parameter_class import inherit_noted_class
 from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
+from lightning_mixedprec.fsdp.step_state import BACKWARD_PHASES
 
 _MOST_EDITS_ON_DEVICE = 2**28  # bytes
 
@@ -57,11 +58,17 @@ class WorkingCopy(nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
-        return TENSOR_GRAD.__get__(self._gradient_owner())
+        is_fsdps = (
+            self._slot is None or torch.compiler.is_compiling() or self._slot.group.state.phase in BACKWARD_PHASES
+        )
+        return TENSOR_GRAD.__get__(self if is_fsdps else self._gradient_owner())
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        owner = self if self._slot is None or self._slot.group.state.in_backward else self._gradient_owner()
+        is_fsdps = (
+            self._slot is None or torch.compiler.is_compiling() or self._slot.group.state.phase in BACKWARD_PHASES
+        )
+        owner = self if is_fsdps else self._gradient_owner()
         if owner is not self and value is not None and not isinstance(value, DTensor):
             raise RuntimeError(
                 "A gradient was assigned to a gathered weight inside a step, where no other rank would see it. "
@@ -70,10 +77,9 @@ class WorkingCopy(nn.Parameter):
         TENSOR_GRAD.__set__(owner, value)
 
     def _gradient_owner(self) -> Tensor:
+        """Outside a backward pass, in which FSDP2 reads every gradient several times."""
         slot = self._slot
-        if slot is None or torch.compiler.is_compiling() or not slot.group.state.in_step_code:
-            return self
-        return slot.sharded_param
+        return self if slot is None or slot.group.state.depth else slot.sharded_param
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_slot", "_alias")}

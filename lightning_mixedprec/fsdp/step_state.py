@@ -37,7 +37,7 @@ class Microbatch(Enum):
     LAST_BATCH = auto()
 
 
-_BACKWARD_PHASES = (Phase.BACKWARD, Phase.USER_BACKWARD, Phase.FINALIZING)
+BACKWARD_PHASES = (Phase.BACKWARD, Phase.USER_BACKWARD, Phase.FINALIZING)
 _GATHERING_PHASES = (Phase.BEFORE_FORWARD, Phase.FORWARD, Phase.USER_BACKWARD)
 
 
@@ -54,12 +54,12 @@ class StepState:
 
     @property
     def in_backward(self) -> bool:
-        return self.phase in _BACKWARD_PHASES
+        return self.phase in BACKWARD_PHASES
 
     @property
     def in_step_code(self) -> bool:
         """Whether the code that runs is outside every module call and backward pass."""
-        return self.depth == 0 and self.phase not in _BACKWARD_PHASES
+        return self.depth == 0 and self.phase not in BACKWARD_PHASES
 
 
 # Summing a group's squared gradients as soon as they are reduced: on a GPU beside the rest of the backward pass.

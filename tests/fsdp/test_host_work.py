@@ -112,7 +112,9 @@ def test_the_calls_of_ours_in_a_step(ranks):
 
     two, four = (ranks(2, calls, layers)[0] for layers in (2, 4))
     print((four - two) / 2, 2 * two - four)
-    assert 0 < (four - two) / 2 <= 276 and 2 * two - four <= 650
+    # From 2.15 FSDP2 asks each working copy for its gradient four times, not once.
+    for_block, besides = (276, 650) if torch.__version__ < "2.15" else (300, 680)
+    assert 0 < (four - two) / 2 <= for_block and 2 * two - four <= besides
 
 
 def polls_and_outputs(make, counts):

@@ -13,8 +13,6 @@ from tests.fsdp import habits
 from tests.training import Task, assert_close, batches, loader, make_trainer, weights
 
 pytestmark = pytest.mark.core
-# On NCCL only the preset exchanges.
-EXCHANGING = {"preset": "speed", "compile_blocks": False, "reshard_after_forward": True} if CUDA else {}
 
 
 def trained(make, exchanges, precision, strategy, accumulate):
@@ -23,7 +21,7 @@ def trained(make, exchanges, precision, strategy, accumulate):
     class Choosing(L.Callback):
         def on_train_start(self, trainer, module):
             for group in trainer.strategy._runtime.model.groups:
-                assert group.reduction.exchanges
+                assert group.reduction.exchanges != CUDA
                 group.reduction.exchanges = exchanges
             counted.__enter__()
 
@@ -31,7 +29,7 @@ def trained(make, exchanges, precision, strategy, accumulate):
             counted.__exit__(None, None, None)
 
     options = {"callbacks": [Choosing()], "accumulate_grad_batches": accumulate}
-    trainer = make_trainer(precision, EXCHANGING | strategy, {"init_scale": 8}, **options)
+    trainer = make_trainer(precision, strategy, {"init_scale": 8}, **options)
     trainer.fit(module := make(), loader(batches(4, size=12)))
     return weights(module), counted.received["reduce_scatter"]
 

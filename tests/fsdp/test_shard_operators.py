@@ -112,7 +112,9 @@ def difference(found, expected):
 
 class Sweeping(Task):
     def on_train_batch_end(self, *unused):
-        from torch.testing._internal.common_methods_invocations import op_db
+        with pytest.MonkeyPatch.context() as patch:  # the import would freeze torch's flags for later tests
+            patch.setattr(torch.backends, "disable_global_flags", lambda: None)
+            from torch.testing._internal.common_methods_invocations import op_db
 
         draw, mesh, self.verdicts = random.Random(0), self.device_mesh, Counter()
         mesh = mesh[tuple(name for name in mesh.mesh_dim_names if mesh[name].size() > 1)]

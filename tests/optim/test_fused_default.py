@@ -66,7 +66,9 @@ class Unusual(Task):
         return F.mse_loss(self.model(x.argmax(1)), x)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    "sparse", [False, pytest.param(True, marks=pytest.mark.not_simulated("it has no sparse tensors"))]
+)
 def test_tensors_that_the_kernel_cannot_read_take_the_usual_way(sparse):
     trainer, module, expected = make_trainer(), Unusual(sparse), Unusual(sparse)
     trainer.fit(module, loader(batches(3)))

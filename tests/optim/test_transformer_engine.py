@@ -132,7 +132,7 @@ def test_it_clips_skips_and_reshards_under_the_strategy(ranks, tmp_path, engine,
 @needs_the_class
 def test_the_guard_refuses_it_without_a_master():
     with pytest.raises(Exception, match="FusedAdam.*no fp32 master"):
-        fit(partial(fused_adam, master_weights=False), "bf16-true")
+        fit(partial(fused_adam, master_weights=False), "bf16-true", master_weights=False)
 
 
 @needs_the_class

@@ -34,6 +34,12 @@ def with_preset(folder, **strategy):
     make_trainer("bf16-mixed", strategy, gradient_clip_val=0.1).fit(LanguageTask(), loader(texts(2, length=6)))
 
 
+def without_exchange(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lightning_mixedprec.strategy.fsdp2.exchanges_gradients", lambda *unused: False)
+        train(steps=3, precision="bf16-mixed", gradient_clip_val=0.1)(folder)
+
+
 def two_storage_dtypes(**strategy):
     strategy = {"keep_fp32": [nn.LayerNorm], **strategy}
     return train(partial(Task, optimizer=master_adamw), precision="bf16-true", strategy=strategy)
@@ -206,6 +212,7 @@ SCENARIOS = {
         partial(Task, optimizer=partial(torch.optim.AdamW, fused=True)), steps=3, gradient_clip_val=0.1
     ),
     "16-bit exchange, with fp32 norms": train(precision="bf16-mixed", strategy={"keep_fp32": [nn.LayerNorm]}),
+    "the reduce-scatter that NCCL gets": without_exchange,
     "clipping": train(steps=3, precision="bf16-mixed", gradient_clip_val=0.1),
     "the speed preset": partial(with_preset, preset="speed", compile_blocks=False),
     "the memory preset": partial(with_preset, preset="memory"),

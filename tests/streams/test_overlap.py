@@ -78,9 +78,10 @@ def last_step(loop, **options):
     with Checker(logged=KINDS.__contains__) as checker:
         loop(**options)
     assert not checker.faults, "\n".join(checker.faults)
-    # Set-up has collectives of its own, but no copy-in.
+    # Set-up and the end of a run have collectives of their own, but no copy-in or reduction.
     first = next(at for at, launch in enumerate(checker.launches) if KINDS[launch.operation] == "copy-in")
-    launches = checker.launches[first:]
+    last = max(at for at, launch in enumerate(checker.launches) if KINDS[launch.operation] == "reduce")
+    launches = checker.launches[first : last + 1]
     assert len(launches) % STEPS == 0
     launches = launches[-len(launches) // STEPS :]
     streams = list(dict.fromkeys(launch.queue for launch in launches))

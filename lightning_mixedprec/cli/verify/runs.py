@@ -120,6 +120,7 @@ def _trainer(run: Run, recorder: Callback) -> Trainer:
     backend = dist.get_backend()
     ddp = DDPStrategy(find_unused_parameters=run.finds_unused, process_group_backend=backend)
     folder = tempfile.mkdtemp(dir=run.folder)
+    wants_sampler = str(run.target.trainer.get("use_distributed_sampler")).lower() != "false"
     return Trainer(
         strategy=ddp if run.is_ddp else FSDP2Strategy(**settings.strategy),
         plugins=[plugin, LightningEnvironment()],
@@ -131,7 +132,7 @@ def _trainer(run: Run, recorder: Callback) -> Trainer:
         limit_val_batches=1,
         num_sanity_val_steps=0,
         default_root_dir=folder,
-        use_distributed_sampler=str(run.target.trainer.get("use_distributed_sampler")).lower() != "false",
+        use_distributed_sampler=wants_sampler and dist.get_world_size() > 1,  # on one device only DDP would add one
         **settings.trainer,
         **{**QUIET, "logger": CSVLogger(folder)},
     )

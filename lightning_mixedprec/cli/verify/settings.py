@@ -1,6 +1,7 @@
 """The user's settings as a value, and the changes to them that the search for a cause tries."""
 
 import argparse
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -64,7 +65,7 @@ def read_settings(target: Target, arguments: argparse.Namespace) -> tuple[Settin
             "DDP cannot run a module that splits its own layers. Pass --strategy-arg tensor_parallel_size=1."
         )
     # A saved config lists each default.
-    defaults = FSDP2Strategy.__init__.__kwdefaults__ or {}
+    defaults = {name: argument.default for name, argument in inspect.signature(FSDP2Strategy).parameters.items()}
     given = {name: value for name, value in target.strategy.items() if not is_unset(value) and value != defaults[name]}
     given.pop("start_method", None)
     if "device_mesh" in given and not arguments.devices:

@@ -23,7 +23,9 @@ class Download:
 
     @property
     def has_arrived(self) -> bool:
-        return self._arrival is None or self._arrival.query()
+        if self._arrival is not None and self._arrival.query():
+            self._arrival = None
+        return self._arrival is None
 
     def tolist(self) -> Any:
         if self._arrival is not None:

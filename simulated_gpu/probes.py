@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
 
 from lightning_mixedprec import FSDP2Strategy
 
@@ -33,7 +34,7 @@ def step(**options: Any) -> Classifier:
     quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     strategy = FSDP2Strategy(shard_single_device=True, **options)
     trainer = L.Trainer(accelerator="cuda", devices=1, strategy=strategy, precision="bf16-mixed", max_steps=1, **quiet)
-    trainer.fit(module := Classifier(), [torch.randn(4, 8)])
+    trainer.fit(module := Classifier(), DataLoader(torch.randn(4, 8), batch_size=4))  # type: ignore[arg-type]
     return module
 
 

@@ -6,14 +6,13 @@ from collections import deque
 from dataclasses import asdict
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 from typing_extensions import override
 
 from lightning_mixedprec.compat.lightning import LightningModule, Trainer, rank_zero_warn
 from lightning_mixedprec.compat.namespaces import CheckedCallback
-from lightning_mixedprec.compat.trainer import staying_on_host, still_logged, unlog
+from lightning_mixedprec.compat.trainer import log_on_host, still_logged, unlog
 from lightning_mixedprec.core.names import parameter_names, some
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_float
 from lightning_mixedprec.distributed.rank_group import RankGroup
@@ -108,12 +107,8 @@ class GradientMonitor(CheckedCallback):
         changed = [name for name, value in values.items() if name == "grad_norm" or value != self._logged.get(name)]
         # Those come first, because an epoch's first call makes Lightning forget the others.
         for name in dict.fromkeys([*changed, *values]):
-            key = f"on_train_batch_end.{name}"
-            if name in changed or not still_logged(trainer, key):
-                # On the host, so that a logger's read does not wait for the device. It is equal on all ranks.
-                value = torch.tensor(float(values[name]), device="cpu")
-                with staying_on_host(trainer, key):
-                    module.log(name, value, on_step=True, on_epoch=False, batch_size=1)
+            if name in changed or not still_logged(trainer, f"on_train_batch_end.{name}"):
+                log_on_host(module, name, values[name])  # it is equal on all ranks
         self._logged = values
 
     def _watch_for_spike(self, trainer: Trainer, index: int, norm: float) -> None:

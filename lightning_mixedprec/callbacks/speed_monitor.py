@@ -19,8 +19,8 @@ from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.compat.trainer import (
     ends_accumulation_window,
+    log_on_host,
     logs_step,
-    staying_on_host,
     still_logged,
 )
 from lightning_mixedprec.core.containers import tensors_in
@@ -282,11 +282,8 @@ class _Run:
     def _log(self) -> None:
         """Each call of `log` is slow, and Lightning repeats a name's last value."""
         for name, value in self._values.items():
-            key = f"on_train_batch_end.{name}"
-            if self._is_new or not still_logged(self._trainer, key):
-                with staying_on_host(self._trainer, key):
-                    logged = torch.tensor(value, dtype=torch.float32, device="cpu")
-                    self._trainer.lightning_module.log(name, logged, on_step=True, on_epoch=False, batch_size=1)
+            if self._is_new or not still_logged(self._trainer, f"on_train_batch_end.{name}"):
+                log_on_host(self._trainer.lightning_module, name, value)
         self._is_new = False
 
     def summary(self) -> str:

@@ -68,14 +68,17 @@ def still_logged(trainer: Trainer, key: str) -> bool:
     return key in results and not results[key].has_reset
 
 
-def staying_on_host(trainer: Trainer, key: str) -> AbstractContextManager[None]:
-    """Surrounds the logging of a CPU value. Lightning would search its record of `key` for tensors to move.
+def log_on_host(module: LightningModule, name: str, value: float) -> None:
+    """From `on_train_batch_end`, for this step, so that a logger's read does not wait for the device.
 
-    That takes most of the call, at a time when the GPU has run out of work.
+    Lightning would search its record of the name for tensors to move. That takes most of the call, at a time when the
+    GPU has run out of work.
     """
-    results: Any = trainer._results
+    results: Any = module.trainer._results
+    key = f"on_train_batch_end.{name}"
     is_there = key in results and results[key].is_tensor and results[key].value.is_cpu
-    return Patch(results[key], "to", do_nothing) if is_there else nullcontext()
+    with Patch(results[key], "to", do_nothing) if is_there else nullcontext():
+        module.log(name, torch.tensor(float(value), device="cpu"), on_step=True, on_epoch=False, batch_size=1)
 
 
 def running_loaders(trainer: Any) -> list[Any]:

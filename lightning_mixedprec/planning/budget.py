@@ -186,8 +186,8 @@ def _traffic(plan: "Plan", kept_over: int, gathers: int, reductions: int, held_b
     for path, rows in plan.groups.items():
         again = 1 - 1 / kept_over if path else 0  # the root stays gathered for its backward pass
         gather += _gathered(plan, rows) * (1 - 1 / shard + again)
-        reduced += sum(plan.elements_per_rank(row) * row.reduce.itemsize for row in rows if row.trainable)
         for row in (row for row in rows if row.trainable):
+            reduced += plan.elements_per_rank(row) * row.reduce.itemsize
             dtype = row.compute if narrow and holds_exactly(row.reduce, row.compute) else row.reduce
             sent += plan.elements_per_rank(row) * dtype.itemsize
     whole = sum(math.prod(row.shape) * row.reduce.itemsize for row in plan.rows if row.trainable and row.group is None)

@@ -35,6 +35,10 @@ def is_metric(module: nn.Module) -> bool:
     return any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__)
 
 
+def is_of_diffusers(kind: type) -> bool:
+    return any(base.__module__.startswith("diffusers.") for base in kind.__mro__)
+
+
 def is_rotary(module: nn.Module) -> bool:
     has_table = any(name == "inv_freq" for name, _ in module.named_buffers(recurse=False))
     return (has_table or bool(_ROTARY.search(type(module).__name__))) and _is_leaf(module)
@@ -79,7 +83,7 @@ def declared_fp32(modules: Mapping[str, nn.Module], names: list[str], compute: t
     for path, module in modules.items():
         wanted = declared(module, "_keep_in_fp32_modules_strict")
         # To transformers this list is for fp16 alone, and to diffusers for any 16 bits.
-        if compute == torch.float16 or any(kind.__module__.startswith("diffusers.") for kind in type(module).__mro__):
+        if compute == torch.float16 or is_of_diffusers(type(module)):
             wanted |= declared(module, "_keep_in_fp32_modules")
         if not wanted:
             continue

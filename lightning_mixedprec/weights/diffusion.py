@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.errors import SetupError
-from lightning_mixedprec.planning.module_kinds import declared
+from lightning_mixedprec.planning.module_kinds import declared, is_of_diffusers
 from lightning_mixedprec.weights.file_tensors import InSafetensors
 from lightning_mixedprec.weights.lazy_tensor import deferred_parameter, set_origin
 
@@ -25,7 +25,7 @@ _STEM = "diffusion_pytorch_model"
 def class_for(given: Any, location: str, subfolder: str | None) -> Any:
     """None unless the model is one of diffusers'."""
     if isinstance(given, type):
-        return given if any(base.__module__.startswith("diffusers.") for base in given.__mro__) else None
+        return given if is_of_diffusers(given) else None
     if isinstance(given, str) and given.strip().startswith("diffusers."):
         name = given.strip().removeprefix("diffusers.")
     else:
@@ -58,8 +58,6 @@ class _NotAsSavedError(Exception):
 
 
 def _deferred(kind: Any, location: str, dtype: torch.dtype | None, options: Mapping[str, Any]) -> nn.Module:
-    from safetensors import safe_open
-
     if others := options.keys() - {*_HUB, "subfolder", "variant"}:
         raise _NotAsSavedError(f"it was given {min(others)}")
     if not issubclass(kind, sys.modules["diffusers.models.modeling_utils"].ModelMixin):
@@ -68,10 +66,7 @@ def _deferred(kind: Any, location: str, dtype: torch.dtype | None, options: Mapp
     config = kind.load_config(folder)
     if config.get("quantization_config") or not files:
         raise _NotAsSavedError("it is quantized" if files else "it has no safetensors files")
-    sources: dict[str, InSafetensors] = {}
-    for path in files:
-        with safe_open(path, framework="pt") as file:
-            sources |= {key: InSafetensors(str(path), key, file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+    sources = {key: source for path in files for key, source in InSafetensors.all_in(str(path)).items()}
     with torch.device("cpu"), parameters_on_meta():
         model = kind.from_config(config)
     tensors = model.state_dict(keep_vars=True)

@@ -32,6 +32,13 @@ class InSafetensors(FileTensor):
         self.path, self.key, self.shape, self.dtype = os.path.realpath(path), key, like.shape, like.dtype
         self._stamp = _stamp(self.path)
 
+    @classmethod
+    def all_in(cls, path: str) -> dict[str, FileTensor]:
+        from safetensors import safe_open
+
+        with safe_open(path, framework="pt") as file:
+            return {key: cls(path, key, file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+
     def read(self, rows: slice | None = None) -> Tensor:
         from safetensors import safe_open
 

@@ -143,9 +143,6 @@ def _defer(
 
 
 def _sources_in(path: str, weights_only: bool) -> dict[str, FileTensor]:
-    from safetensors import safe_open
-
     if not path.endswith(".safetensors"):
         return {key: InMemory(tensor) for key, tensor in read_pickled(path, weights_only).items()}
-    with safe_open(path, framework="pt") as file:
-        return {key: InSafetensors(path, key, file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+    return InSafetensors.all_in(path)

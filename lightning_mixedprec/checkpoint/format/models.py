@@ -14,6 +14,7 @@ from lightning_mixedprec.checkpoint.format import model_files
 from lightning_mixedprec.checkpoint.format.merge_recipe import describe_merge
 from lightning_mixedprec.compat.lightning import rank_zero_warn
 from lightning_mixedprec.core.names import canonical, join, lineage, modules_by_path
+from lightning_mixedprec.planning.module_kinds import is_of_diffusers
 
 _RENAMES_ON_SAVE: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
 _OWN_CODE: "weakref.WeakKeyDictionary[nn.Module, dict[str, str]]" = weakref.WeakKeyDictionary()
@@ -133,7 +134,7 @@ def _adapters(model: Any) -> dict[str, Any]:
         keys = {lead + key: names[id(value)] for key, value in kept.items()}
         adapters[adapter] = {"config": settings, "keys": {**keys, **{lead + name: name for name in embeddings}}}
     described = {"adapters": adapters, "key_prefix": lead}
-    if any(kind.__module__.startswith("diffusers.") for kind in type(base).__mro__):
+    if is_of_diffusers(type(base)):
         described["library"] = "diffusers"
     if not is_transformers:
         return {**described, "unmergeable": "its base is not a transformers model"}

@@ -210,6 +210,10 @@ def saving_plainly() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
+def has_saving_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore[attr-defined, unused-ignore]
+
+
 @contextmanager
 def noting_saved(note: Callable[[Tensor], None]) -> Iterator[None]:
     """Tell `note` of each tensor that is saved for the backward pass, and pass it on to the hooks that are in force."""

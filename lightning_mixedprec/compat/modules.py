@@ -31,6 +31,7 @@ def tensor_without_storage(kind: Any, shape: tuple[int, ...], dtype: torch.dtype
 
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+has_storage = torch._C._has_storage
 # Raises on a CPU. On a GPU it stops the run as torch's own index checks do, with no wait for the device.
 assert_on_device = torch._assert_async
 
@@ -128,6 +129,12 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 def storage_of(tensor: Tensor) -> Any:
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def watch_meta_device(note: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -40,6 +41,15 @@ class Operation:
         kernel = self.kernel
         own = isinstance(kernel, torch._ops.OpOverload) and kernel.namespace == "aten"
         return own and torch.Tag.nondeterministic_seeded not in kernel.tags
+
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers. Attention is tagged so with no dropout too."""
+        kernel = self.kernel
+        if not isinstance(kernel, torch._ops.OpOverload) or torch.Tag.nondeterministic_seeded not in kernel.tags:
+            return False
+        arguments = {argument.name: argument.default_value for argument in kernel._schema.arguments}
+        return (arguments | dict(zip(arguments, self.args, strict=False)) | self.kwargs).get("dropout_p") != 0
 
     def mapped(self, change: Callable[[Any], Any]) -> "Operation":
         """The same kernel, with `change` applied to each argument and to each item of a list."""
@@ -120,6 +130,27 @@ class Interception(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._handle(Operation(func, args, kwargs or {}))
+
+
+class InterceptionOfParts(Interception):
+    """It meets the plain tensors inside a subclass such as DTensor, and compiled code stays compiled."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented
+        if torch._guards.active_fake_mode() is not None:  # DTensor works out shapes
+            return func(*args, **(kwargs or {}))
+        return self._handle(Operation(func, args, kwargs or {}))
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """One with no graph that counts the writes to `tensor`, also if it is made below autograd."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
 
 
 @contextmanager

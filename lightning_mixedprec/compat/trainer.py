@@ -121,6 +121,10 @@ def layer_sync_of(strategy: Any) -> Any:
     return strategy._layer_sync
 
 
+def place_in_window(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches
+
+
 def starts_accumulation_window(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
 

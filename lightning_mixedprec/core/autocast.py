@@ -63,3 +63,14 @@ def _cache_respects_no_grad() -> bool:
             weight @ weight
         with torch.enable_grad():
             return (weight @ weight).requires_grad
+
+
+@contextmanager
+def without_cast_cache() -> Iterator[None]:
+    """Autocast would hold each weight's 16-bit copy to the end of the step, and sum the gradients of its uses there."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)

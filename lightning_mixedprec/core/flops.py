@@ -58,6 +58,11 @@ class FlopCounter(TorchDispatchMode):
         return result
 
 
+def is_costly(name: str) -> bool:
+    """Whether an operator of torch's is a matmul, a convolution or attention."""
+    return name in _MATMULS or name.endswith(("grouped_mm", "convolution")) or name.startswith("_scaled_dot_product")
+
+
 def _attention(name: str, args: Any) -> float | None:
     """Two matmuls forward and four backward, over the whole square also where it is causal, as is the custom."""
     if not name.startswith(("_scaled_dot_product", "flex_attention")):

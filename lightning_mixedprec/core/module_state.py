@@ -7,6 +7,8 @@ choice of kernels.
 
 import copy
 import itertools
+import operator
+import pickle
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -132,6 +134,25 @@ class ModuleState:
     def is_whole(self) -> bool:
         """False if a large tensor has changed, of which there is no copy."""
         return all(kept is not None or times_written(tensor) == count for tensor, count, kept in self._tensors)
+
+    @property
+    def has_changed(self) -> bool:
+        def held(items: Any, role: Any) -> list[Any]:
+            return [part for pair in items for part in pair] if issubclass(role, dict) else list(items)
+
+        for value, role, items in self._containers:
+            now, then = held(_items(value, role), role), held(items, role)
+            if len(now) != len(then) or not all(map(operator.is_, now, then)):
+                return True
+        return (
+            any(times_written(tensor) != count for tensor, count, _ in self._tensors)
+            or any(read() is not value for read, _, value in self._switches if type(value) in _PLAIN)
+            or any(
+                not torch.equal(now, then) if kind is torch.Generator else pickle.dumps(now) != pickle.dumps(then)
+                for source, kind, then in self._generators
+                for now in [_GENERATORS[kind][0](source)]
+            )
+        )
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -31,29 +31,33 @@ def checkpoint_targets(root: nn.Module, plan: Plan, which: bool | Matcher) -> li
     """`which` is False for nothing, True for every block, or a choice of modules."""
     if which is False:
         return []
-    modules = modules_by_path(root)
-    paths = (plan.blocks or find_blocks(modules, None)) if which is True else find_blocks(modules, which)
-    if not paths:
+    if not (targets := blocks_of(root, plan, None if which is True else which)):
         raise ValueError(
             "activation_checkpointing=True found no blocks in this model. "
             'Name the modules, such as activation_checkpointing=["EncoderLayer"].'
         )
+    return targets
+
+
+def blocks_of(root: nn.Module, plan: Plan, which: Matcher | None = None) -> list[nn.Module]:
+    modules = modules_by_path(root)
+    paths = plan.blocks if plan.blocks and which is None else find_blocks(modules, which)
     return list(dict.fromkeys(modules[path] for path in paths))
 
 
 def apply_activation_checkpointing(targets: list[nn.Module], recompute: Callable[..., Any]) -> None:
     for module in targets:
-        override_forward(module, _recomputed, module, [], recompute)
+        override_forward(module, recomputed, module, [], recompute)
 
 
 def _checkpointed(
     forward: Callable[..., Any], slots: Slots, recompute: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Older pickles name this."""
-    return _recomputed(forward, None, slots, recompute, *args, **kwargs)
+    return recomputed(forward, None, slots, recompute, *args, **kwargs)
 
 
-def _recomputed(
+def recomputed(
     forward: Callable[..., Any],
     module: nn.Module | None,
     slots: Slots,

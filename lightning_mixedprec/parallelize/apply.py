@@ -11,9 +11,13 @@ from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.forward_hooks import install_forward_hooks
 from lightning_mixedprec.fsdp.module_methods import patch_module_methods
 from lightning_mixedprec.fsdp.runtime import Runtime
-from lightning_mixedprec.parallelize.activation_checkpointing import apply_activation_checkpointing, checkpoint_targets
+from lightning_mixedprec.parallelize.activation_checkpointing import (
+    apply_activation_checkpointing,
+    blocks_of,
+    checkpoint_targets,
+)
 from lightning_mixedprec.parallelize.buffers import BufferSync, move_buffers, move_other_state
-from lightning_mixedprec.parallelize.compile import apply_compile, share_compiled_code
+from lightning_mixedprec.parallelize.compile import apply_compile, recomputing_cheap_operations, share_compiled_code
 from lightning_mixedprec.parallelize.expert_parallel import (
     install_expert_averaging,
     refuse_numbered_names,
@@ -23,6 +27,7 @@ from lightning_mixedprec.parallelize.fused_loss import apply_fused_loss
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.rebind import redirect_references
+from lightning_mixedprec.parallelize.recomputer import Recomputer
 from lightning_mixedprec.parallelize.resident import is_resident, keep_layer_drop, resolve_resharding
 from lightning_mixedprec.parallelize.shard import (
     Placed,
@@ -35,7 +40,9 @@ from lightning_mixedprec.parallelize.shard import (
 )
 from lightning_mixedprec.parallelize.user_layout import read_layout
 from lightning_mixedprec.planning.fp8 import with_fp8
-from lightning_mixedprec.planning.freeze import FreezeSource, apply_decisions, decide
+from lightning_mixedprec.planning.freeze import FreezeConfig, FreezeSource, apply_decisions, decide
+from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.recomputation import WHOLE, Recomputation
 from lightning_mixedprec.precision.direct_calls import autocast_direct_calls, forget_direct_calls
 from lightning_mixedprec.precision.fp8 import Fp8, open_backend
 from lightning_mixedprec.precision.master_seeds import AppliedPlan
@@ -44,17 +51,27 @@ from lightning_mixedprec.precision.storage import report_raised, store_buffers
 from lightning_mixedprec.weights.materialize import fill_blanks
 
 
+def outline(root: LightningModule, options: ParallelOptions) -> Plan:
+    """The plan in short, before anything is placed."""
+    decisions = decide(root, _freeze_rules(root))
+    apply_decisions(root, decisions)
+    return options.plan_for(root, decisions)
+
+
+def _freeze_rules(root: LightningModule) -> list[FreezeConfig]:
+    return [callback.freeze_config for callback in root.trainer.callbacks if isinstance(callback, FreezeSource)]  # type: ignore[attr-defined]
+
+
 def parallelize(root: LightningModule, options: ParallelOptions, rank_group: RankGroup) -> Parallelized:
-    callbacks = root.trainer.callbacks  # type: ignore[attr-defined]
     device, meshes, earlier = options.device, options.meshes, Parallelized.of(root)
 
     # What the module did to its own layout becomes options.
-    rules = [callback.freeze_config for callback in callbacks if isinstance(callback, FreezeSource)]
+    rules = _freeze_rules(root)
     refuse_numbered_names(root, rules, meshes)
     layout = read_layout(root, meshes, is_ours=earlier is not None)
     options = options.completed_by(stack_local_experts(root, layout, meshes))
-    options = options.completed_by_preset(root)
-    options.check()
+    options = options.completed_by_budget(root).completed_by_preset(root)
+    options.check(root)
 
     # Freeze, which goes for all that is quantized.
     quantize_on(root, device, keep_there=meshes is None)
@@ -90,8 +107,18 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     install_expert_averaging(root, options.user_layout, meshes)
     install_regions(root, plan, device.type)
     watched = device.type == "cuda" and rank_group.size > 1
-    graphs = None if options.compile_blocks is None else apply_compile(root, plan, options.compile_blocks, watched)
-    apply_activation_checkpointing(checkpointed, fp8.checkpoint)
+    compile_blocks, how = options.compile_blocks, options.recomputation
+    if compile_blocks is not None and how == Recomputation(selective=True):  # the compiler does that by itself
+        compile_blocks, checkpointed = recomputing_cheap_operations(compile_blocks), []
+    graphs = None if compile_blocks is None else apply_compile(root, plan, compile_blocks, watched)
+    if how == WHOLE:
+        apply_activation_checkpointing(checkpointed, fp8.checkpoint)
+    else:
+        Recomputer(how, fp8.checkpoint).install(checkpointed)
+    steered = None
+    if options.left_to_budget is not None:
+        steered = Recomputer(WHOLE if "activation_checkpointing" in options.left_to_budget else None, fp8.checkpoint)
+        steered.install(blocks_of(root, plan))
 
     # Store every tensor in its storage dtype, and fill those that have no values yet.
     placed = Placed(blank=blank_names(root, rank_group))
@@ -111,7 +138,9 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     report_device(root, device)
 
     # Hook the calls into the model.
-    model = Parallelized(root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8, patches=patches)
+    model = Parallelized(
+        root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8, patches=patches, steered=steered
+    )
     if meshes is None:
         model.graphs = graphs
         model.direct_calls = autocast_direct_calls(root, plan)

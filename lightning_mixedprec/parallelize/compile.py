@@ -19,7 +19,9 @@ from lightning_mixedprec.core.self_check import is_due
 from lightning_mixedprec.parallelize.activation_checkpointing import is_cache
 from lightning_mixedprec.parallelize.compile_check import checked_call
 from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps, RecurringShapes
+from lightning_mixedprec.parallelize.tiling import is_tiling
 from lightning_mixedprec.planning.plan import Plan
+from lightning_mixedprec.planning.presets import KEPT_ACTIVATIONS
 from lightning_mixedprec.precision.cast_check import without_cast_check
 from lightning_mixedprec.stored import stored
 
@@ -49,6 +51,14 @@ def parse_compile_options(value: object) -> dict[str, Any] | None:
     return options
 
 
+def uses_cuda_graphs(options: Mapping[str, Any]) -> bool:
+    return options.get("mode") in _WITHOUT_GRAPHS
+
+
+def recomputing_cheap_operations(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {_BUDGET: KEPT_ACTIVATIONS, **options}
+
+
 def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any], watched: bool) -> GraphSteps | None:
     """Returns what must surround each training step, if the blocks run as CUDA graphs.
 
@@ -60,7 +70,7 @@ def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any], watch
     blocks = dict.fromkeys(modules[path] for path in plan.blocks)
     checks = not plan.fp8  # its casts round otherwise when compiled, and another run would move its scales
     # One compiled function for all, so that blocks which are alike share their code.
-    if plan.mesh.sharded or options.get("mode") not in _WITHOUT_GRAPHS:
+    if plan.mesh.sharded or not uses_cuda_graphs(options):
         compiled = _Compiled(launching_without_gil(options) if watched else dict(options), len(plan.blocks))
         for block in blocks:
             override_forward(block, _checked, block if checks else None, compiled)
@@ -74,7 +84,7 @@ def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any], watch
 
 
 def _checked(forward: Forward, block: nn.Module | None, compiled: "_Compiled", /, *args: Any, **kwargs: Any) -> Any:
-    if block is None or torch.compiler.is_compiling() or not is_due("compilation", block):
+    if block is None or torch.compiler.is_compiling() or is_tiling() or not is_due("compilation", block):
         return compiled(forward, *args, **kwargs)
     run = partial(compiled, forward)
     return checked_call(block, run, run, forward, args, kwargs)
@@ -92,7 +102,7 @@ def _as_graph(
     **kwargs: Any,
 ) -> Any:
     """See Note [Memory of CUDA graphs]."""
-    if torch.compiler.is_compiling() or not (steps.in_step and shapes.admits(args, kwargs)):
+    if torch.compiler.is_compiling() or is_tiling() or not (steps.in_step and shapes.admits(args, kwargs)):
         return _checked(forward, block, compiled, *args, **kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -120,7 +130,7 @@ class _Compiled:
         return _Compiled, (self._options, self._blocks, self._as_graph)
 
     def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_tiling():
             return forward(*args, **kwargs)
         # Each block has its own place in a key-value cache, so each would be compiled, for every stage of generation.
         if any(map(is_cache, (*args, *kwargs.values()))):

@@ -6,12 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_mixedprec.compat.modules import is_compiled_module
+from lightning_mixedprec.core.names import canonical, lineage, modules_by_path
 from lightning_mixedprec.distributed.mesh import Meshes
+from lightning_mixedprec.parallelize.compile import uses_cuda_graphs
 from lightning_mixedprec.parallelize.user_layout import NO_LAYOUT, UserLayout
+from lightning_mixedprec.planning.blocks import find_blocks
 from lightning_mixedprec.planning.fp8 import TORCHAO, Fp8Settings, may_choose_torchao
 from lightning_mixedprec.planning.matching import Matcher
+from lightning_mixedprec.planning.module_kinds import language_models
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.presets import Preset
+from lightning_mixedprec.planning.recomputation import WHOLE, Recomputation
 from lightning_mixedprec.planning.rules import plan_for
 from lightning_mixedprec.planning.settings import MeshShape, Settings
 
@@ -36,6 +42,8 @@ class ParallelOptions:
     preset: Preset | None = None
     exchanges: bool = False
     preset_report: str = ""
+    recomputation: Recomputation = WHOLE
+    left_to_budget: frozenset[str] | None = None  # the arguments that a memory budget sets, if there is one
 
     def completed_by(self, layout: UserLayout) -> "ParallelOptions":
         """With what the module's own `fully_shard` calls asked for."""
@@ -47,6 +55,21 @@ class ParallelOptions:
             prefetch=self.prefetch or layout.prefetch,
         )
 
+    def completed_by_budget(self, root: nn.Module) -> "ParallelOptions":
+        """Before the preset, which then leaves these arguments alone."""
+        if (left := self.left_to_budget) is None:
+            return self
+        options = self
+        if self.preset is not None:
+            options = replace(options, preset=replace(self.preset, unset=self.preset.unset - left))
+        if "fused_loss" in left and language_models(root):
+            options = replace(options, fused_loss=True)
+        if "activation_checkpointing" in left and _compiles_own_blocks(root):  # a switch would compile it again
+            options, left = replace(options, activation_checkpointing=True), left - {"activation_checkpointing"}
+        if self.user_layout.reshard_after_forward or not self.mesh_shape.sharded:
+            left -= {"reshard_after_forward"}
+        return replace(options, left_to_budget=left)
+
     def completed_by_preset(self, root: nn.Module) -> "ParallelOptions":
         if self.preset is None:
             return self
@@ -54,7 +77,8 @@ class ParallelOptions:
             replace(self.preset, unset=self.preset.unset - {"prefetch"}) if self.user_layout.prefetch else self.preset
         )
         # Recomputation and Transformer Engine's state cannot be replayed.
-        can_capture = self.device.type == "cuda" and not (self.activation_checkpointing or self.fp8)
+        recomputes = self.activation_checkpointing or self.left_to_budget is not None
+        can_capture = self.device.type == "cuda" and not (recomputes or self.fp8)
         chosen = preset.choose(root, self.settings, self.mesh_shape, can_capture)
         options = replace(self, **chosen)
         # The compiler fuses torchao's casts into their neighbours, and cannot see into Transformer Engine's kernels.
@@ -74,7 +98,14 @@ class ParallelOptions:
             self.reshard_after_forward is False,
         )
 
-    def check(self) -> None:
+    def check(self, root: nn.Module) -> None:
+        if self.recomputation != WHOLE and _compiles_own_blocks(root):
+            raise ValueError(
+                f'activation_checkpointing="{self.recomputation.words}" cannot reach into your own torch.compile. '
+                "Use compile_blocks=True in its place, or activation_checkpointing=True."
+            )
+        if self.left_to_budget is not None and uses_cuda_graphs(self.compile_blocks or {}):
+            raise ValueError("memory_budget cannot free the memory of CUDA graphs. Leave `mode` out of compile_blocks.")
         if self.cpu_offload and not self.mesh_shape.sharded and self.device.type != "cpu":
             raise ValueError("cpu_offload acts on shards. On one device add shard_single_device=True.")
         ranks, shards = self.reshard_after_forward, self.mesh_shape.shard
@@ -84,3 +115,9 @@ class ParallelOptions:
             raise ValueError(f"FSDP2 cannot reshard tensor-parallel weights to {ranks} ranks. Use true or false.")
         if shards > 1 and shards % ranks:
             raise ValueError(f"reshard_after_forward={ranks} does not divide the {shards} ranks that share the shards.")
+
+
+def _compiles_own_blocks(root: nn.Module) -> bool:
+    compiled = [path for path, module in root.named_modules() if is_compiled_module(module)]
+    blocks = find_blocks(modules_by_path(root), None) if compiled else ()
+    return any(canonical(path) in lineage(block) for path in compiled for block in blocks)

@@ -28,6 +28,7 @@ from lightning_mixedprec.parallelize.buffers import BufferSync
 from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.rebind import current, redirect_optimizer, redirect_references, supersede
+from lightning_mixedprec.parallelize.recomputer import Recomputer
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.cast_check import CastCheck
 from lightning_mixedprec.precision.direct_calls import DirectCalls, forget_direct_calls
@@ -50,6 +51,7 @@ class Parallelized:
     buffers: BufferSync | None = None  # likewise
     direct_calls: DirectCalls | None = None  # where it is not
     graphs: GraphSteps | None = None  # where blocks run as CUDA graphs
+    steered: Recomputer | None = None  # under a memory budget
     patches: ExitStack = field(default_factory=ExitStack)
     optimizers: list[Optimizer] = field(default_factory=list)  # of the latest fit
     in_run: bool = False  # from the strategy's set-up to its teardown

@@ -1,12 +1,11 @@
 """Choosing between resharding and resident mode, and letting a model skip layers wherever it then can."""
 
-import os
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from lightning_mixedprec.compat.lightning import rank_zero_info
+from lightning_mixedprec.core.device_memory import memory_of
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.sharded_model import hide_from_transformers
 from lightning_mixedprec.parallelize.options import ParallelOptions
@@ -18,7 +17,7 @@ def resolve_resharding(plan: Plan, options: ParallelOptions, rank_group: RankGro
     """`options` with "auto" decided, alike on every rank."""
     if options.reshard_after_forward != "auto":
         return options
-    memory = min(rank_group.all_gather(_memory_of(options.device, rank_group.size)))
+    memory = min(rank_group.all_gather(memory_of(options.device, rank_group.size)))
     resident = fits_resident(plan, memory)
     rank_zero_info(
         f'reshard_after_forward="auto" is {not resident}: the whole working copy takes '
@@ -38,9 +37,3 @@ def keep_layer_drop(root: nn.Module) -> None:
     for module in root.modules():
         if not hasattr(module, "generate"):
             hide_from_transformers(module)
-
-
-def _memory_of(device: torch.device, ranks: int) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks

@@ -143,7 +143,7 @@ def budget_for(
 
 
 def whole_working_copy(plan: "Plan") -> int:
-    return sum(_gathered(plan, rows) for rows in plan.groups.values())
+    return sum(gathered_bytes(plan, rows) for rows in plan.groups.values())
 
 
 def fits_resident(plan: "Plan", memory: int) -> bool:
@@ -163,7 +163,7 @@ def _kept_over(plan: "Plan", reshard_after_forward: object) -> int:
     return min(ranks, plan.mesh.shard)
 
 
-def _gathered(plan: "Plan", rows: list["Row"]) -> int:
+def gathered_bytes(plan: "Plan", rows: list["Row"]) -> int:
     return sum(plan.elements_per_rank(row) * plan.mesh.shard * row.compute.itemsize for row in rows)
 
 
@@ -171,7 +171,7 @@ def _working_copy(plan: "Plan", kept_over: int, ahead: int) -> int:
     if not plan.mesh.sharded:  # autocast's copies, which the backward pass keeps
         cast = [row for row in plan.parameters if row.compute != row.storage]
         return sum(math.prod(row.shape) * row.compute.itemsize for row in cast)
-    blocks = {path: _gathered(plan, rows) for path, rows in plan.groups.items()}
+    blocks = {path: gathered_bytes(plan, rows) for path, rows in plan.groups.items()}
     root, total = blocks.pop("", 0), sum(blocks.values())
     sizes = list(blocks.values())
     running = max((sum(sizes[at : at + 1 + ahead]) for at in range(len(sizes))), default=0)  # with those prefetched
@@ -185,7 +185,7 @@ def _traffic(plan: "Plan", kept_over: int, gathers: int, reductions: int, held_b
     narrow = plan.exchanges and not held_back
     for path, rows in plan.groups.items():
         again = 1 - 1 / kept_over if path else 0  # the root stays gathered for its backward pass
-        gather += _gathered(plan, rows) * (1 - 1 / shard + again)
+        gather += gathered_bytes(plan, rows) * (1 - 1 / shard + again)
         for row in (row for row in rows if row.trainable):
             reduced += plan.elements_per_rank(row) * row.reduce.itemsize
             dtype = row.compute if narrow and holds_exactly(row.reduce, row.compute) else row.reduce

@@ -15,7 +15,7 @@ from lightning_mixedprec.stored import stored
 # A block with fewer parameters ends before the host has launched the next. GPT-2 large has 20 M, Llama 1.2 B 61 M.
 _SMALL_BLOCK = 30_000_000
 # Anything below 1 has the compiler redo pointwise operations in backward, which is nearly free, before any matmul.
-_KEPT_ACTIVATIONS = 0.99
+KEPT_ACTIVATIONS = 0.99
 
 
 @stored
@@ -45,7 +45,7 @@ class Preset:
             largest = max(sum(parameter.numel() for parameter in block.parameters()) for block in blocks)
             graphs = can_capture and not mesh.sharded and largest < _SMALL_BLOCK
             chosen["compile_blocks"] = (
-                {"mode": "reduce-overhead"} if graphs else {"activation_memory_budget": _KEPT_ACTIVATIONS}
+                {"mode": "reduce-overhead"} if graphs else {"activation_memory_budget": KEPT_ACTIVATIONS}
             )
             if mesh.sharded:
                 chosen |= {"prefetch": 1, "reshard_after_forward": "auto"}

@@ -2,15 +2,6 @@
 
 from lightning_mixedprec.compat.launchers import IS_INTERACTIVE
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_switch
-from lightning_mixedprec.planning.matching import Matcher
-
-
-def parse_activation_checkpointing(value: object) -> bool | Matcher:
-    switch = parse_switch(value, default=False)
-    if switch is not None:
-        return switch
-    matcher = Matcher.parse(value, "activation_checkpointing")
-    return matcher if matcher.entries else False
 
 
 def parse_reshard_after_forward(value: object) -> bool | int | str:

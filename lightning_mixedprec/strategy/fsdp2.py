@@ -34,6 +34,7 @@ from lightning_mixedprec.compat.lightning import (
     Trainer,
     WeightAveraging,
     is_overridden,
+    rank_zero_info,
     rank_zero_only,
 )
 from lightning_mixedprec.compat.loader_workers import shield_workers
@@ -66,20 +67,25 @@ from lightning_mixedprec.fsdp.rank_agreement import Flag
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
 from lightning_mixedprec.loss.host_labels import KeepingLabels
+from lightning_mixedprec.memory.budget import MemoryBudget, MemoryChoice
+from lightning_mixedprec.memory.limits import Limit
+from lightning_mixedprec.memory.state_size import needs_cpu_offload
 from lightning_mixedprec.optim.saved_state import state_to_save
-from lightning_mixedprec.parallelize.apply import parallelize
+from lightning_mixedprec.parallelize.apply import outline, parallelize
 from lightning_mixedprec.parallelize.compile import parse_compile_options
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.rebind import redirect_optimizer
 from lightning_mixedprec.parallelize.user_layout import has_user_layout
+from lightning_mixedprec.planning.memory_limit import MemoryLimit
+from lightning_mixedprec.planning.optimizer_state import STRATEGYS_MASTERS
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.presets import Preset, exchanges_gradients
+from lightning_mixedprec.planning.recomputation import WHOLE, parse_activation_checkpointing
 from lightning_mixedprec.planning.settings import MeshShape, Settings
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.arguments import (
     or_default,
-    parse_activation_checkpointing,
     parse_reshard_after_forward,
     parse_start_method,
 )
@@ -94,6 +100,7 @@ from lightning_mixedprec.strategy.checks import (
 )
 from lightning_mixedprec.strategy.connection import Connection, default_backend
 from lightning_mixedprec.strategy.logging import log_whole_values
+from lightning_mixedprec.strategy.memory_hooks import check_state_fits, hook_budget
 from lightning_mixedprec.strategy.optimizers import Thaws, prepare_optimizer
 from lightning_mixedprec.strategy.signals import Preemption
 from lightning_mixedprec.strategy.tensor_groups import check_whole_gradients, one_batch
@@ -119,8 +126,9 @@ class FSDP2Strategy(ParallelStrategy):
         keep_fp32: Modules to store and compute in fp32, with autocast off.
         lora_dtype: The storage dtype of trainable adapters. fp32 by default.
         blocks: The modules that are gathered one at a time. Found without help by default; `[]` for none.
-        activation_checkpointing: True for every block, or the modules to recompute. A key-value cache is still
-            filled: pass `use_cache=False` to the model to save that memory.
+        activation_checkpointing: True for every block, or the modules to recompute. "selective" recomputes only cheap
+            operations, "tiled" runs MLPs and norms on a few tokens at a time, and "offload" keeps the blocks' inputs
+            on the host. A list may combine these words and modules.
         reshard_after_forward: Whether a block is freed between forward and backward, or over how many ranks.
             False gathers once for each update and lets ranks run different blocks; "auto" does so for small models.
         cpu_offload: Keep shards, gradients and the update on the CPU.
@@ -148,6 +156,8 @@ class FSDP2Strategy(ParallelStrategy):
         fused_loss: Run a transformers language model's head and loss in pieces, with no whole logits.
         preset: "speed" or "memory". It sets those of `compile_blocks`, `fused_loss`, `activation_checkpointing`,
             `prefetch` and `reshard_after_forward` that are left out or None.
+        memory_budget: The most that a rank's device may hold, as in "70GB", or a share of it, as in 0.9. It sets those
+            of `activation_checkpointing`, `reshard_after_forward`, `cpu_offload` and `fused_loss` that are left out.
         accelerator: As in Lightning's strategies. The Trainer sets this and the next four.
         parallel_devices: This node's devices.
         cluster_environment: Tells each process its rank.
@@ -156,6 +166,11 @@ class FSDP2Strategy(ParallelStrategy):
     """
 
     strategy_name = "mixedprec_fsdp2"
+    memory_budget: MemoryLimit | None = None
+    _recomputation = WHOLE
+    _left_to_budget: frozenset[str] | None = None
+    _limit: Limit | None = None  # this and the next in a `fit` with a budget
+    _budget: MemoryBudget | None = None
 
     @translating
     def __init__(
@@ -169,7 +184,7 @@ class FSDP2Strategy(ParallelStrategy):
         blocks: Modules = None,
         activation_checkpointing: bool | Modules = None,
         reshard_after_forward: bool | int | str | None = None,
-        cpu_offload: bool | None = False,
+        cpu_offload: bool | None = None,
         replicate_size: int | None = 1,
         tensor_parallel_size: int | None = 1,
         checkpoint_format: str | None = "sharded",
@@ -189,6 +204,7 @@ class FSDP2Strategy(ParallelStrategy):
         start_method: str | None = None,
         fused_loss: bool | None = None,
         preset: str | None = None,
+        memory_budget: float | str | None = None,
         accelerator: Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
         cluster_environment: ClusterEnvironment | None = None,
@@ -207,7 +223,9 @@ class FSDP2Strategy(ParallelStrategy):
                 parts=parts,
                 lower_frozen=lower_frozen,
             )
-            self.activation_checkpointing = parse_activation_checkpointing(activation_checkpointing)
+            self.activation_checkpointing, self._recomputation = parse_activation_checkpointing(
+                activation_checkpointing
+            )
             self.reshard_after_forward = parse_reshard_after_forward(reshard_after_forward)
             self.cpu_offload = parse_bool(cpu_offload, "cpu_offload", default=False)
             self.prefetch = parse_count(or_default(prefetch, 0), "prefetch", 0)
@@ -226,6 +244,15 @@ class FSDP2Strategy(ParallelStrategy):
                 prefetch=prefetch,
                 reshard_after_forward=reshard_after_forward,
             )
+            self.memory_budget = MemoryLimit.parse(memory_budget)
+            settable = {
+                "activation_checkpointing": activation_checkpointing,
+                "reshard_after_forward": reshard_after_forward,
+                "cpu_offload": cpu_offload,
+                "fused_loss": fused_loss,
+            }
+            if self.memory_budget is not None:
+                self._left_to_budget = frozenset(name for name, value in settable.items() if is_unset(value))
 
             self.replicate_size = parse_count(or_default(replicate_size, 1), "replicate_size")
             self.tensor_parallel_size = parse_count(or_default(tensor_parallel_size, 1), "tensor_parallel_size")
@@ -263,6 +290,11 @@ class FSDP2Strategy(ParallelStrategy):
     def plan(self) -> Plan | None:
         """The plan in force, from set-up on. It follows freezes and thaws."""
         return self._parallelized.applied.current() if self._parallelized else None
+
+    @property
+    def memory_choice(self) -> MemoryChoice | None:
+        """What `memory_budget` chose for the latest training batch, and its forecast."""
+        return self._budget.choice if self._budget else None
 
     @property
     @override
@@ -336,6 +368,20 @@ class FSDP2Strategy(ParallelStrategy):
         return self._parallelized.runtime if self._parallelized else None
 
     @property
+    def _may_offload(self) -> bool:
+        return "cpu_offload" in (self._left_to_budget or ())
+
+    @property
+    def _sizing(self) -> dict[str, Any]:
+        """What the size of a rank's state depends on, beside the plan and the optimizer."""
+        return {
+            "accumulate_grad_batches": self._trainer.accumulate_grad_batches,
+            "reduce_every": self.reduce_every,
+            "shard_optimizer": self.shard_optimizer,
+            STRATEGYS_MASTERS: self.master_weights,
+        }
+
+    @property
     def _weight_averages(self) -> list[WeightAveraging]:
         return [callback for callback in self._trainer.callbacks if isinstance(callback, WeightAveraging)]  # type: ignore[attr-defined]
 
@@ -366,7 +412,7 @@ class FSDP2Strategy(ParallelStrategy):
         super().connect(model)
         self._parallelized = Parallelized.of(model)
         self._prepared_for_run = False
-        self._module_wants_mesh = has_user_layout(model)
+        self._module_wants_mesh = has_user_layout(model) or (self.cpu_offload and self._may_offload)
         if self.mesh_shape.sharded or is_overridden("configure_model", model):
             self._until_teardown.enter_context(log_whole_values(model))
 
@@ -384,6 +430,13 @@ class FSDP2Strategy(ParallelStrategy):
             self._connect_ranks()
         elif is_overridden("configure_model", self._module):
             set_device_mesh(self._module, MeshOnDemand(self._connect_ranks))
+        if self._trainer.state.fn == "fit" and self.memory_budget is not None:
+            with as_setup_error():
+                limit = RankGroup(self.cpu_group).on_each(
+                    "Reading memory_budget", partial(Limit.on, self.root_device, self.memory_budget, self.num_processes)
+                )
+            self._until_teardown.enter_context(Patch(self, "_limit", limit))
+            self._until_teardown.enter_context(limit.enforced(self.root_device))
         if self._trainer.state.fn == "fit" and self._weight_averages:
             self.unshard_model()  # their `setup` copies the module
             for callback in self._weight_averages:
@@ -394,7 +447,7 @@ class FSDP2Strategy(ParallelStrategy):
         check_callbacks(self._trainer)
         self._module_wants_mesh = True
         device = self.root_device
-        backend = self.process_group_backend or default_backend(device, self.cpu_offload)
+        backend = self.process_group_backend or default_backend(device, self.cpu_offload or self._may_offload)
         self._connection = Connection(self.cluster_environment, device, backend, self.timeout, self._mesh_request)
         set_device_mesh(self._module, self._connection.meshes.whole)
         return self._connection.meshes.whole
@@ -448,12 +501,46 @@ class FSDP2Strategy(ParallelStrategy):
         self._frozen_edits = FrozenEdits(self._module)
         thaws = Thaws(self._module, self.optimizers, self._prepare_optimizer)
         self._until_teardown.enter_context(Patch(self.precision_plugin, "before_update", thaws))
+        if self._limit is not None:
+            with as_setup_error():
+                check = partial(check_state_fits, self._module, self._prepared, self._limit, **self._sizing)
+                RankGroup(self.cpu_group).on_each("Checking memory_budget", check)
+            poll = self._connection.collective_check.poll if self._connection else lambda _, value: [value]
+            budget = MemoryBudget(self._module, self._prepared, self._limit, poll)
+            self._until_teardown.enter_context(Patch(self, "_budget", budget))
+            self._until_teardown.enter_context(hook_budget(self, self._prepared, budget))
 
     def prepare_model(self) -> None:
         """Freeze, plan, shard and fill. Only the first call of a run does anything."""
         if self._prepared_for_run:
             return
-        options = ParallelOptions(
+        if self._limit is not None and self._limit.has_host and self._may_offload:
+            self._offload_if_short(self._limit)
+        options = self._parallel_options()
+        set_device_mesh(self._module, self.device_mesh)  # no longer on demand
+        convert_sync_batchnorm(self)
+        with as_setup_error():
+            self._parallelized = model = parallelize(self._module, options, RankGroup(self.cpu_group))
+        if self._connection is not None:
+            self._connection.adopt_new_groups()
+        self.precision_plugin.adopt(model.applied, model.runtime)
+        self.precision_plugin.fp8 = model.fp8
+        for callback in self._weight_averages:
+            lay_out_average(callback, self._module, copies_frozen=not self.save_trainable_only)
+        self._prepared_for_run = True
+
+    def _offload_if_short(self, limit: Limit) -> None:
+        with as_setup_error():
+            plan = outline(self._module, self._parallel_options())
+        is_short = needs_cpu_offload(plan, self._module, limit, **self._sizing)
+        self.cpu_offload = any(RankGroup(self.cpu_group).all_gather(is_short))
+        if self.cpu_offload:
+            rank_zero_info("The memory_budget chose cpu_offload=True: the optimizer's step does not fit the device.")
+            if self._connection is None:
+                self._connect_ranks()
+
+    def _parallel_options(self) -> ParallelOptions:
+        return ParallelOptions(
             precision=self.precision_plugin.precision,
             settings=self.settings,
             activation_checkpointing=self.activation_checkpointing,
@@ -467,19 +554,10 @@ class FSDP2Strategy(ParallelStrategy):
             device=self.root_device,
             fused_loss=self.fused_loss,
             preset=self.preset,
+            recomputation=self._recomputation,
+            left_to_budget=self._left_to_budget,
             exchanges=exchanges_gradients(self._gradient_backend, self.preset, self.num_processes, self.mesh_shape),
         )
-        set_device_mesh(self._module, self.device_mesh)  # no longer on demand
-        convert_sync_batchnorm(self)
-        with as_setup_error():
-            self._parallelized = model = parallelize(self._module, options, RankGroup(self.cpu_group))
-        if self._connection is not None:
-            self._connection.adopt_new_groups()
-        self.precision_plugin.adopt(model.applied, model.runtime)
-        self.precision_plugin.fp8 = model.fp8
-        for callback in self._weight_averages:
-            lay_out_average(callback, self._module, copies_frozen=not self.save_trainable_only)
-        self._prepared_for_run = True
 
     @property
     def _gradient_backend(self) -> str | None:

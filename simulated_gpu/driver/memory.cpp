@@ -46,6 +46,8 @@ static cudaError_t allocate(void** pointer, size_t size, cudaMemoryType type) {
 
 static bool has_values(size_t size) { return !without_values && size <= largest_copy(); }
 
+IGNORE(cuMemMap)
+IGNORE(cuMemSetAccess)
 IGNORE(cudaHostRegister)
 IGNORE(cudaHostUnregister)
 IGNORE(cudaMemcpyToSymbol)
@@ -98,6 +100,36 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* poi
   out->devicePointer = out->hostPointer = (void*)pointer;
   return cudaSuccess;
 }
+
+// Expandable segments: a range of addresses is one mapping, and a handle to pages is their size.
+int cuMemAddressReserve(void** pointer, size_t size, size_t, void*, unsigned long long) {
+  std::lock_guard<std::mutex> lock(mutex);
+  *pointer = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (*pointer == MAP_FAILED) return cudaErrorMemoryAllocation;
+  allocations[(char*)*pointer] = {size, cudaMemoryTypeDevice, current_card};
+  return cudaSuccess;
+}
+
+int cuMemAddressFree(void* pointer, size_t size) {
+  std::lock_guard<std::mutex> lock(mutex);
+  allocations.erase((char*)pointer);
+  return munmap(pointer, size);
+}
+
+int cuMemCreate(size_t* handle, size_t size, const void*, unsigned long long) {
+  std::lock_guard<std::mutex> lock(mutex);
+  if (device_bytes + size > total_bytes()) return cudaErrorMemoryAllocation;
+  device_bytes += *handle = size;
+  return cudaSuccess;
+}
+
+int cuMemRelease(size_t handle) {
+  std::lock_guard<std::mutex> lock(mutex);
+  device_bytes -= handle;
+  return cudaSuccess;
+}
+
+int cuMemUnmap(void* pointer, size_t size) { return madvise(pointer, size, MADV_DONTNEED); }
 
 // Triton's launchers refuse a CPU tensor through this.
 int cuPointerGetAttribute(size_t* device_pointer, int, size_t pointer) {

@@ -14,7 +14,7 @@ from tests.released.models import Zoo, fit, tokens
 from tests.released.surface import find, foreign_bases, parameters
 
 pytestmark = pytest.mark.cpu_only
-LEFT_TO_PRESETS = "activation_checkpointing|compile_blocks|prefetch|reshard_after_forward"
+LEFT_TO_PRESETS = "activation_checkpointing|cpu_offload|compile_blocks|prefetch|reshard_after_forward"
 RELEASED = json.loads((STORED / "surface.json").read_text())
 
 

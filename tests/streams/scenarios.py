@@ -231,6 +231,8 @@ SCENARIOS = {
     "accumulation": train(steps=4, accumulate_grad_batches=2),
     "one reduction a step": train(steps=4, accumulate_grad_batches=2, strategy={"reduce_every": "step"}),
     "activation checkpointing": train(strategy={"activation_checkpointing": True}),
+    "offloaded inputs": train(deep, steps=3, strategy={"activation_checkpointing": "offload"}),
+    "a memory budget": train(deep, steps=4, precision="bf16-mixed", strategy={"memory_budget": "1GB"}),
     "two storage dtypes": two_storage_dtypes(),
     "two storage dtypes, offloaded": two_storage_dtypes(**OFFLOAD),
     "accumulation and clipping, offloaded": train(

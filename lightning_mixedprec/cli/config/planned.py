@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from lightning_mixedprec.callbacks.freeze_parameters import FreezeParameters
 from lightning_mixedprec.callbacks.master_weight_guard import MasterWeightGuard
@@ -18,6 +17,7 @@ from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.core.names import canonical, lineage, parameter_names
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
 from lightning_mixedprec.distributed.mesh import ROLES, MeshRequest
+from lightning_mixedprec.memory.state_size import optimizers_in
 from lightning_mixedprec.planning.budget import Assignment, Budget
 from lightning_mixedprec.planning.freeze import FreezeConfig, apply_decisions, decide
 from lightning_mixedprec.planning.optimizer_state import STRATEGYS_MASTERS
@@ -131,17 +131,10 @@ def _optimizer(target: Target, model: nn.Module, notes: list[str]) -> Any:
     if not isinstance(model, LightningModule):
         return "AdamW"
     try:
-        found = _optimizers_in(model.configure_optimizers())
+        found = optimizers_in(model.configure_optimizers())
     except Exception as error:  # often it needs the Trainer, for the length of a schedule
         notes.append(f"configure_optimizers cannot run here ({error}), so AdamW is assumed. Pass --optimizer.")
         return "AdamW"
     if not found:
         raise ValueError("configure_optimizers gives no optimizer. Choose one with --optimizer.")
     return Assignment(found, parameter_names(model))
-
-
-def _optimizers_in(value: Any) -> list[Optimizer]:
-    if isinstance(value, Optimizer):
-        return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return [optimizer for item in items for optimizer in _optimizers_in(item)]

@@ -1,0 +1,92 @@
+"""A model whose activations outweigh it, and torch's profiler as the oracle of a CPU's peak."""
+
+from bisect import bisect
+from itertools import accumulate
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.profiler import ProfilerActivity, profile, record_function
+from torch.utils.data import DataLoader
+
+from tests.ranks import rank
+from tests.training import Task, adamw, make_trainer, weights
+
+WIDE, DEPTH = 32, 6
+
+
+class Layer(nn.Module):
+    def __init__(self, hidden=4 * WIDE):
+        super().__init__()
+        self.norm, self.mix = nn.LayerNorm(WIDE), nn.Linear(WIDE, WIDE)
+        self.mlp = nn.Sequential(nn.Linear(WIDE, hidden), nn.GELU(), nn.Linear(hidden, WIDE))
+
+    def forward(self, x):
+        x = x + self.mix(x.roll(1, 1)).tanh()
+        return x + self.mlp(self.norm(x))
+
+
+class Tower(nn.Module):
+    def __init__(self, hidden=(4 * WIDE,) * DEPTH):
+        super().__init__()
+        self.stem, self.layers, self.head = nn.Linear(4, WIDE), nn.ModuleList(map(Layer, hidden)), nn.Linear(WIDE, 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+class Sequences(Task):
+    def __init__(self, build=Tower, optimizer=lambda parameters: adamw(parameters, eps=1e-3)):
+        super().__init__(build, optimizer)
+
+    def loss(self, x, y, index):
+        return F.mse_loss(self.model(x), y)
+
+
+def sequences(lengths):
+    """Global batches of two rows."""
+    generator = torch.Generator().manual_seed(0)
+    return [(x := torch.randn(2, length, 4, generator=generator), x.sum(-1, keepdim=True)) for length in lengths]
+
+
+def dealt(data, size):
+    return DataLoader([tuple(column[rank() :: size].clone() for column in batch) for batch in data], batch_size=None)
+
+
+class Choices(L.Callback):
+    def __init__(self):
+        self.found = []
+
+    def on_train_batch_start(self, *args):
+        with record_function("a batch"):
+            pass
+
+    def on_train_batch_end(self, trainer, *args):
+        self.found.append(trainer.strategy.memory_choice)
+
+
+def train(data, make=Sequences, size=1, callbacks=(), precision="32-true", accumulate_grad_batches=1, **strategy):
+    """The weights, and the choice for each batch."""
+    module, choices = make(), Choices()
+    options = {"accumulate_grad_batches": accumulate_grad_batches, "use_distributed_sampler": False}
+    trainer = make_trainer(precision, strategy, callbacks=[choices, *callbacks], **options)
+    trainer.fit(module, data if isinstance(data, DataLoader) else dealt(data, size))
+    return weights(module), choices.found
+
+
+def with_peaks(data, size=1, **options):
+    """Also the allocator's peak in each batch. The data is made before, and so does not count."""
+    data = dealt(data, size)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        result, choices = train(data, **options)
+    events = record.profiler.kineto_results.events()
+    times, changes = zip(*sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]"), strict=True)
+    line, starts = (
+        list(accumulate(changes)),
+        sorted(bisect(times, e.start_ns()) for e in events if e.name() == "a batch"),
+    )
+    return result, choices, [max(line[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)]

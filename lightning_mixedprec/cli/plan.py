@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from dataclasses import fields
 from typing import Any
 
-from lightning_mixedprec.cli.config.target import add_target_arguments
+from lightning_mixedprec.cli.config.target import add_data_arguments, add_target_arguments
 from lightning_mixedprec.core.dtypes import dtype_name
 from lightning_mixedprec.diagnostics import printable, starred, table
 from lightning_mixedprec.planning.budget import Budget
@@ -17,13 +17,15 @@ from lightning_mixedprec.planning.freeze import FreezeConfig
 from lightning_mixedprec.planning.plan import Plan, Row, format_bytes
 
 _PATTERNS = {
-    "B": "Safe (pattern B): trainable weights are stored in full precision.",
-    "A": "Safe (pattern A): {} keeps what 16-bit storage rounds away.",
+    "B": "The precision is safe: trainable weights are stored in full precision.",
+    "A": "The precision is safe: {} keeps what 16-bit storage rounds away.",
 }
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "show a model's dtypes, memory and traffic without allocating it; exit 1 if updates would round away"
+    summary = (
+        "show a model's dtypes, memory and traffic without allocating it; exit 1 if it is not safe or does not fit"
+    )
     parser = subparsers.add_parser("plan", help=summary, description=f"{summary}. Options win over a config file.")
     parser.add_argument("target", help="a transformers model's name or folder, a module:Class, or a LightningCLI file")
     parser.add_argument("--ranks", help="devices on all nodes together (default: the file's, or 1)")
@@ -37,6 +39,12 @@ def add_parser(subparsers: Any) -> None:
             f"--{rule.name.replace('_', '-')}", metavar="NAMES", help="as FreezeParameters'", **repeated
         )
     add_target_arguments(parser)
+    parser.add_argument(
+        "--batch-shape", metavar="SIZES", help="one rank's batch, as in 4,2048 (default: the data's first)"
+    )
+    add_data_arguments(parser)
+    parser.add_argument("--memory", metavar="AMOUNT", help="a device's (default: the memory_budget, or 80GB)")
+    parser.add_argument("--no-activations", action="store_true", help="read no data, and trace no step")
     parser.add_argument("--rows", action="store_true", help="list every tensor, not one line for like layers")
     parser.add_argument("--json", action="store_true", help="print the plan and the budget as JSON")
     parser.set_defaults(run=run)
@@ -46,18 +54,27 @@ def run(arguments: argparse.Namespace) -> int:
     # These import FSDP2, which the other commands should not wait for.
     from lightning_mixedprec.cli.config.planned import plan_target
     from lightning_mixedprec.cli.config.target import read_target
+    from lightning_mixedprec.cli.forecast.target import forecast_target, is_asked_for
 
+    if arguments.no_activations and (arguments.batch_shape or arguments.data or arguments.memory):
+        raise ValueError("--batch-shape, --data and --memory are for activations. Leave out them or --no-activations.")
     with redirect_stdout(sys.stderr):  # what the user's code prints is not our output
-        planned = plan_target(read_target(arguments), arguments)
+        planned = plan_target(target := read_target(arguments), arguments)
+        forecast = None if arguments.no_activations else forecast_target(target, planned, arguments)
     plan, budget = planned.plan, planned.budget
     if arguments.json:
-        extras = {"accepted": planned.accepted, "notes": planned.notes}
+        extras = {"forecast": forecast and forecast.to_dict(), "accepted": planned.accepted, "notes": planned.notes}
         print(json.dumps({"plan": plan.to_dict(), "budget": budget.to_dict(), **extras}, indent=1))
     else:
         parts = [plan.summary(), _tensors(plan, arguments.rows), _bytes(plan, budget), *_traffic(plan, budget)]
-        lines = [*map(printable, planned.notes), *map(printable, _verdict(budget, planned.accepted).split("\n"))]
-        print("\n\n".join([*parts, "\n".join(lines)]))
-    return 0 if budget.safe or planned.accepted else 1
+        lines = [
+            *planned.notes,
+            *_verdict(budget, planned.accepted).split("\n"),
+            *(forecast.lines() if forecast else ()),
+        ]
+        print("\n\n".join([*parts, "\n".join(map(printable, lines))]))
+    is_over = forecast is not None and not forecast.fits and is_asked_for(target, arguments)
+    return 0 if (budget.safe or planned.accepted) and not is_over else 1
 
 
 def _tensors(plan: Plan, every_row: bool) -> str:
@@ -104,7 +121,8 @@ def _traffic(plan: Plan, budget: Budget) -> list[str]:
 
 def _verdict(budget: Budget, accepted: bool) -> str:
     if budget.safe and budget.pattern == "A" and not budget.master:
-        return f"Safe (pattern A): {budget.optimizer} rounds stochastically, so small updates survive on average."
+        return f"The precision is safe: {budget.optimizer} rounds stochastically, so small updates survive on average."
     if budget.safe:
         return _PATTERNS[budget.pattern].format(budget.optimizer)
-    return f"{'Risky, and accepted by MasterWeightGuard(allow=...)' if accepted else 'NOT SAFE'}: {budget.problem}"
+    verdict = "Risky, and accepted by MasterWeightGuard(allow=...)" if accepted else "The precision is NOT SAFE"
+    return f"{verdict}: {budget.problem}"

@@ -51,6 +51,13 @@ class Operation:
         arguments = {argument.name: argument.default_value for argument in kernel._schema.arguments}
         return (arguments | dict(zip(arguments, self.args, strict=False)) | self.kwargs).get("dropout_p") != 0
 
+    @property
+    def returns(self) -> int:
+        return len(self.kernel._schema.returns)
+
+    def takes(self, keyword: str) -> bool:
+        return any(argument.name == keyword and argument.kwarg_only for argument in self.kernel._schema.arguments)
+
     def mapped(self, change: Callable[[Any], Any]) -> "Operation":
         """The same kernel, with `change` applied to each argument and to each item of a list."""
 
@@ -214,6 +221,10 @@ def losses_in_fp32_on_cpu_only() -> list[Any]:
     names = set(registered("AutocastCPU")) - set(registered("AutocastCUDA"))
     paths = [name.removeprefix("aten::").partition(".") for name in sorted(names) if "_loss" in name]
     return [getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in paths]
+
+
+def has_cuda_autocast_rule(name: str) -> bool:
+    return name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
 
 
 @contextmanager

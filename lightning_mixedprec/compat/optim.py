@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from types import MethodType
 from typing import Any
 
@@ -76,3 +77,8 @@ def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> None:
 
     vars(noted).update(_wrapped_by_lr_sched=True, __wrapped__=type(optimizer).step)
     Patch(optimizer, "step", MethodType(noted, optimizer))
+
+
+def taking_foreach_on_cpu() -> Patch:
+    """Torch's optimizers then step all weights at once there, as they do on a GPU."""
+    return Patch(import_module("torch.optim.optimizer"), "_get_foreach_kernels_supported_devices", lambda: ["cpu"])

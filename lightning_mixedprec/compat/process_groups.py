@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
+from importlib import import_module
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -98,3 +100,30 @@ def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
     for part, values in zip(parts, flat, strict=True):
         if not part.is_contiguous():
             part.copy_(values.view(part.shape))
+
+
+# For a dispatch mode that answers collectives.
+
+
+def group_of(arguments: Sequence[Any]) -> dist.ProcessGroup:
+    boxes = (value for value in arguments if isinstance(value, torch.ScriptObject))
+    return dist.ProcessGroup.unbox(next(box for box in boxes if box._type().name() == "ProcessGroup"))  # type: ignore[attr-defined]
+
+
+def sums(operation: Any) -> bool:
+    return operation.op() == dist.ReduceOp.SUM.value  # type: ignore[attr-defined]
+
+
+def finished_work(group: dist.ProcessGroup) -> Any:
+    return group.allreduce([torch.zeros(1)]).boxed()
+
+
+@contextmanager
+def playing_first_of(ranks: int) -> Iterator[None]:
+    """Torch's fake backend stands for the others."""
+    import_module("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

@@ -192,3 +192,8 @@ def surround_run(trainer: Any, context: Callable[[], AbstractContextManager[None
 def _inside(method: Callable[[], Any], context: Callable[[], AbstractContextManager[None]]) -> Any:
     with context():
         return method()
+
+
+def preparing_data_alone(trainer: Trainer, module: LightningModule) -> Patch:
+    """Lightning would wait for the other ranks in a gloo group of its own."""
+    return Patch(trainer._data_connector, "prepare_data", module.prepare_data)

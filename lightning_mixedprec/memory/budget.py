@@ -26,7 +26,7 @@ from lightning_mixedprec.memory.history import TOLERANCE, History, Record, Size,
 from lightning_mixedprec.memory.limits import Limit
 from lightning_mixedprec.memory.meters import Allocator, LiveTensors
 from lightning_mixedprec.memory.optimizer_state import ParkedState
-from lightning_mixedprec.memory.profile import Layout, Profile, ladder
+from lightning_mixedprec.memory.profile import Layout, ladder
 from lightning_mixedprec.memory.shortfall import Floor, fixed_in_head
 from lightning_mixedprec.memory.state_size import LESS_STATE
 from lightning_mixedprec.memory.step import Step
@@ -60,6 +60,9 @@ class MemoryChoice(NamedTuple):
 class MemoryBudget:
     """Lives for one `fit`. `poll(activity, value)` gives every rank's value."""
 
+    measures_all = False
+    peak = 0  # of the latest batch that was measured
+
     def __init__(
         self, module: LightningModule, model: Parallelized, limit: Limit, poll: Callable[[str, int], list[int]]
     ) -> None:
@@ -70,6 +73,8 @@ class MemoryBudget:
         self._copies = [gathered_bytes(plan, plan.groups.get(paths[block], [])) for block in self.blocks]
         self._state = ParkedState(model.optimizers, device)
         self._meter = Allocator(device) if limit.on_gpu else LiveTensors(self._lasting_tensors, limit.has_host)
+        if isinstance(self._meter, LiveTensors) and limit.has_host and options.cpu_offload:
+            self._meter.keep_on_host(self._weights)
         parks = "cpu_offload" in left and module.automatic_optimization and not options.cpu_offload
         self._recomputes = "activation_checkpointing" in left
         self.layouts = ladder(
@@ -100,7 +105,9 @@ class MemoryBudget:
         if isinstance(self._meter, LiveTensors):  # a batch may be a view of a whole data set
             self._meter.leave_out(tensors := tensors_of(batch))
             self._batch_bytes = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
-        self._measures = not self._history.is_known(self._size) and not self._has_room_to_spare(self._size)
+        self._measures = self.measures_all or not (
+            self._history.is_known(self._size) or self._has_room_to_spare(self._size)
+        )
 
     @contextmanager
     def part(self, may_end_batch: bool) -> Iterator[None]:
@@ -136,6 +143,7 @@ class MemoryBudget:
     def before_update(self) -> None:
         if self._step is not None and self._measures and self._module.automatic_optimization:
             self._update = self._meter.mark()
+        self._meter.begin_update()
         self._state.bring_back()
 
     def end_batch(self) -> None:
@@ -269,9 +277,10 @@ class MemoryBudget:
         peaks = self._meter.peaks() if self._measures else None
         need = 0.0
         if peaks is not None:
+            self.peak = int(peaks[0].max()) + self._batch_bytes
             if self._update is not None:
                 self._update_peak = int(peaks[0, self._update :].max()) + self._batch_bytes
-            profile = Profile(peaks[:, : self._update] - self._start, step.all_calls())
+            profile = step.profile(peaks[:, : self._update] - self._start)
             record = self._history.add(Record(size, profile, step.inputs))
             if self._batches >= self._warm_up and record.excess <= TOLERANCE:
                 record.is_settled = record.tries >= _MOST_TRIES or self._wanted(record, size, self._level) == self._vote

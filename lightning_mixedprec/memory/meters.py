@@ -1,7 +1,7 @@
 """Following the bytes on a device through a step. Neither meter touches the peak that torch reports."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any
@@ -39,6 +39,9 @@ class Allocator:
         self._marks.append(self._events())
         return len(self._marks) - 1
 
+    def begin_update(self) -> None:
+        pass
+
     def _events(self) -> int:
         counts = torch.cuda.memory_stats_as_nested_dict(self._device)["allocation"]["all"]
         return counts["allocated"] + counts["freed"]
@@ -70,6 +73,7 @@ class LiveTensors:
         self._sizes: dict[weakref.ref[Any], int | None] = {}  # of the storages; None for those that do not count
         self._level, self._peaks = 0, [0]
         self.on_rise: Callable[[int], None] | None = None
+        self._updates_on_host = self._in_host_code = False
 
     def level(self) -> int:
         with without_torch_function():
@@ -105,8 +109,19 @@ class LiveTensors:
     def peaks(self) -> np.ndarray | None:
         return np.array([self._peaks] * 2)
 
+    def begin_update(self) -> None:
+        self._in_host_code = self._updates_on_host
+
     def stop(self) -> None:
-        self.on_rise = None
+        self.on_rise, self._in_host_code = None, False
+
+    def keep_on_host(self, shards: Sequence[Tensor]) -> None:
+        """As `cpu_offload` does on a GPU, with their gradients and their update."""
+        self._updates_on_host = True
+        self.leave_out(shards)
+        for shard in shards:
+            if shard.requires_grad:
+                shard.register_post_accumulate_grad_hook(lambda shard: self.leave_out(shard.grad))
 
     def leave_out(self, value: Any) -> None:
         for storage in _storages(value):
@@ -127,7 +142,7 @@ class LiveTensors:
     def _note(self, storage: Any) -> None:
         key = weakref.ref(storage)
         if key not in self._sizes:
-            self._sizes[weakref.ref(storage, self._forget)] = 0
+            self._sizes[weakref.ref(storage, self._forget)] = None if self._in_host_code else 0
         if (before := self._sizes[key]) is not None and before != (size := storage.nbytes()):
             self._sizes[key] = size
             self._level += size - before

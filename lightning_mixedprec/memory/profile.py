@@ -61,13 +61,14 @@ class Profile:
 
     peaks: np.ndarray
     calls: list[Call]
+    unseen: int = 0  # what blocks that did not run would add, though recomputed
 
     def forecasts(self, layouts: Sequence[Layout], order: Sequence[int]) -> np.ndarray:
         """The peak in each layout, in the same two rows. See Note [Forecasts]."""
         places = np.argsort(order)[[call.block for call in self.calls]] if self.calls else np.zeros(0)
         kept, recomputed, tiled, offloaded, _ = np.array(layouts, dtype=np.int64).T[:, :, None]
         changes = self._changes(places < recomputed, tiled > 0, places < offloaded, places >= len(order) - kept)
-        return (self.peaks[:, None] + changes).max(-1)
+        return (self.peaks[:, None] + changes).max(-1) + self.unseen
 
     def best_order(self, blocks: int) -> list[int]:
         """Each block in turn is the one whose recomputation lowers the peak most, or else frees most or runs first."""

@@ -4,10 +4,10 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +16,7 @@ from lightning_mixedprec.core.autocast import without_cast_cache
 from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.overrides import Forward
 from lightning_mixedprec.memory.meters import Allocator, LiveTensors, plain_parts
-from lightning_mixedprec.memory.profile import Call, Layout
+from lightning_mixedprec.memory.profile import Call, Layout, Profile
 from lightning_mixedprec.parallelize.activation_offload import movable_inputs
 from lightning_mixedprec.parallelize.recomputer import Recomputer
 from lightning_mixedprec.planning.recomputation import Recomputation
@@ -95,17 +95,15 @@ class Step:
         block = next(block for block, place in self._places.items() if place[0] == number)
         return 2 * sum(weight.numel() for weight in block.parameters() if weight.itemsize > 2)
 
-    def all_calls(self) -> list[Call]:
+    def profile(self, peaks: np.ndarray) -> Profile:
         """A block that did not run may do so next time, and is taken to be like the largest that did."""
-        if not self.calls:
-            return []
-        largest = max(self.calls, key=lambda call: call.saved + call.hidden)
-        span: dict[str, Any] = {"start": 0, "end": 0, "backward": None, "tiled": False, "has_copy": False}
         absent = set(range(len(self._places))) - self.others - self.inputs.keys()
-        return self.calls + [
-            replace(largest, block=number, recomputed=True, inputs=0, copy=self._copies[number], **span)
-            for number in sorted(absent)
-        ]
+        if not (self.calls and absent):
+            return Profile(peaks, self.calls)
+        like = max(self.calls, key=lambda call: call.saved + call.hidden)
+        saved = like.saved + like.hidden
+        calls = [Call(number, 0, copy=self._copies[number], saved=saved) for number in sorted(absent)]
+        return Profile(peaks, self.calls + calls, saved + len(absent) * like.inputs)
 
 
 def _note_backward(reference: "weakref.ref[Step]", call: Call, *unused: Any) -> None:

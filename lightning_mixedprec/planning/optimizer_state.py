@@ -54,13 +54,13 @@ class OptimizerState:
             held = {**vars(optimizer), **optimizer.defaults}
             optimizer, options = type(optimizer), {**{k: v for k, v in held.items() if k in accepted}, **options}
         self._options = {name: value for name, value in options.items() if not is_unset(value)}
-        self._known = _known_format(optimizer)
+        self._known = known_format(optimizer)
         # The strategy's own arguments.
         shard = self._options.pop("shard_optimizer", None)
         masters = self._options.pop(STRATEGYS_MASTERS, None)
         masters = masters if self._known else self._options.pop("master_weights", masters)
         self._given_masters = None if masters is None else parse_bool(masters, "master_weights")
-        self._build = None if self._known else _resolve(optimizer)
+        self._build = None if self._known else resolve_optimizer(optimizer)
         self.name: str = self._known or getattr(getattr(self._build, "func", self._build), "__name__", "optimizer")
         self._found: dict[tuple[torch.dtype, bool, bool], State] = {}
         self._shard = None if shard is None else parse_bool(shard, "shard_optimizer")
@@ -159,7 +159,7 @@ def _bytes(tensor: Tensor) -> int:
     return tensor.nbytes
 
 
-def _known_format(optimizer: Any) -> str | None:
+def known_format(optimizer: Any) -> str | None:
     if isinstance(optimizer, type):
         paths = [f"{base.__module__}.{base.__name__}" for base in optimizer.__mro__]
     else:
@@ -172,7 +172,7 @@ def _known_format(optimizer: Any) -> str | None:
     return None
 
 
-def _resolve(optimizer: Any) -> Any:
+def resolve_optimizer(optimizer: Any) -> Any:
     if callable(optimizer):
         return optimizer
     text = str(optimizer).strip()

@@ -22,14 +22,14 @@ _FEW_INDICES = 3072
 def mended_autocast() -> Iterator[None]:
     rules = {("aten::embedding", device): partial(_embedding, device) for device in ("cpu", "cuda")}
     # Such as `cross_entropy`, which on CUDA would take its log-softmax in 16 bits.
-    rules |= {(op.name(), "cuda"): partial(_in_fp32, op) for op in losses_in_fp32_on_cpu_only()}
+    rules |= {(op.name(), "cuda"): partial(in_fp32, op) for op in losses_in_fp32_on_cpu_only()}
     with autocast_rules(rules), compiling_backward_without_autocast(), ExitStack() as patches:
         if stock := getattr(F, "linear_cross_entropy", None):  # from torch 2.13, and not an operator
             patches.enter_context(Patch(F, "linear_cross_entropy", wraps(stock)(partial(_linear_cross_entropy, stock))))
         yield
 
 
-def _in_fp32(op: Any, *args: Any, **kwargs: Any) -> Any:
+def in_fp32(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op(*(a.float() if isinstance(a, Tensor) and a.dtype in HALF_DTYPES else a for a in args), **kwargs)
 
 

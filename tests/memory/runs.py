@@ -1,5 +1,6 @@
 """A model whose activations outweigh it, and torch's profiler as the oracle of a CPU's peak."""
 
+import gc
 from bisect import bisect
 from itertools import accumulate
 
@@ -81,6 +82,7 @@ def train(data, make=Sequences, size=1, callbacks=(), precision="32-true", accum
 def with_peaks(data, size=1, **options):
     """Also the allocator's peak in each batch. The data is made before, and so does not count."""
     data = dealt(data, size)
+    gc.collect()  # or it would see the end of an earlier run
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         result, choices = train(data, **options)
     events = record.profiler.kineto_results.events()

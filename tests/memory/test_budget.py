@@ -153,10 +153,10 @@ def test_compiled_blocks_are_compiled_once_for_all_choices(by_hand):
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_where_nothing_fits_it_stops_with_a_budget_that_does(ranks, size):
-    errors = ranks.errors(size, train, STEADY, size=size, memory_budget="1.2MB" if size == 1 else "0.7MB")
+    errors = ranks.errors(size, train, STEADY, Sequences, size, memory_budget="1.2MB" if size == 1 else "0.7MB")
     assert all("smallest layout" in error and "over the memory_budget" in error for error in errors)
     (enough,) = {re.search(r'memory_budget="(.*)"', error)[1] for error in errors}
-    assert ranks(size, train, STEADY, size=size, memory_budget=enough)[0][1][-1].tiled
+    assert ranks(size, train, STEADY, Sequences, size, memory_budget=enough)[0][1][-1].tiled
 
 
 def test_all_ranks_stop_before_a_late_batch_that_one_cannot_hold(ranks, by_hand):
@@ -174,7 +174,7 @@ def test_all_ranks_stop_before_a_late_batch_that_one_cannot_hold(ranks, by_hand)
 
 
 def test_state_that_cannot_fit_is_refused_before_the_first_step():
-    with pytest.raises(SetupError, match="state of AdamW needs at least 9.*kB.*more ranks"):
+    with pytest.raises(SetupError, match="state of AdamW needs at least 912.4 kB.*\\n.*more ranks"):
         train(STEADY, memory_budget="500kB")
 
 

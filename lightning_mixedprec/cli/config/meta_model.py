@@ -44,7 +44,7 @@ def _may_need_values(error: Exception) -> bool:
 def _built(spec: ClassSpec, context: AbstractContextManager[Any]) -> nn.Module:
     resolve(spec.path)  # imports must not happen on the meta device
     with ExitStack() as stack:
-        stack.enter_context(instead_of_loading(_from_its_config))
+        stack.enter_context(without_weight_files())
         stack.enter_context(context)
         model = spec.build()
         if isinstance(model, LightningModule):
@@ -86,6 +86,10 @@ def outline_of_pretrained(location: str, model_class: str | None, overrides: Map
         raise ValueError(f"transformers has no {name}: pass --model-class. {nearest(name, dir(transformers))}")
     trust = {"trust_remote_code": overrides.get("trust_remote_code", False)} if hasattr(kind, "from_config") else {}
     return from_config(kind, config, dtype=config.dtype or torch.float32, **trust)
+
+
+def without_weight_files() -> AbstractContextManager[None]:
+    return instead_of_loading(_from_its_config)
 
 
 def _from_its_config(kind: Any, location: Any, *args: Any, config: Any = None, **kwargs: Any) -> nn.Module:

@@ -38,6 +38,11 @@ class Planned:
     budget: Budget
     accepted: bool  # risky, but the file's guard allows each weight at risk
     notes: list[str]
+    model: nn.Module
+    decisions: dict[str, bool]  # of the freeze rules
+    chosen: dict[str, Any]  # by the preset
+    ranks: int
+    accumulate: int
 
 
 def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
@@ -52,10 +57,7 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
     if strategy.master_weights is not None:
         options.setdefault(STRATEGYS_MASTERS, strategy.master_weights)
     options.setdefault("shard_optimizer", strategy.shard_optimizer)
-    if isinstance(target.model, ClassSpec):
-        model = outline_of_class(target.model)
-    else:
-        model = outline_of_pretrained(target.model, arguments.model_class, named_values(arguments.arg, "--arg"))
+    model = outline_of(target, arguments)
     if next(model.parameters(), None) is None:
         raise ValueError(f"{type(model).__name__} has no parameters after __init__, setup and configure_model.")
     apply_decisions(model, decisions := decide(model, freezes))
@@ -65,9 +67,10 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
         can_capture = not strategy.activation_checkpointing and precision != "transformer-engine"
         chosen = strategy.preset.choose(model, strategy.settings, mesh, can_capture)
         plan = replace(plan, preset=strategy.preset.describe(chosen))
-    on_cpu = "cpu" in str(target.trainer.get("accelerator")).lower() or strategy.process_group_backend == "gloo"
+    on_cpu = "cpu" in str(target.trainer.get("accelerator")).lower()
+    backend = "gloo" if on_cpu else None if strategy.process_group_backend == "gloo" else "nccl"
     in_node = target.devices or math.gcd(mesh.shard * mesh.replicate, _GPUS_IN_NODE)
-    plan = replace(plan, exchanges=exchanges_gradients("gloo" if on_cpu else "nccl", strategy.preset, in_node, mesh))
+    plan = replace(plan, exchanges=exchanges_gradients(backend, strategy.preset, in_node, mesh))
     budget = plan.budget(
         arguments.optimizer or _optimizer(target, model, notes),
         accumulate_grad_batches=batches,
@@ -80,7 +83,14 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
         notes.append("Under cpu_offload the resident bytes are on the host, and only the working copy on the device.")
     allowed = [_is_allowed(plan[name].aliases, globs) for name in budget.exposed]
     accepted = bool(allowed) and all(allowed) and not plan.scaled
-    return Planned(plan, budget, accepted, notes)
+    ranks, batches = mesh.shard * mesh.replicate * mesh.tensor, parse_count(batches, "accumulate_grad_batches")
+    return Planned(plan, budget, accepted, notes, model, decisions, chosen, ranks, batches)
+
+
+def outline_of(target: Target, arguments: argparse.Namespace) -> nn.Module:
+    if isinstance(target.model, ClassSpec):
+        return outline_of_class(target.model)
+    return outline_of_pretrained(target.model, arguments.model_class, named_values(arguments.arg, "--arg"))
 
 
 def _is_allowed(aliases: tuple[str, ...], globs: list[str]) -> bool:

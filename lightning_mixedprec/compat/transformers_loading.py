@@ -1,4 +1,4 @@
-"""The one step of transformers' `from_pretrained` that reads weights, and a way to stand in for it."""
+"""The steps of transformers' `from_pretrained` that choose a quantizer and read weights, and standing in for them."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -29,7 +29,8 @@ def _check_transformers() -> None:
         "load_config",
         "expected_keys",
     )
-    require(modeling_utils, "load_state_dict", "LoadStateDictConfig")
+    require(modeling_utils, "load_state_dict", "LoadStateDictConfig", "get_hf_quantizer")
+    require_parameters(modeling_utils.get_hf_quantizer, "config", "quantization_config")
     require(modeling_utils.LoadStateDictConfig, "hf_quantizer")
     # No class declares the mark on a loaded tensor, so only a trial shows that it is still read.
     install_loaded(holder := nn.Module(), "loaded", torch.ones(1, device="cpu"))
@@ -38,10 +39,15 @@ def _check_transformers() -> None:
 
 
 @contextmanager
-def loading_through(loader: Loader) -> Iterator[None]:
-    from transformers import PreTrainedModel
+def loading_through(loader: Loader, takes_quantization: Callable[[Any, Any], bool]) -> Iterator[None]:
+    """`takes_quantization` gets the config and the caller's `quantization_config`. If true, no quantizer is made."""
+    from transformers import PreTrainedModel, modeling_utils
 
     thread = threading.get_ident()
+
+    def get_quantizer(config: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+        is_taken = threading.get_ident() == thread and not kwargs.get("gguf_file") and takes_quantization(config, given)
+        return stock_quantizer(config, None if is_taken else given, *args, **kwargs)
 
     def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None) -> Any:
         def stock(tensors: Any) -> Any:
@@ -54,8 +60,11 @@ def loading_through(loader: Loader) -> Iterator[None]:
 
     with _PATCHING:
         _check_transformers()
-        original = PreTrainedModel._load_pretrained_model
-        with Patch(PreTrainedModel, "_load_pretrained_model", staticmethod(load)):
+        original, stock_quantizer = PreTrainedModel._load_pretrained_model, modeling_utils.get_hf_quantizer
+        with (
+            Patch(PreTrainedModel, "_load_pretrained_model", staticmethod(load)),
+            Patch(modeling_utils, "get_hf_quantizer", get_quantizer),
+        ):
             yield
 
 

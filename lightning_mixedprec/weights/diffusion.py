@@ -3,20 +3,20 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.planning.module_kinds import declared, is_of_diffusers
 from lightning_mixedprec.weights.file_tensors import InSafetensors
 from lightning_mixedprec.weights.lazy_tensor import deferred_parameter, set_origin
+from lightning_mixedprec.weights.meta_parameters import parameters_on_meta
+from lightning_mixedprec.weights.widening import fields_of, refuse_unless_kept
 
 _HUB = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _STEM = "diffusion_pytorch_model"
@@ -64,7 +64,9 @@ def _deferred(kind: Any, location: str, dtype: torch.dtype | None, options: Mapp
         raise _NotAsSavedError("that is not the class of one model")
     folder, files = _files(location, options)
     config = kind.load_config(folder)
-    if config.get("quantization_config") or not files:
+    if quantization := config.get("quantization_config"):
+        refuse_unless_kept(fields_of(quantization)["quant_method"])
+    if quantization or not files:
         raise _NotAsSavedError("it is quantized" if files else "it has no safetensors files")
     sources = {key: source for path in files for key, source in InSafetensors.all_in(str(path)).items()}
     with torch.device("cpu"), parameters_on_meta():
@@ -103,14 +105,3 @@ def _files(location: str, options: Mapping[str, Any]) -> tuple[Path, list[Path]]
     if len(whole) + len({path.stem[-5:] for path in parts}) > 1:
         raise _NotAsSavedError("its folder holds more than one set of weights")
     return folder, whole or parts
-
-
-@contextmanager
-def parameters_on_meta() -> Iterator[None]:
-    """Buffers keep the values that a constructor gives them."""
-
-    def to_meta(module: nn.Module, name: str, value: nn.Parameter) -> Any:
-        return None if value.is_meta else nn.Parameter(value.to("meta"), value.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta):
-        yield

@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.compat.transformers_loading import install_loaded, loading_through, read_pickled
 from lightning_mixedprec.core.dtypes import parse_dtype
 from lightning_mixedprec.core.names import nearest
@@ -21,6 +22,7 @@ from lightning_mixedprec.weights import diffusion
 from lightning_mixedprec.weights.file_tensors import FileTensor, InMemory, InSafetensors, Traced
 from lightning_mixedprec.weights.lazy_tensor import deferred_parameter, set_origin
 from lightning_mixedprec.weights.nf4 import quantize_when_read, require_torchao
+from lightning_mixedprec.weights.widening import Release, refuse_unscaled
 
 _PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "device_mesh", "distributed_config")
 _HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -37,7 +39,7 @@ def from_pretrained(
     """Build a transformers or diffusers model that takes no memory. The strategy reads each rank's shards from files.
 
     A weight that other code reads or changes first is loaded whole at that moment, so the model also works anywhere
-    else. As from transformers, it comes in eval mode.
+    else. As from transformers, it comes in eval mode. A release in block-wise FP8 or MXFP4 is widened as it is read.
 
     Args:
         name_or_folder: A name on the Hugging Face Hub, or a folder.
@@ -69,9 +71,9 @@ def from_pretrained(
         return loaded
     # On CUDA transformers would fetch kernels from the Hub, at each change of mode, and fail on a node with no network.
     kwargs.setdefault("use_kernels", "kernel_config" in kwargs)
-    chosen = _model_class(model_class, location, kwargs)
+    chosen, reading = _model_class(model_class, location, kwargs), _Reading(kwargs.get("weights_only", True))
     # transformers refuses to load under `torch.device("meta")`, which `init_module(empty_init=True)` sets.
-    with torch.device("cpu"), loading_through(partial(_defer, weights_only=kwargs.get("weights_only", True))):
+    with torch.device("cpu"), loading_through(reading.defer, reading.takes_quantization):
         loaded = chosen.from_pretrained(location, **kwargs)
     if quantizes:
         quantize_when_read(loaded[0] if isinstance(loaded, tuple) else loaded)  # as with `output_loading_info`
@@ -113,19 +115,45 @@ def class_to_load(saved: str, auto_map: Mapping[str, Any]) -> str:
     return min(remote, key=lambda auto: auto == "AutoModel", default=saved)
 
 
-def _defer(
-    model: nn.Module,
-    files: list[str],
-    state_dict: Mapping[str, Tensor] | None,
-    load: Callable[[Mapping[str, Tensor]], Any],
-    *,
-    weights_only: bool,
-) -> Any:
-    sources: dict[str, FileTensor] = {key: InMemory(tensor) for key, tensor in (state_dict or {}).items()}
-    if state_dict is None:
-        for path in files:
-            sources.update(_sources_in(path, weights_only))
-    report = load({key: Traced.of(source) for key, source in sources.items()})
+@dataclass
+class _Reading:
+    """One call of transformers' `from_pretrained`."""
+
+    weights_only: bool
+    release: Release | None = None
+
+    def takes_quantization(self, config: Any, given: Any) -> bool:
+        self.release = Release.taken_from(config, given)
+        return self.release is not None
+
+    def defer(
+        self,
+        model: nn.Module,
+        files: list[str],
+        state_dict: Mapping[str, Tensor] | None,
+        load: Callable[[Mapping[str, Tensor]], Any],
+    ) -> Any:
+        sources: dict[str, FileTensor] = {key: InMemory(tensor) for key, tensor in (state_dict or {}).items()}
+        if state_dict is None:
+            for path in files:
+                sources.update(_sources_in(path, self.weights_only))
+        if self.release is None:
+            refuse_unscaled(sources, model.state_dict())
+            sizes: Counter[torch.dtype] = Counter()
+            for source in sources.values():
+                if source.dtype.is_floating_point:
+                    sizes[source.dtype] += source.shape.numel()
+            published = max(sizes, key=sizes.__getitem__, default=None)
+        else:
+            sources, published = self.release.widen(sources), self.release.dtype
+            rank_zero_info(f"{type(model).__name__} is published in {self.release}, and is widened as it is read.")
+        report = load({key: Traced.of(source) for key, source in sources.items()})
+        _install(model)
+        vars(model)["_mixedprec_published_dtype"] = published
+        return report
+
+
+def _install(model: nn.Module) -> None:
     for module in model.modules():
         for name, tensor in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if isinstance(tensor, Traced):
@@ -134,12 +162,6 @@ def _defer(
             if isinstance(traced, Traced):  # every rank holds buffers whole
                 install_loaded(module, name, buffer := traced.source.read().to(traced.dtype, copy=True))
                 set_origin(buffer, traced.source)
-    sizes: Counter[torch.dtype] = Counter()
-    for source in sources.values():
-        if source.dtype.is_floating_point:
-            sizes[source.dtype] += source.shape.numel()
-    vars(model)["_mixedprec_published_dtype"] = max(sizes, key=sizes.__getitem__, default=None)
-    return report
 
 
 def _sources_in(path: str, weights_only: bool) -> dict[str, FileTensor]:

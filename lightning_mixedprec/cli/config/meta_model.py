@@ -10,13 +10,17 @@ import torch
 from torch import nn
 
 from lightning_mixedprec.cli.config.classes import ClassSpec, causes, described, resolve
-from lightning_mixedprec.compat.lightning import LightningModule
+from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_info
 from lightning_mixedprec.compat.transformers_meta import from_config, instead_of_loading
-from lightning_mixedprec.core.dtypes import parse_dtype
+from lightning_mixedprec.core.dtypes import dtype_name, parse_dtype
 from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_unset
-from lightning_mixedprec.weights.diffusion import parameters_on_meta
+from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.weights.meta_parameters import parameters_on_meta
 from lightning_mixedprec.weights.pretrained import class_to_load
+from lightning_mixedprec.weights.widening import Release, fields_of
+
+_AS_IF_PLAIN = "To plan a published one as if it were not quantized, pass --arg quantization_config=null."
 
 
 def outline_of_class(spec: ClassSpec) -> nn.Module:
@@ -78,7 +82,7 @@ def outline_of_pretrained(location: str, model_class: str | None, overrides: Map
         ) from error
     if unknown := [name for name in overrides if name in unused and name != "trust_remote_code"]:
         raise ValueError(f"The model's config has no field {unknown[0]!r}. {nearest(unknown[0], config.to_dict())}")
-    _refuse_quantized(config)
+    _assume_widened(config)
     name = (model_class or (config.architectures or ["AutoModel"])[0]).removeprefix("transformers.")
     loader = class_to_load(name, getattr(config, "auto_map", {}))
     kind = resolve(name) if "." in name or ":" in name else getattr(transformers, loader, None)
@@ -94,14 +98,23 @@ def _from_its_config(kind: Any, location: Any, *args: Any, config: Any = None, *
     quantization = kwargs.pop("quantization_config", None)
     if not hasattr(config, "to_dict"):
         config = kind.config_class.from_pretrained(config or location, **kwargs)
-    _refuse_quantized(config, quantization)
+    _assume_widened(config, quantization)
     dtype = config.dtype if is_unset(given) or given == "auto" else parse_dtype(given, "dtype")
     return from_config(kind, config, dtype=dtype or torch.float32)
 
 
-def _refuse_quantized(config: Any, given: Any = None) -> None:
-    if given or getattr(config, "quantization_config", None):
+def _assume_widened(config: Any, given: Any = None) -> None:
+    try:
+        release = Release.taken_from(config, given)
+    except SetupError as error:
+        raise ValueError(f"{error} {_AS_IF_PLAIN}") from error
+    if release is not None:
+        rank_zero_info(
+            f"The model is published quantized, in {release}. This assumes that lightning_mixedprec.from_pretrained"
+            f" widens it to {dtype_name(release.dtype)}, so no weight counts as quantized, frozen or not."
+        )
+    elif kept := given or getattr(config, "quantization_config", None):
         raise ValueError(
-            "A quantized model's sizes are known only once it is loaded. Load it and call make_plan on it. "
-            "To plan a published one as if it were not quantized, pass --arg quantization_config=null."
+            f"The sizes of a model that is quantized with {fields_of(kept)['quant_method']} are known only once it is"
+            f" loaded. Load it and call make_plan on it. {_AS_IF_PLAIN}"
         )

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from lightning_mixedprec.checkpoint import CheckpointError
-from lightning_mixedprec.cli import compare, export, inspect, plan, verify
+from lightning_mixedprec.cli import compare, export, import_run, inspect, plan, verify
 from lightning_mixedprec.compat.namespaces import OTHER_PACKAGE, OtherNamespaceError
+from lightning_mixedprec.diagnostics import printable
 
 # Each has `add_parser(subparsers)`, which sets `run` to a function of the parsed arguments.
-_COMMANDS = (plan, inspect, export, compare, verify)
+_COMMANDS = (plan, inspect, export, import_run, compare, verify)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments) or 0
     except (CheckpointError, ImportError, OSError, ValueError) as error:
-        print(f"{parser.prog} {arguments.command}: {error}", file=sys.stderr)
+        lines = f"{parser.prog} {arguments.command}: {error}".split("\n")
+        print("\n".join(map(printable, lines)), file=sys.stderr)
         return 1
     except OtherNamespaceError:
         return import_module(f"{OTHER_PACKAGE}.cli").main(argv)

@@ -7,13 +7,18 @@ from lightning_mixedprec.checkpoint import export
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "write a checkpoint's weights as safetensors, a transformers model or a PEFT adapter"
+    summary = "write a checkpoint's weights as safetensors, a transformers or diffusers model, or an adapter"
     parser = subparsers.add_parser("export", help=summary, description=summary)
     parser.add_argument("checkpoint", help="a sharded folder or a single file; any fsspec URL")
     parser.add_argument("out", help="the folder to create")
     parser.add_argument("--dtype", help="such as bf16; default: as the model was published, or else as stored")
-    parser.add_argument("--prefix", help="the submodule to export; default: the only transformers model, or else all")
+    parser.add_argument("--prefix", help="the submodule to export; default: the model that trained, or else all")
     parser.add_argument("--merge", action="store_true", help="merge LoRA into its base, and write the whole model")
+    parser.add_argument(
+        "--average",
+        action=argparse.BooleanOptionalAction,
+        help="write WeightAveraging's average, or the trained weights; default: the average, if there is one",
+    )
     parser.add_argument("--tokenizer", help="a folder or Hub name; default: the module's, or else the published one")
     parser.add_argument("--max-shard-size", default="5GB", help="the most that one file holds (default: %(default)s)")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
@@ -34,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         progress=not arguments.quiet,
         merge=arguments.merge,
         tokenizer=arguments.tokenizer,
+        average=arguments.average,
     )
     if not arguments.quiet:
         print(f"Exported to {out}")

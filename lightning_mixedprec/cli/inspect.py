@@ -50,6 +50,7 @@ def _facts(source: CheckpointReader, verified: bool) -> dict[str, Any]:
         "kind": source.kind,
         **{key: summary.get(key) for key in ("format", "global_step", "epoch", "world_size", "loss_scale", "plan")},
         "optimizers": [optimizer["class"] for optimizer in summary.get("optimizers", [])],
+        "imported_from": summary.get("imported", {}).get("trainer"),
         "omitted": list(summary.get("omitted", {})),
         "bytes": sizes,
         "files": source.files,
@@ -60,6 +61,8 @@ def _facts(source: CheckpointReader, verified: bool) -> dict[str, Any]:
 def _text(facts: dict[str, Any], list_tensors: bool) -> str:
     ours, plan = facts["format"] is not None, facts["plan"] or {"rows": [], "precision": "not recorded"}
     origin = f"format {facts['format']}, saved on {facts['world_size']} rank(s)" if ours else "from stock Lightning"
+    if facts["imported_from"]:
+        origin = f"format {facts['format']}, imported from {facts['imported_from']}"
     lines = [
         ("Checkpoint", f"{facts['path']} ({facts['kind']}, {origin})"),
         ("Step", f"{facts['global_step']} (epoch {facts['epoch']})"),

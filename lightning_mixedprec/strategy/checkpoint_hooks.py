@@ -16,6 +16,9 @@ from lightning_mixedprec.checkpoint.format import full, model_files
 from lightning_mixedprec.checkpoint.format.models import adapter_tensors
 from lightning_mixedprec.checkpoint.format.record import make_record
 from lightning_mixedprec.checkpoint.format.tree import PREPROCESSORS, RECORD
+from lightning_mixedprec.checkpoint.imported.optimizers import IMPORTED, fit_optimizers
+from lightning_mixedprec.checkpoint.imported.progress import Progress, scheduled_optimizers
+from lightning_mixedprec.checkpoint.imported.weights import complete_names
 from lightning_mixedprec.checkpoint.resume.position import Position
 from lightning_mixedprec.checkpoint.saving import Saver
 from lightning_mixedprec.checkpoint.state import frozen
@@ -54,6 +57,8 @@ _WEIGHTS = {"state_dict", "current_model_state"}
 
 @stored
 class CheckpointHooks:
+    _imported: Progress | None = None
+
     def __init__(
         self, checkpoint_format: str, async_save: bool, trainable_only: bool, timeout: timedelta | None
     ) -> None:
@@ -150,13 +155,19 @@ class CheckpointHooks:
         module, plan = trainer.lightning_module, applied.current()
         if plan.mesh.sharded:
             check_planned(module, plan)
+        record = checkpoint.get(RECORD, {})
+        if IMPORTED in record and (base := complete_names(module, checkpoint["state_dict"], record[IMPORTED])):
+            rank_zero_info(
+                f"The checkpoint has no base for its adapter, so {len(base)} tensors stay as you built them."
+            )
+            record = {**record, "omitted": {name: {"names": [name]} for name in base}}
         self._check_base(trainer, rank_group, checkpoint)
         self._note_baseline(module, rank_group)
         frozen.note_loaded(module, checkpoint["state_dict"])
         lines = load_weights(
             module,
             checkpoint["state_dict"],
-            checkpoint.get(RECORD, {}),
+            record,
             plan=plan,
             master_seeds=applied.seeds,
             rank_group=rank_group,
@@ -172,7 +183,16 @@ class CheckpointHooks:
             rank_zero_info(line)
 
     def load_optimizers(self, trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
-        for line in load_optimizers(trainer.lightning_module, trainer.optimizers, checkpoint):
+        module, lines = trainer.lightning_module, list[str]()
+        if imported := checkpoint.get(RECORD, {}).get(IMPORTED):
+            scheduled = [] if imported["has_loops"] else scheduled_optimizers(trainer)
+            states, rates, lines = fit_optimizers(
+                module, trainer.optimizers, checkpoint["optimizer_states"], imported["prefixes"], scheduled
+            )
+            checkpoint = {**checkpoint, "optimizer_states": states}
+            if not imported["has_loops"]:
+                self._imported = Progress(imported["step"], rates, checkpoint["imported_schedulers"])
+        for line in (*lines, *load_optimizers(module, trainer.optimizers, checkpoint)):
             rank_zero_info(line)
         self._window = checkpoint.get(RECORD, {}).get("window")
 
@@ -200,7 +220,9 @@ class CheckpointHooks:
         self._check_late_base(trainer.lightning_module, rank_group)
         self._note_baseline(trainer.lightning_module, rank_group)
         self._trained = frozen.TrainedWeights(trainer.lightning_module)
-        saved, self._window = self._window, None
+        if self._imported is not None:
+            self._imported.catch_up(trainer, self._position, rank_group)
+        saved, self._window, self._imported = self._window, None, None
         factor = self._position.start(trainer, in_window=bool(saved))
         if saved and factor and (sums := window_sums_for(trainer.lightning_module, saved, rank_group)):
             shares, share = saved.get("shares"), None
@@ -218,7 +240,7 @@ class CheckpointHooks:
         self._saver.wait()
 
     def teardown(self) -> None:
-        self._in_training, self._window = False, None
+        self._in_training, self._window, self._imported = False, None, None
         self._trained, self._unchecked_base = None, {}
         self._until_teardown.close()
         self._position.stop()
@@ -274,6 +296,8 @@ class CheckpointHooks:
         optimizers = trainer.optimizers if trainer and "optimizer_states" in checkpoint else []
         record = make_record(module, plan, optimizers, rank_group.size)
         checkpoint = {**checkpoint, RECORD: record}
+        if "averaging_state" in checkpoint:
+            record["averaged"] = int(checkpoint["averaging_state"]["n_averaged"])
         if rank_group.rank == 0:
             record[PREPROCESSORS] = model_files.pack_held(
                 (module, getattr(trainer, "datamodule", None)), record["models"]

@@ -78,7 +78,7 @@ def test_a_file_from_before_the_zip_format_resumes_and_deepspeeds_folder_is_told
     assert differences(restored(tmp_path / "old", limit_train_batches=1, weights_only=False), saved) == []
     (tmp_path / "zero/checkpoint").mkdir(parents=True)
     (tmp_path / "zero/checkpoint/mp_rank_00_model_states.pt").touch()
-    assert "convert_zero_checkpoint_to_fp32_state_dict" in refusal(restored, tmp_path / "zero")
+    assert "lightning-mixedprec import" in refusal(restored, tmp_path / "zero")
 
 
 @pytest.mark.parametrize("background", [False, True])

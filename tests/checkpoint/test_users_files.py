@@ -75,7 +75,7 @@ def test_a_checkpoint_that_is_replaced_while_it_is_read_stays_readable(tmp_path)
     saved = run(save=tmp_path / "a", **SHORT)
     with opened(tmp_path / "a", True) as source:
         fit(seed=1, save=tmp_path / "a", **SHORT)
-        assert torch.equal(source.reader.whole(source.weights["head.weight"]), saved["head.weight"].cpu())
+        assert torch.equal(source.reader.whole(source.weights()["head.weight"]), saved["head.weight"].cpu())
 
 
 def test_a_resume_names_the_checkpoints_that_top_k_has_lost_track_of(tmp_path):

@@ -30,12 +30,11 @@ class CheckpointReader:
     # The strides of tensors that a single file holds in another order than row by row.
     strided: dict[Stored, tuple[int, ...]] = field(default_factory=dict)
 
-    @property
-    def weights(self) -> dict[str, Stored]:
+    def weights(self, entry: str = "state_dict") -> dict[str, Stored]:
         return {
             canonical(str(path[1])): item
             for path, item in self.items.items()
-            if path[0] == "state_dict" and len(path) == 2 and item.dtype is not None
+            if path[0] == entry and len(path) == 2 and item.dtype is not None
         }
 
     def rows(self, stored: Stored, first: int, count: int) -> Tensor:
@@ -81,13 +80,14 @@ def opened(path: str | os.PathLike[str], weights_only: bool | None, verify: bool
                 place, "full", summarize(checkpoint), {place.name: os.path.getsize(file)}, {}, reader
             )
             for at, tensor in tree.split(checkpoint, allow_meta=True)[1].values():
-                source.items[at] = stored = _located(tensor, on_disk.name)
+                source.items[at] = stored = located(tensor, on_disk.name)
                 if not tensor.is_contiguous():
                     source.strided[stored] = tensor.stride()
             yield source
 
 
-def _located(tensor: Tensor, file: str) -> Stored:
+def located(tensor: Tensor, file: str) -> Stored:
+    """Where a tensor from `torch.load(map_location="meta")` lies in its file."""
     start = file_position(tensor) + int(tensor.storage_offset()) * tensor.itemsize
     sizes = tuple(tensor.shape)
     if not tensor.is_contiguous():

@@ -35,6 +35,8 @@ from lightning_mixedprec.optim.masters import master_of
 from lightning_mixedprec.weights.pretrained import from_pretrained
 
 _BLOCK_ELEMENTS = 1 << 20
+_MOST_ROWS_COMPARED = 1024
+_TRAINED = "current_model_state"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _OUR_FILES = re.compile(r".*\.safetensors(\.index\.json)?|(adapter_|generation_)?config\.json")
 
@@ -51,6 +53,7 @@ def export(
     progress: bool = True,
     merge: bool = False,
     tokenizer: Any = None,
+    average: bool | None = None,
 ) -> str:
     """Write the weights of a checkpoint to the folder `out` as safetensors, and return its path.
 
@@ -71,19 +74,22 @@ def export(
         merge: Whether to merge the active LoRA adapters into their base, and write that as a transformers model.
         tokenizer: A tokenizer or processor, or the folder or Hub name of one. By default the one that the module or
             its data module had as an attribute, or else the one published with the model.
+        average: Whether to write the average that Lightning's `WeightAveraging` kept, or the weights that the optimizer
+            steps. By default the average, if there is one.
     """
     wanted = None if is_unset(dtype) or is_auto(dtype) else parse_dtype(dtype, "dtype")
     limit, target = _parse_size(max_shard_size), StoragePath.of(out)
     if importlib.util.find_spec("safetensors") is None:
         raise ModuleNotFoundError("Export needs safetensors. Run: pip install safetensors")
     with opened(checkpoint, weights_only) as source:
-        folders = select(source.weights, source.summary, prefix, wanted, parse_bool(merge, "merge"))
+        entry = _entry_to_export(source, None if is_unset(average) else parse_bool(average, "average"))
+        folders = select(source.weights(entry), source.summary, prefix, wanted, parse_bool(merge, "merge"))
         path = choose_model(source.summary, prefix)
         model = source.summary.get("models", {}).get(path, {})
         folders.setdefault("", Folder({})).files.update(_tokenizer_files(tokenizer, source, path, model))
         model_files.check_names(folders[""].files)
         _check_free(target, parse_bool(overwrite, "overwrite"), folders[""].files)
-        reader = _Values(source)
+        reader = _Values(source, entry)
         if any(output.in_base for output in folders[""].tensors.values()):
             reader.base = PublishedBase(model["base"], source.summary["omitted"], weights_only is False)
         total = sum(reader.nbytes(output) for folder in folders.values() for output in folder.tensors.values())
@@ -96,6 +102,38 @@ def export(
             for place, folder in folders.items():
                 _write_folder(work / place, folder, reader, limit, bar.update)
     return str(target)
+
+
+def _entry_to_export(source: CheckpointReader, average: bool | None) -> str:
+    """`WeightAveraging` saves its average as the state dict, and the trained weights beside it."""
+    trained, updates = source.weights(_TRAINED), source.summary.get("averaged")
+    if average and not trained:
+        raise CheckpointError(
+            "The checkpoint has no average from Lightning's WeightAveraging. If your module keeps one as a submodule,"
+            " name that with prefix. diffusers' EMAModel writes its own, with save_pretrained."
+        )
+    if average and updates == 0:
+        raise CheckpointError("The average had not begun at this step. Export a later checkpoint, or without average.")
+    if not trained or average:
+        return "state_dict"
+    if average is None and updates != 0:
+        rank_zero_info(
+            "Exporting the weight average. For the weights that the optimizer steps, pass average=False (--no-average)."
+        )
+        return "state_dict"
+    rows, averages = saved_rows(source.summary), source.weights()
+
+    def is_average(name: str) -> bool:
+        value = source.rows(trained[name], 0, _MOST_ROWS_COMPARED)
+        return torch.equal(source.rows(averages[name], 0, _MOST_ROWS_COMPARED).to(value.dtype), value)
+
+    names = [name for name in trained if rows.get(name, {}).get("trainable", True) and name in averages]
+    if average is False and updates != 1 and all(map(is_average, names)):
+        raise CheckpointError(
+            "The checkpoint's weights are its average, which WeightAveraging copies over them when fit ends. Export"
+            " one that was saved during fit, or without average=False."
+        )
+    return _TRAINED
 
 
 def _tokenizer_files(given: Any, source: CheckpointReader, path: str, model: dict[str, Any]) -> dict[str, bytes]:
@@ -169,10 +207,9 @@ def _published(target: StoragePath) -> Iterator[Path]:
 class _Values:
     """Reads a weight into its output dtype, from the optimizer's master if it has one."""
 
-    def __init__(self, source: CheckpointReader) -> None:
-        self.source, self.weights, self.rows = source, source.weights, saved_rows(source.summary)
-        # A callback such as WeightAveraging may have put other weights than the optimizer's in the state dict.
-        replaced = any(path[0] == "current_model_state" for path in source.items)
+    def __init__(self, source: CheckpointReader, entry: str) -> None:
+        self.source, self.weights, self.rows = source, source.weights(entry), saved_rows(source.summary)
+        replaced = entry != _TRAINED and bool(source.weights(_TRAINED))  # an average has no masters
         self.masters = {path[3]: item for path, item in source.items.items() if path[4:] == (MASTER,) and not replaced}
         self.base: PublishedBase | None = None
 
@@ -183,7 +220,12 @@ class _Values:
     def read(self, output: Output, advance: Callable[[int], object]) -> Tensor:
         if not (output.steps or output.in_base):
             return self._read_stored(output, advance)
-        value = self.base.read(output.in_base, output.name) if self.base and output.in_base else self._fp32(output.name)
+        if self.base and output.in_base:
+            row = self.rows[output.name]
+            held = row.get("arrived", "float32") if row.get("lowered") else row["storage"]
+            value = self.base.read(output.in_base, output.name, getattr(torch, held))
+        else:
+            value = self._fp32(output.name)
         for step in output.steps:
             value = apply(step, value, self._fp32)
         rounded = value.to(output.dtype)
@@ -336,11 +378,11 @@ class PublishedBase:
                 " weights_only=False (--trust on the command line)."
             ) from error
 
-    def read(self, key: str, name: str) -> Tensor:
-        """`key` is the weight's name in the base, and `name` in the checkpoint."""
+    def read(self, key: str, name: str, held: torch.dtype) -> Tensor:
+        """`key` is the weight's name in the base, and `name` in the checkpoint. The run had it in the dtype `held`."""
         # Through a copy, or the base would keep every weight that has been read.
         value = copy.deepcopy(self._weights[key]).clone() if key in self._weights else None
-        if value is None or differing({name: value}, self._entries, checkpoint_ranks()):
+        if value is None or differing({name: value.to(held)}, self._entries, checkpoint_ranks()):
             raise CheckpointError(
                 f"{key} in {self._source} is not the weight that the adapter was trained on. Nothing was written."
                 " Restore that base, or save a checkpoint without save_trainable_only."

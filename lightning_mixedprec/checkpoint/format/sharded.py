@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.checkpoint.errors import CheckpointError, CheckpointReplacedError, damaged
-from lightning_mixedprec.checkpoint.format import index, stock, tree
+from lightning_mixedprec.checkpoint.format import foreign, index, stock, tree
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Reader, Stored, crc32, write_bytes, write_tensor
 from lightning_mixedprec.checkpoint.format.record import summarize
 from lightning_mixedprec.checkpoint.format.shards import built_like, is_owner, offsets_of
@@ -82,7 +82,7 @@ class Snapshot:
         work = StoragePath(target.fs, path)
         try:
             parts = rank_group.gather(
-                rank_group.on_each(failed, lambda: self._write_file(work / f"__{rank_group.rank}_{save_id}.distcp"))
+                rank_group.on_each(failed, lambda: self.write_file(work / f"__{rank_group.rank}_{save_id}.distcp"))
             )
             rank_group.on_first(failed, lambda: self._commit(parts, work, target, save_id))
         except CheckpointError:
@@ -90,7 +90,7 @@ class Snapshot:
                 atomic.abandon(work, target, save_id)
             raise
 
-    def _write_file(self, file: StoragePath) -> index.Index:
+    def write_file(self, file: StoragePath) -> index.Index:
         if file.is_local and not file.parent.is_folder():
             raise _not_shared(file.parent)
         items, paths = {}, {key: piece.path for key, piece in self.pieces.items()}
@@ -158,7 +158,7 @@ class Folder:
         file = self.place / atomic.INDEX
         self.place.fs.invalidate_cache()
         if not file.is_file():
-            stock.refuse_foreign(self.place)
+            foreign.refuse_foreign(self.place)
             raise damaged(str(file), "is missing, so this folder is an unfinished save or not a checkpoint")
         data = index.read(file)
         self.checksum = crc32(data)

@@ -7,17 +7,13 @@ from typing import Any
 from lightning_mixedprec.checkpoint.errors import CheckpointError, damaged
 from lightning_mixedprec.checkpoint.format import tree
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Reader, Stored
+from lightning_mixedprec.checkpoint.format.foreign import how_to_import
 from lightning_mixedprec.checkpoint.format.index import Index
 from lightning_mixedprec.checkpoint.storage import atomic
 from lightning_mixedprec.checkpoint.storage.path import StoragePath
 from lightning_mixedprec.compat.dcp import load_metadata
-from lightning_mixedprec.core.names import some
 
-_REST, _MOST_LOOKED_INTO = "meta.pt", 16
-_FROM_WEIGHTS = (
-    "its run cannot be resumed here, but you can start from its weights. torch.distributed.checkpoint.format_utils."
-    "dcp_to_torch_save(folder, file) puts them in one file, for load_state_dict."
-)
+REST = "meta.pt"
 
 
 def read_index(data: bytes, folder: StoragePath, weights_only: bool | None) -> Index:
@@ -51,18 +47,18 @@ def read_index(data: bytes, folder: StoragePath, weights_only: bool | None) -> I
 
 def read_skeleton(index: Index, reader: Reader, weights_only: bool | None) -> dict[str, Any]:
     """The checkpoint in the shape of a single-file one. Its optimizer state is keyed by parameter name."""
-    rest = reader.folder / _REST
+    rest = reader.folder / REST
     if not rest.is_file():
         raise CheckpointError(
-            f"{reader.folder} has no {_REST}, so Lightning did not write it, or not to the end. If another trainer "
-            f"did, such as Accelerate or torchtitan: {_FROM_WEIGHTS}"
+            f"{reader.folder} has no {REST}, so Lightning did not write it, or not to the end. If another trainer "
+            f"did, such as Accelerate or torchtitan, {how_to_import(reader.folder)}"
         )
     skeleton = tree.unpickled(io.BytesIO(rest.read()), str(rest), weights_only)
     for key, item in index.items.items():
         value = tree.hole(key)
         if item.dtype is None:
             value = tree.unpickled(reader.archive(item.chunks[0]), f"{reader.folder} ({key})", weights_only)
-        _put(skeleton, index.paths[key], value)
+        put(skeleton, index.paths[key], value)
     if "state_dict" not in skeleton:
         raise CheckpointError(f"{reader.folder} is not a Lightning checkpoint: it has no weights of a module.")
     for optimizer in skeleton.get("optimizer_states", []):
@@ -70,34 +66,7 @@ def read_skeleton(index: Index, reader: Reader, weights_only: bool | None) -> di
     return skeleton
 
 
-def refuse_foreign(folder: StoragePath) -> None:
-    """For a folder with no index. Another trainer's is not damaged."""
-    names = sorted(folder.names())
-    folders = [name for name in names if not name.startswith(".") and not name.endswith(".distcp")]
-    if inner := [name for name in folders[:_MOST_LOOKED_INTO] if (folder / name / atomic.INDEX).is_file()]:
-        raise CheckpointError(
-            f"{folder} is no checkpoint, but holds some: {some(inner)}. Name one that Lightning wrote. If another "
-            f"trainer wrote them, as Accelerate does: {_FROM_WEIGHTS}"
-        )
-    if weights := [name for name in names if name.endswith((".safetensors", ".bin"))]:
-        raise CheckpointError(
-            f"{folder} holds a model's weights ({some(weights)}) and no Lightning checkpoint, so its run cannot be "
-            "resumed here. Start from them with from_pretrained or load_state_dict."
-        )
-    if "latest" in names and "checkpoint" not in names:
-        raise CheckpointError(
-            f"{folder} was written by DeepSpeed, so its run cannot be resumed here. The zero_to_fp32.py in it puts the "
-            "weights in one file, for load_state_dict."
-        )
-    if any(name.endswith("model_states.pt") for name in (folder / "checkpoint").names()):
-        raise CheckpointError(
-            f"{folder} was written by DeepSpeed. Convert it to one file with lightning.pytorch.utilities.deepspeed."
-            f"convert_zero_checkpoint_to_fp32_state_dict({str(folder)!r}, file), and start from its weights with"
-            " load_from_checkpoint(file)."
-        )
-
-
-def _put(node: Any, path: tree.Path, value: Any) -> None:
+def put(node: Any, path: tree.Path, value: Any) -> None:
     for step, following in zip(path, (*path[1:], None), strict=True):
         if isinstance(step, int):
             node.extend([None] * (step + 1 - len(node)))

@@ -1,0 +1,200 @@
+"""Giving each live parameter the state and the settings that another trainer saved for it.
+
+Note [State with no names]
+    `Optimizer.state_dict()` only numbers its parameters, and state on the wrong one of two alike trains on in silence.
+    So we try each way in which the saved groups could list this model: as the live optimizer's groups do, or each in
+    the model's own order. Shapes must fit, and all ways that fit must agree. Otherwise the user has to give the names.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_mixedprec.checkpoint.errors import CheckpointError
+from lightning_mixedprec.core.names import lineage, parameter_aliases, some
+from lightning_mixedprec.optim.chained import ChainedOptimizer, members_of
+from lightning_mixedprec.optim.families import parameters_of
+from lightning_mixedprec.optim.saved_kinds import check_kind
+
+# The key of our record's entry. Each optimizer's state is below it too, so that no other strategy loads that by order.
+IMPORTED = "imported"
+# Which code runs is this run's choice.
+_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+_MOST_READINGS = 1000
+_FRESH = "To start a new optimizer, import with --no-optimizer."
+
+Shape = tuple[int, ...] | None
+
+
+def shape_of(entry: Mapping[str, Any] | None) -> Shape:
+    """That of the parameter, if its state shows it."""
+    shapes = [tuple(value.shape) for name, value in (entry or {}).items() if hasattr(value, "shape") and name != "step"]
+    return max(shapes, key=lambda shape: (math.prod(shape), len(shape)), default=None)
+
+
+def fit_optimizers(
+    module: nn.Module,
+    optimizers: Sequence[Optimizer],
+    states: Sequence[Mapping[str, Any]],
+    prefixes: Sequence[str],
+    scheduled: Collection[Optimizer],
+) -> tuple[list[dict[str, Any]], list[list[float | None]], list[str]]:
+    """A state dict as each of `optimizers` would have written it, its groups' saved learning rates, and lines to print.
+
+    Those in `scheduled` keep their own learning rates, for their schedulers to go on from.
+    """
+    saved, aliases = [state[IMPORTED] for state in states], parameter_aliases(module)
+    if not saved:
+        return [], [], []
+    if len(saved) == len(optimizers):
+        takers = [[optimizer] for optimizer in optimizers]
+    elif len(saved) == 1:  # torchtitan saves several as one
+        takers = [list(optimizers)]
+    else:
+        raise CheckpointError(
+            f"The checkpoint has {len(saved)} optimizers and this run has {len(optimizers)}. {_FRESH}"
+        )
+    in_model = [p for p, names in aliases.items() if any(not set(prefixes).isdisjoint(lineage(n)) for n in names)]
+    results, rates, lines = [], [], []
+    for source, live in zip(saved, takers, strict=True):
+        keys = [key for group in source["param_groups"] for key in group["params"]]
+        if all(isinstance(key, str) for key in keys):
+            by_name = {name: parameter for parameter, names in aliases.items() for name in names}
+            owners = [by_name.get(key) for key in keys]
+        else:
+            owners = [*_by_order(source, [g for each in live for g in each.param_groups], list(aliases), in_model)]
+            lines.append(
+                f"The imported optimizer does not name its {len(keys)} parameters, so they were matched by order and"
+                " shape. If that run trained others or listed them in another order, import it with --order."
+            )
+        held = {parameter for optimizer in live for parameter in parameters_of(optimizer)}
+        pairs = list(zip(keys, owners, strict=True))
+        if lost := [aliases[p][0] if p in aliases else str(k) for k, p in pairs if p not in held and _has(source, k)]:
+            raise CheckpointError(
+                f"The checkpoint has optimizer state for {len(lost)} parameter(s) that this run's optimizer does not"
+                f" hold ({some(lost)}). Give them to it under these names, frozen or not. {_FRESH}"
+            )
+        groups = [group for group in source["param_groups"] for _ in group["params"]]
+        found = {p: (source["state"].get(key), g) for (key, p), g in zip(pairs, groups, strict=True) if p is not None}
+        if fresh := [names[0] for p, names in aliases.items() if p in held and p.requires_grad and p not in found]:
+            lines.append(f"{len(fresh)} parameter(s) are new to the optimizer and start with no state: {some(fresh)}.")
+        for optimizer in live:
+            parts = [_state_for(member, found, aliases, optimizer in scheduled) for member in members_of(optimizer)]
+            results.append(optimizer.join(parts) if isinstance(optimizer, ChainedOptimizer) else parts[0])
+            own = [[found[p][1].get("lr") for p in _stepped(g, found)] for g in optimizer.param_groups]
+            rates.append([float(each[0]) if each and each[0] is not None else None for each in own])
+    return results, rates, lines
+
+
+def _has(source: Mapping[str, Any], key: Any) -> bool:
+    return bool(source["state"].get(key))
+
+
+def _stepped(group: Mapping[str, Any], found: Mapping[Tensor, Any]) -> list[Tensor]:
+    return [p for p in group["params"] if p in found and (p.requires_grad or found[p][0])]
+
+
+def _state_for(
+    optimizer: Optimizer, found: Mapping[Tensor, Any], aliases: Mapping[Tensor, tuple[str, ...]], is_scheduled: bool
+) -> dict[str, Any]:
+    index = {parameter: number for number, parameter in enumerate(parameters_of(optimizer))}
+    groups = []
+    for live in optimizer.param_groups:
+        members = _stepped(live, found)
+        settings = found[members[0]][1] if members else live
+        for parameter in members[1:]:
+            other = found[parameter][1]
+            if differing := [k for k in settings if k != "params" and _differ(settings[k], other.get(k, settings[k]))]:
+                name, first, second = differing[0], aliases[members[0]][0], aliases[parameter][0]
+                raise CheckpointError(
+                    f"The saved run had {name}={settings[name]} for {first} and {name}={other[name]} for {second}, but"
+                    " this optimizer has both in one group. Build the same groups in configure_optimizers."
+                )
+        kept = [key for key in live if key not in optimizer.defaults and (is_scheduled or key not in settings)]
+        own = {key: live[key] for key in (*kept, *_SWITCHES, *(["lr"] if is_scheduled else [])) if key in live}
+        groups.append({**settings, **own, "params": [index[parameter] for parameter in live["params"]]})
+        if "decoupled_weight_decay" in live and "amsgrad" in settings:
+            groups[-1].setdefault("decoupled_weight_decay", live["decoupled_weight_decay"])
+    state = {"state": {index[p]: found[p][0] for p in index if p in found and found[p][0]}, "param_groups": groups}
+    try:
+        check_kind(optimizer, state, {})
+    except ValueError as error:
+        raise CheckpointError(f"{error} {_FRESH}") from error
+    return state
+
+
+def _differ(first: Any, second: Any) -> bool:
+    """Text only labels a group."""
+    return not isinstance(first, str) and bool(first != second)
+
+
+def _by_order(
+    source: Mapping[str, Any], live: Sequence[Mapping[str, Any]], everything: list[Tensor], in_model: list[Tensor]
+) -> tuple[Tensor, ...]:
+    """The parameter for each saved number. See Note [State with no names]."""
+    saved = [group for group in source["param_groups"] if group["params"]]
+    shapes = [[shape_of(source["state"].get(key)) for key in group["params"]] for group in saved]
+    held = {parameter for group in live for parameter in group["params"]}
+    candidates = ([p for p in everything if p in held], in_model, [p for p in in_model if p.requires_grad])
+    readings = [_dealt(parameters, shapes) for parameters in candidates if len(parameters) == sum(map(len, shapes))]
+    certain = [found[0] for found in readings if len(found) == 1]
+    if _has_same_groups(saved, shapes, groups := [group for group in live if group["params"]]):
+        certain.append(tuple(parameter for group in groups for parameter in group["params"]))
+    elif any(len(found) > 1 for found in readings):
+        certain = []
+    if len({tuple(map(id, reading)) for reading in certain}) == 1:
+        return certain[0]
+    how = "fit this model in more than one way" if certain or any(readings) else "do not fit this model's in its order"
+    raise CheckpointError(
+        f"The imported optimizer only numbers its parameters, in groups of {[len(group) for group in shapes]}, and"
+        f" their shapes {how}. Build the optimizer as the saved run did. Or list the names in the saved optimizer's"
+        " order in a file, one a line, and import again with --order FILE."
+    )
+
+
+def _fits(parameter: Tensor, shape: Shape) -> bool:
+    return shape is None or shape == tuple(parameter.shape)
+
+
+def _dealt(parameters: list[Tensor], shapes: list[list[Shape]]) -> list[tuple[Tensor, ...]]:
+    """Ways to deal `parameters` out to the groups in their order: none, the only one, or two that stand for many."""
+    # By how many each group has taken: a chain of the choices that led there, and whether others did too.
+    reached: dict[tuple[int, ...], tuple[Any, bool]] = {(0,) * len(shapes): (None, False)}
+    for parameter in parameters:
+        following: dict[tuple[int, ...], tuple[Any, bool]] = {}
+        for taken, (chain, is_shared) in reached.items():
+            for number, (count, group) in enumerate(zip(taken, shapes, strict=True)):
+                if count < len(group) and _fits(parameter, group[count]):
+                    after = (*taken[:number], count + 1, *taken[number + 1 :])
+                    following[after] = ((number, chain), is_shared or after in following)
+        if len(reached := following) > _MOST_READINGS:
+            return [(), ()]
+    if not reached:
+        return []
+    ((chain, is_shared),) = reached.values()
+    groups: list[list[Tensor]] = [[] for _ in shapes]
+    for parameter in reversed(parameters):
+        number, chain = chain
+        groups[number].append(parameter)
+    return [tuple(parameter for group in groups for parameter in reversed(group))] * (1 + is_shared)
+
+
+def _has_same_groups(saved: Sequence[Any], shapes: list[list[Shape]], live: Sequence[Mapping[str, Any]]) -> bool:
+    """Groups of the same shapes could have changed places, unless their settings tell them apart."""
+
+    def fits(number: int, group: Mapping[str, Any]) -> bool:
+        return len(group["params"]) == len(shapes[number]) and all(map(_fits, group["params"], shapes[number]))
+
+    def settings(group: Mapping[str, Any]) -> tuple[Any, ...]:
+        return group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+
+    for number, group in enumerate(live):
+        alike = [other for other in range(len(saved)) if fits(other, group)]
+        if len(alike) > 1:
+            alike = [other for other in alike if settings(saved[other]) == settings(group)]
+        if alike != [number]:
+            return False
+    return len(live) == len(saved)

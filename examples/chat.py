@@ -12,6 +12,7 @@ from pathlib import Path
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import TQDMProgressBar
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -91,7 +92,7 @@ def make_trainer(options, callbacks, **strategy):
     return L.Trainer(
         strategy=FSDP2Strategy(**strategy),
         plugins=MixedPrecisionPlugin(options.precision),
-        callbacks=callbacks,
+        callbacks=[*callbacks, TQDMProgressBar()],
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=options.devices,
         max_steps=options.steps,

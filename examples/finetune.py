@@ -6,6 +6,7 @@ Nothing in the LightningModule knows of sharding or precision.
 """
 
 import argparse
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -14,7 +15,7 @@ import torch
 from bs4 import UnicodeDammit
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics.text import Perplexity
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -34,6 +35,7 @@ class LanguageModel(L.LightningModule):
         self.save_hyperparameters()
         # On a GPU transformers would otherwise fetch kernels from the Hub, which a cluster's nodes may not reach.
         self.model = AutoModelForCausalLM.from_pretrained(name, use_kernels=False).train()
+        self.model.loss_type = "ForCausalLM"  # transformers cannot tell that from GPT-2's class name, and would warn
         self.perplexity = Perplexity()
 
     def training_step(self, tokens: torch.Tensor, index: int) -> torch.Tensor:
@@ -41,7 +43,7 @@ class LanguageModel(L.LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, tokens: torch.Tensor, index: int) -> None:
+    def test_step(self, tokens: torch.Tensor, index: int) -> None:
         logits = self.model(tokens, use_cache=False).logits
         self.perplexity.update(logits[:, :-1].float(), tokens[:, 1:])
         self.log("perplexity", self.perplexity)
@@ -96,6 +98,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/finetune"))
     options = parser.parse_args()
 
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of a name that torch has deprecated
+    warnings.filterwarnings("ignore", ".*does not have many workers")  # the tokens are in memory already
+    warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")  # each run replaces the last
     L.seed_everything(0, verbose=False)
     checkpoint = ModelCheckpoint(options.out, "last", enable_version_counter=False)
     trainer = L.Trainer(
@@ -116,17 +121,22 @@ def main() -> None:
         logger=CSVLogger(options.out, "logs"),
         log_every_n_steps=1,
         enable_model_summary=False,
+        use_distributed_sampler=False,  # Lightning warns of padding with its own, and `split` leaves none
     )
     text = read_text(options.text)
     tokens = AutoTokenizer.from_pretrained(options.model)(text, verbose=False).input_ids
     training, held_out = split(tokens, options.length, options.batch_size * trainer.world_size, 8 if gpus else 3)
     module = LanguageModel(options.model, options.learning_rate)
 
+    def loader(sequences: torch.Tensor, shuffle: bool) -> DataLoader:
+        sampler = DistributedSampler(sequences, trainer.world_size, trainer.global_rank, shuffle)
+        return DataLoader(sequences, options.batch_size, sampler=sampler, drop_last=True)
+
     def perplexity() -> float:
-        return trainer.validate(module, DataLoader(held_out, options.batch_size), verbose=False)[0]["perplexity"]
+        return trainer.test(module, loader(held_out, shuffle=False), verbose=False)[0]["perplexity"]
 
     before = perplexity()
-    trainer.fit(module, DataLoader(training, options.batch_size, shuffle=True, drop_last=True))
+    trainer.fit(module, loader(training, shuffle=True))
     after = perplexity()
     trainer.print(f"Held-out perplexity: {before:.1f} before, {after:.1f} after {trainer.global_step} steps.")
     trainer.print(f"Checkpoint: {checkpoint.best_model_path}")

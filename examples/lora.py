@@ -10,6 +10,7 @@ from pathlib import Path
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import TQDMProgressBar
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
@@ -71,7 +72,7 @@ def main():
         devices=arguments.devices,
         max_steps=arguments.steps,
         gradient_clip_val=1.0,
-        callbacks=[MasterWeightGuard()],
+        callbacks=[MasterWeightGuard(), TQDMProgressBar()],
         logger=False,
         enable_checkpointing=False,
     )

@@ -9,6 +9,7 @@ import argparse
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import TQDMProgressBar
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
@@ -70,7 +71,7 @@ def main():
         precision=arguments.precision,
         devices=arguments.devices,
         max_steps=arguments.steps,
-        callbacks=[freeze, MasterWeightGuard(), PrintChanges()],
+        callbacks=[freeze, MasterWeightGuard(), PrintChanges(), TQDMProgressBar()],
         logger=False,
         enable_checkpointing=False,
     )

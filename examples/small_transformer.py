@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import TQDMProgressBar
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -76,7 +77,12 @@ if __name__ == "__main__":
     trainer = L.Trainer(
         strategy=FSDP2Strategy(),
         precision="bf16-mixed",
-        callbacks=[FreezeParameters(freeze_parameters=["norm.bias"]), MasterWeightGuard(), GradientMonitor()],
+        callbacks=[
+            FreezeParameters(freeze_parameters=["norm.bias"]),
+            MasterWeightGuard(),
+            GradientMonitor(),
+            TQDMProgressBar(),
+        ],
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=torch.cuda.device_count() or 2,
         gradient_clip_val=1.0,

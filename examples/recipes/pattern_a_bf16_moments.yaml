@@ -1,4 +1,4 @@
-# Pattern A with stochastically rounded bf16 moments. 10 bytes a parameter.
+# Pattern A (bf16 storage with fp32 masters), with stochastically rounded bf16 moments. 10 bytes a parameter.
 seed_everything: 0
 model:
   class_path: examples.small_transformer.ByteModel

@@ -1,4 +1,4 @@
-# Pattern A with Transformer Engine's optimizer. It needs CUDA and the `te` extra.
+# Pattern A (bf16 storage with fp32 masters), by Transformer Engine's optimizer. It needs CUDA and the `te` extra.
 seed_everything: 0
 model:
   class_path: examples.small_transformer.ByteModel

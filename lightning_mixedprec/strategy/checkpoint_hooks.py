@@ -42,7 +42,7 @@ from lightning_mixedprec.compat.lightning import (
 )
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.compat.trainer import trainer_of
-from lightning_mixedprec.core.names import canonical
+from lightning_mixedprec.core.names import canonical, some
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError
 from lightning_mixedprec.fsdp.module_methods import reaches_shards
@@ -157,9 +157,7 @@ class CheckpointHooks:
             check_planned(module, plan)
         record = checkpoint.get(RECORD, {})
         if IMPORTED in record and (base := complete_names(module, checkpoint["state_dict"], record[IMPORTED])):
-            rank_zero_info(
-                f"The checkpoint has no base for its adapter, so {len(base)} tensors stay as you built them."
-            )
+            rank_zero_info(f"The imported run did not save {some(base)}, which stay as you built them.")
             record = {**record, "omitted": {name: {"names": [name]} for name in base}}
         self._check_base(trainer, rank_group, checkpoint)
         self._note_baseline(module, rank_group)
@@ -191,7 +189,8 @@ class CheckpointHooks:
             )
             checkpoint = {**checkpoint, "optimizer_states": states}
             if not imported["has_loops"]:
-                self._imported = Progress(imported["step"], rates, checkpoint["imported_schedulers"])
+                schedulers = checkpoint["imported_schedulers"]
+                self._imported = Progress(imported["step"], rates, schedulers, "MixedPrecision" in checkpoint)
         for line in (*lines, *load_optimizers(module, trainer.optimizers, checkpoint)):
             rank_zero_info(line)
         self._window = checkpoint.get(RECORD, {}).get("window")

@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -120,11 +120,14 @@ class _Reading:
     """One call of transformers' `from_pretrained`."""
 
     weights_only: bool
-    release: Release | None = None
+    # A constructor may load a part of its model, so calls nest.
+    releases: list[Release | None] = field(default_factory=list)
 
     def takes_quantization(self, config: Any, given: Any) -> bool:
-        self.release = Release.taken_from(config, given)
-        return self.release is not None
+        release = Release.taken_from(config, given)
+        if release or not (given or getattr(config, "quantization_config", None)):  # so `defer` will follow
+            self.releases.append(release)
+        return release is not None
 
     def defer(
         self,
@@ -137,19 +140,18 @@ class _Reading:
         if state_dict is None:
             for path in files:
                 sources.update(_sources_in(path, self.weights_only))
-        if self.release is None:
-            refuse_unscaled(sources, model.state_dict())
-            sizes: Counter[torch.dtype] = Counter()
-            for source in sources.values():
-                if source.dtype.is_floating_point:
-                    sizes[source.dtype] += source.shape.numel()
-            published = max(sizes, key=sizes.__getitem__, default=None)
-        else:
-            sources, published = self.release.widen(sources), self.release.dtype
-            rank_zero_info(f"{type(model).__name__} is published in {self.release}, and is widened as it is read.")
+        in_files = set(sources.values())
+        if self.releases and (release := self.releases.pop()):
+            sources = release.widen(sources)
+            rank_zero_info(f"{type(model).__name__} is published in {release}, and is widened as it is read.")
+        refuse_unscaled(sources, model.state_dict())
+        sizes: Counter[torch.dtype] = Counter()
+        for source in sources.values():
+            if source.dtype.is_floating_point and source in in_files:
+                sizes[source.dtype] += source.shape.numel()
         report = load({key: Traced.of(source) for key, source in sources.items()})
         _install(model)
-        vars(model)["_mixedprec_published_dtype"] = published
+        vars(model)["_mixedprec_published_dtype"] = max(sizes, key=sizes.__getitem__, default=None)
         return report
 
 

@@ -40,7 +40,6 @@ def refuse_unless_kept(method: str) -> None:
 class Release:
     method: str
     block: tuple[int, ...] | None
-    dtype: torch.dtype  # of what is not quantized, and so of an export
 
     @classmethod
     def taken_from(cls, config: Any, given: Any) -> "Release | None":
@@ -63,7 +62,7 @@ class Release:
         if config.dtype is None or config.dtype.itemsize == 1:
             config.dtype = torch.bfloat16
         block = published.get("weight_block_size", (128, 128))
-        return cls(method, tuple(block) if block else None, config.dtype)
+        return cls(method, tuple(block) if block else None)
 
     def __str__(self) -> str:
         return _WIDENED[self.method]

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from lightning.pytorch.callbacks import ModelCheckpoint
-from safetensors.torch import save_model
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from safetensors.torch import load_model, save_model
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
@@ -28,7 +28,7 @@ from tests.checkpoint.foreign import (
     loss_of,
     schedule,
 )
-from tests.training import assert_close, weights
+from tests.training import assert_close, loader, make_trainer, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -203,3 +203,39 @@ def test_unsafe_and_damaged_files_are_refused(tmp_path, capsys):
     assert "optimizer.bin is corrupt" in refusal(capsys, run, "--trust")
     (run / "optimizer.bin").unlink()
     assert "from_pretrained" in refusal(capsys, run)
+
+
+@pytest.mark.parametrize(
+    "strategy", [{"cpu_offload": True}, {"reshard_after_forward": False, "activation_checkpointing": True}]
+)
+def test_it_goes_on_beside_an_average_and_a_model_that_they_did_not_save(ranks, tmp_path, strategy):
+    def with_encoder():
+        (module := Continued()).encoder = nn.Linear(3, 3).requires_grad_(False)
+        return module
+
+    expected = their_run(tmp_path / "run")
+    options = {"strategy": strategy, "callbacks": [EMAWeightAveraging(decay=0.0)]}
+    assert_close(ranks(2, continued, imported(tmp_path / "run"), with_encoder, **options), expected)
+
+
+def test_the_weights_serve_without_the_optimizer(tmp_path):
+    their_run(tmp_path / "run")
+    path = imported(tmp_path / "run", "--no-optimizer", "--step=7")
+    saved = built(1)
+    load_model(saved, tmp_path / "run/model.safetensors")
+    make_trainer().validate(module := Continued(), loader(DATA), ckpt_path=path, verbose=False)
+    assert_close([weights(module.model)], weights(saved), 0)
+    # One step of a new optimizer, at the eighth step's rate, on the second batch of its epoch.
+    optimizer = torch.optim.AdamW(groups(saved.parameters()), lr=3e-3, betas=(0.8, 0.9))
+    loss_of(saved, *DATA[7]).backward()
+    optimizer.step()
+    assert_close([continued(path)], weights(saved))
+
+
+def test_an_fp16_run_keeps_its_scale_and_a_schedule_that_its_skips_held_back(tmp_path):
+    their_run(tmp_path / "run")
+    torch.save(torch.amp.GradScaler("cpu", 32, growth_interval=50).state_dict(), tmp_path / "run/scaler.pt")
+    (tmp_path / "run/trainer_state.json").write_text('{"global_step": 5}')
+    trainer = make_trainer("16-mixed", max_steps=6, max_epochs=None)
+    trainer.fit(Continued(), loader(DATA), ckpt_path=imported(tmp_path / "run"))
+    assert (trainer.precision_plugin.loss_scale, trainer.lr_scheduler_configs[0].scheduler.last_epoch) == (32, 5)

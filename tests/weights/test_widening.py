@@ -145,7 +145,7 @@ def test_a_last_block_that_is_cut_short_keeps_the_published_size(shape):
     padded[..., : shape[-2], : shape[-1]] = codes.float()
     expected = Fp8Dequantize(None)._dequantize_one(padded, scales)[..., : shape[-2], : shape[-1]]
     sources = {"a.weight": InMemory(codes), "a.weight_scale_inv": InMemory(scales)}
-    (source,) = widening.Release("fp8", BLOCK, torch.bfloat16).widen(sources).values()
+    (source,) = widening.Release("fp8", BLOCK).widen(sources).values()
     for rows in (slice(None), slice(1, 2), slice(2, 11), slice(3, 3)):
         assert torch.equal(source.read(rows), expected[rows])
 
@@ -157,7 +157,7 @@ def test_four_bit_codes_and_exponents_in_an_fp8_release():
     codes = torch.randint(-128, 128, (4, 32), dtype=torch.int8)
     scales = torch.randint(120, 130, (4, 2), dtype=torch.uint8).view(torch.float8_e8m0fnu)
     sources = {"a.weight": InMemory(codes), "a.scale": InMemory(scales)}
-    (source,) = widening.Release("fp8", (128, 128), torch.bfloat16).widen(sources).values()
+    (source,) = widening.Release("fp8", (128, 128)).widen(sources).values()
     assert torch.equal(source.read(), Fp8Dequantize(None)._dequantize_one(codes, scales).float())
 
 

@@ -25,6 +25,7 @@ class Progress:
     step: int
     rates: Sequence[Sequence[float | None]]  # as saved, for each group of each live optimizer
     schedulers: Sequence[Mapping[str, Any]]
+    had_loss_scale: bool
 
     def catch_up(self, trainer: Trainer, position: Position, rank_group: RankGroup) -> None:
         """At the start of training, when the loader's length is known."""
@@ -51,8 +52,8 @@ class Progress:
             count = (epoch if config.interval == "epoch" else step) // config.frequency
             # Skipped fp16 steps do not move a schedule. Under manual optimization only the module knows its pace.
             theirs = saved.get("last_epoch", count)
-            if not module.automatic_optimization or (config.interval == "step" and count / 2 < theirs < count):
-                count = min(theirs, step)
+            if not module.automatic_optimization or (self.had_loss_scale and config.interval == "step"):
+                count = min(theirs, count if module.automatic_optimization else step)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that the optimizer has not stepped yet
                 for _ in range(count):

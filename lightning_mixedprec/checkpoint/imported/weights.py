@@ -11,7 +11,7 @@ from lightning_mixedprec.core.names import buffer_aliases, canonical, join, line
 
 
 def complete_names(module: nn.Module, saved: dict[str, Any], imported: Mapping[str, Any]) -> list[str]:
-    """Edits `saved`. Returns the tensors that keep the model's own values: the frozen base of an adapter."""
+    """Edits `saved`. Returns what keeps its values: an adapter's base, and all outside the saved models."""
     adapted = {path: model["adapters"] for path, model in describe_models(module).items() if "adapters" in model}
     for path, adapters in adapted.items():
         for key, name in adapters.get("default", next(iter(adapters.values())))["keys"].items():
@@ -20,13 +20,13 @@ def complete_names(module: nn.Module, saved: dict[str, Any], imported: Mapping[s
     live = set(map(canonical, module.state_dict()))
     if live.isdisjoint(saved):
         raise _wrong_prefix(next(iter(saved)), imported["prefixes"][0], live)
-    kept = []
+    kept = [name for name in sorted(live - saved.keys()) if set(imported["prefixes"]).isdisjoint(lineage(name))]
     for tensor, names in (parameter_aliases(module) | buffer_aliases(module)).items():
         if found := [name for name in names if name in saved]:
             saved.update({name: saved[found[0]] for name in names if name in live and name not in saved})
         elif not tensor.requires_grad and not adapted.keys().isdisjoint(lineage(names[0])):
             kept += [name for name in names if name in live]
-    return kept
+    return [name for name in dict.fromkeys(kept) if name not in saved]
 
 
 def _wrong_prefix(first: str, prefix: str, live: set[str]) -> CheckpointError:

@@ -23,7 +23,8 @@ from lightning_mixedprec.weights.pretrained import from_pretrained
 # writes a copy for serving, so the files that it resumes from come first.
 _MODELS = (
     *("pytorch_model_fsdp_{n}", "pytorch_model_fsdp{more}.bin", "model{more}.safetensors", "pytorch_model{more}.bin"),
-    *("model{more}.safetensors.index.json", "adapter_model{more}.safetensors", "adapter_model{more}.bin"),
+    *("model{more}.safetensors.index.json", "pytorch_model{more}.bin.index.json"),
+    *("adapter_model{more}.safetensors", "adapter_model{more}.bin"),
 )
 _OPTIMIZERS = ("optimizer_{n}", "optimizer{more}.bin", "optimizer{more}.pt")
 _SCHEDULERS = ("scheduler{more}.bin", "scheduler{more}.pt")
@@ -47,7 +48,7 @@ def read_accelerate(path: Path, trainer: str, trusted: bool, with_optimizer: boo
             raise CheckpointError(f"{path} has no file of weights, so {trainer} did not finish this save.")
         run = Run(trainer, [_weights(file, trusted) for file in models])
         run.optimizers = [_optimizer(file, trusted) for file in optimizers]
-        used = [*models, *optimizers, *path.glob("model-*-of-*.safetensors")]
+        used = [*models, *optimizers, *path.glob("*model-*-of-*")]
     if schedulers := _numbered(path, _SCHEDULERS):
         run.schedulers = [read_all(unpickled(file, trusted)) for file in schedulers]
     if (scaler := path / "scaler.pt").is_file():
@@ -74,13 +75,14 @@ def _optimizer(file: Path, trusted: bool) -> dict[str, Any]:
 def _weights(file: Path, trusted: bool) -> dict[str, Any]:
     if file.is_dir():
         return read_entries(file, trusted)[0]["state_dict"]
-    if file.suffix == ".bin":
-        return unpickled(file, trusted)
+    names = set(json.loads(file.read_bytes())["weight_map"].values()) if file.suffix == ".json" else {file.name}
+    parts = sorted(file.with_name(name) for name in names)
+    if ".bin" in file.suffixes:
+        return {name: value for part in parts for name, value in unpickled(part, trusted).items()}
     from safetensors import SafetensorError
 
-    names = set(json.loads(file.read_bytes())["weight_map"].values()) if file.suffix == ".json" else {file.name}
     sources: dict[str, FileTensor] = {}
-    for part in sorted(file.with_name(name) for name in names):
+    for part in parts:
         try:
             sources |= InSafetensors.all_in(str(part))
         except SafetensorError as error:

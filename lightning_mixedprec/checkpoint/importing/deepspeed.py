@@ -89,6 +89,8 @@ def read_deepspeed(path: Path, trusted: bool, with_optimizer: bool) -> Run:
     for alias, name in (first.get("shared_params") or _aliases(first["module"], is_split)).items():
         if name in weights:
             weights[alias] = weights[name]
+        elif is_split:  # `exclude_frozen_parameters` leaves the empty second name of a tied weight behind
+            weights.pop(alias, None)
     if hollow := [name for name, value in weights.items() if is_split and _is_hollow(name, value, first)]:
         raise CheckpointError(f"{path} has no values for {some(hollow)}: ZeRO-3 saved no rank's part of them.")
 

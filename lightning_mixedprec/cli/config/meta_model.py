@@ -111,7 +111,7 @@ def _assume_widened(config: Any, given: Any = None) -> None:
     if release is not None:
         rank_zero_info(
             f"The model is published quantized, in {release}. This assumes that lightning_mixedprec.from_pretrained"
-            f" widens it to {dtype_name(release.dtype)}, so no weight counts as quantized, frozen or not."
+            f" widens it to {dtype_name(config.dtype)}, so no weight counts as quantized, frozen or not."
         )
     elif kept := given or getattr(config, "quantization_config", None):
         raise ValueError(

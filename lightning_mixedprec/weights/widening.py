@@ -51,6 +51,8 @@ class Release:
         holders = [part for part in parts if getattr(part, "quantization_config", None)]
         published = fields_of(holders[0].quantization_config) if holders else {}
         method, asked = published.get("quant_method"), fields_of(given) if given else None
+        for part in parts if method is None else ():  # transformers 5.10 fails on one that is null
+            vars(part).pop("quantization_config", None)
         if method not in _WIDENED:
             for fields in filter(None, (published, asked)):
                 refuse_unless_kept(fields["quant_method"])

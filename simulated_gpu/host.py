@@ -56,7 +56,10 @@ def store(targets: Any, values: Any) -> None:
 
 
 def is_large(value: Any) -> bool:
-    return bool(LARGEST) and isinstance(value, Tensor) and value.numel() > LARGEST
+    """Token ids and positions steer the host, so integers keep their values for longer."""
+    if not (LARGEST and isinstance(value, Tensor)):
+        return False
+    return value.numel() > (LARGEST if value.is_floating_point() else max(LARGEST, 2**19))
 
 
 def zero_small(results: Any) -> None:

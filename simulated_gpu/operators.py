@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -155,9 +156,14 @@ def _seed_of_draw(args: Any, kwargs: Any) -> int:
 def _with_tensors(op: Any, args: Any, dtype_of: Callable[[Any, Any], Any]) -> list[Any]:
     """Python is handed the 1 of `x + 1` as a number, where the operator wants a tensor."""
     args = list(args)
-    for index, (value, argument) in enumerate(zip(args, op._schema.arguments, strict=False)):
-        if type(value) in (bool, int, float, complex) and str(argument.type) == "Tensor":
+    for index in _tensor_places(op):
+        if index < len(args) and type(value := args[index]) in (bool, int, float, complex):
             other = next((given for given in args if isinstance(given, Tensor)), 0)
             exact = torch.tensor(value, dtype=torch.float64 if type(value) is float else None)
             args[index] = exact.to(dtype_of(other, value))
     return args
+
+
+@cache
+def _tensor_places(op: Any) -> list[int]:
+    return [index for index, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]

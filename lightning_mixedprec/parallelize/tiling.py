@@ -27,7 +27,7 @@ from lightning_mixedprec.core.self_check import SelfCheckError, path_of
 from lightning_mixedprec.parallelize.activation_checkpointing import recomputed
 from lightning_mixedprec.parallelize.tile_check import Verdict, call_on_rows, judge, with_weights
 
-_TILES, _LARGEST_TILE = 8, 8192
+_TILES, _LARGEST_TILE = 8, 32768
 
 
 class _Thread(threading.local):

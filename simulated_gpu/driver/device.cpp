@@ -34,6 +34,15 @@ IGNORE(cuCtxSetLimit)
 IGNORE(cudaDeviceEnablePeerAccess)
 IGNORE(cudaDeviceGetPCIBusId)
 
+// The allocator asks NVML about links between nodes, and about other processes when memory runs out.
+IGNORE(nvmlInit_v2)
+IGNORE(nvmlDeviceGetHandleByPciBusId_v2)
+IGNORE(nvmlDeviceGetGpuFabricInfoV)
+IGNORE(nvmlDeviceGetNvLinkRemoteDeviceType)
+IGNORE(nvmlDeviceGetNvLinkRemotePciInfo_v2)
+ANSWER(nvmlSystemGetCudaDriverVersion_v2, int, 13020)
+STUB(nvmlDeviceGetComputeRunningProcesses, (void*, unsigned* count)) { return *count = 0; }
+
 // NVRTC, which compiles some of torch's kernels as they are first used, asks for the driver's private functions.
 STUB(cuGetExportTable, ()) { return cudaErrorNotSupported; }
 

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 
@@ -17,7 +18,7 @@ inline size_t total_bytes() { return setting("SIMULATED_GPU_GB", 85) * 100000000
 // Larger copies are left out. See `LARGEST` in __init__.py.
 inline size_t largest_copy() {
   static const size_t elements = setting("SIMULATED_GPU_LARGEST", 0);
-  return elements ? elements * 8 : SIZE_MAX;
+  return elements ? std::max(elements, size_t(1) << 19) * 8 : SIZE_MAX;
 }
 
 inline thread_local int current_card = 0;

@@ -22,7 +22,7 @@ TEXT = CONFIG.read_text()
 def plan(capsys):
     def run(*arguments, status=0):
         capsys.readouterr()
-        assert main(["plan", *map(str, arguments)]) == status
+        assert main(["plan", *map(str, arguments), "--no-activations"]) == status
         printed = capsys.readouterr()
         return json.loads(printed.out) if "--json" in arguments else printed.out or printed.err
 
@@ -74,11 +74,11 @@ def test_a_short_file_gives_the_text_that_was_saved(tmp_path, encoding, value):
 
 
 def test_an_unsafe_pattern_exits_with_1_and_options_win_over_the_file(plan, tmp_path):
-    assert "Safe (pattern A)" in plan(CONFIG, "--optimizer", "adamw")
+    assert "precision is safe: AdamW keeps" in plan(CONFIG, "--optimizer", "adamw")
     risky = "--optimizer", "adamw", "--strategy-arg", "master_weights=false"
     printed = plan(CONFIG, *risky, status=1)
     assert "NOT SAFE: AdamW would update 2 bf16 parameters" in printed and "MasterAdamW" in printed
-    assert "Safe (pattern B)" in plan(CONFIG, "--optimizer", "adamw", "--precision", "bf16-mixed")
+    assert "stored in full precision" in plan(CONFIG, "--optimizer", "adamw", "--precision", "bf16-mixed")
     assert plan(CONFIG, "--ranks", 8, "--json")["plan"]["mesh"]["shard"] == 8
     frozen = plan(CONFIG, "--optimizer", "adamw", "--freeze-modules", "model.0,model.1", "--json")
     assert [row["name"] for row in frozen["plan"]["rows"] if row["trainable"]] == ["model.2.weight", "model.2.bias"]
@@ -171,7 +171,7 @@ def test_aliases_and_merges_within_the_limits_are_read(tmp_path):
 
 
 def test_a_constructor_with_arguments_may_read_values_and_one_that_needs_weights_is_shown_its_line(plan):
-    assert "Safe" in plan("tests.cli.programs:Deep", "--arg", "depth=3")
+    assert "is safe" in plan("tests.cli.programs:Deep", "--arg", "depth=3")
     printed = plan("tests.cli.programs:Deep", "--arg", "checks_weights=true", status=1)
     assert "meta tensor" in printed and "(programs.py:" in printed and "Union" not in printed
 

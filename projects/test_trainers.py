@@ -17,6 +17,7 @@ from lightning_mixedprec.cli import main
 from tests.checkpoint.foreign import (
     DATA,
     EPOCH,
+    IN_ORDER,
     SAVED,
     STEPS,
     Continued,
@@ -88,7 +89,7 @@ def accelerate_run(folder, fsdp, **saving):
 )
 def test_accelerate(two_ranks, tmp_path, fsdp, saving):
     expected = two_ranks.run(accelerate_run, tmp_path / "run", fsdp, **saving)[0]
-    path = imported(named_by_fit(tmp_path / "run"))
+    path = imported(named_by_fit(tmp_path / "run"), *([] if fsdp else [IN_ORDER]))
     assert_close([continued(path)], expected)
     assert_close(two_ranks.run(continued, path), expected)
 
@@ -118,7 +119,7 @@ def test_accelerate_with_two_models(tmp_path):
         step(prepared[:2], prepared[2:], batch, accelerator.backward)
         if number == SAVED:
             accelerator.save_state(tmp_path / "run")
-    path = imported(tmp_path / "run", "--prefix=model.0", "--prefix=model.1")
+    path = imported(tmp_path / "run", "--prefix=model.0", "--prefix=model.1", "--order=optimizer")
     assert_close([continued(path, Pair, max_steps=2 * STEPS)], weights(models))
 
 
@@ -177,7 +178,7 @@ def language_run(path, kind):
 @pytest.mark.parametrize("kind", ["tied", "experts", "lora"])
 def test_transformers_trainer(two_ranks, tmp_path, kind):
     expected = trainer_run(tmp_path, kind)
-    path = imported(named_by_fit(tmp_path / f"checkpoint-{SAVED}"))
+    path = imported(named_by_fit(tmp_path / f"checkpoint-{SAVED}"), IN_ORDER)
     assert_close([language_run(path, kind)], expected)
     assert_close(two_ranks.run(language_run, path, kind), expected)
 
@@ -227,7 +228,7 @@ def deepspeed_run(folder, stage, dtype=None, own_adam=False, **zero):
 )
 def test_deepspeed(two_ranks, tmp_path, stage, options):
     expected, _ = two_ranks.run(deepspeed_run, tmp_path / "run", stage, **options)[0]
-    path = imported(named_by_fit(tmp_path / "run"))
+    path = imported(named_by_fit(tmp_path / "run"), *([] if stage else [IN_ORDER]))
     assert_close([continued(path, partial(Continued, partial(adamw, kind=MasterAdamW)))], expected)
     assert_close(two_ranks.run(continued, path), expected)
 

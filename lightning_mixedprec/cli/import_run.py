@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from lightning_mixedprec.checkpoint.imported.optimizers import AS_MODEL, AS_OPTIMIZER
 from lightning_mixedprec.checkpoint.importing.convert import import_checkpoint
 from lightning_mixedprec.core.parsing import parse_count
 from lightning_mixedprec.diagnostics import printable
@@ -18,7 +19,9 @@ def add_parser(subparsers: Any) -> None:
         "--prefix", action="append", help="the model's attribute in your module (default: model); one for each model"
     )
     parser.add_argument(
-        "--order", metavar="FILE", type=Path, help="the optimizer's parameter names, one a line, where it has none"
+        "--order",
+        metavar="model|optimizer|FILE",
+        help="where the saved optimizer names no parameters: in your model's order, your optimizer's, or a file's",
     )
     parser.add_argument("--step", metavar="N", help="the optimizer steps so far (default: as saved)")
     parser.add_argument("--no-optimizer", action="store_true", help="take the weights and the step alone")
@@ -32,10 +35,18 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.source,
         arguments.out,
         arguments.prefix,
-        order=arguments.order and arguments.order.read_text(encoding="utf-8-sig").split(),
+        order=_order(arguments.order),
         step=None if arguments.step is None else parse_count(arguments.step, "--step", minimum=0),
         with_optimizer=not arguments.no_optimizer,
         trusted=arguments.trust,
         progress=not arguments.quiet,
     )
     print("\n".join(map(printable, [*lines, f"Continue with trainer.fit(module, ckpt_path={arguments.out!r})."])))
+
+
+def _order(given: str | None) -> str | list[str] | None:
+    if given is None or given in (AS_MODEL, AS_OPTIMIZER):
+        return given
+    if not Path(given).exists():
+        raise FileNotFoundError(f"--order takes {AS_MODEL}, {AS_OPTIMIZER} or a file of names. There is no {given}.")
+    return Path(given).read_text(encoding="utf-8-sig").split()

@@ -185,7 +185,7 @@ class CheckpointHooks:
         if imported := checkpoint.get(RECORD, {}).get(IMPORTED):
             scheduled = [] if imported["has_loops"] else scheduled_optimizers(trainer)
             states, rates, lines = fit_optimizers(
-                module, trainer.optimizers, checkpoint["optimizer_states"], imported["prefixes"], scheduled
+                module, trainer.optimizers, checkpoint["optimizer_states"], imported, scheduled
             )
             checkpoint = {**checkpoint, "optimizer_states": states}
             if not imported["has_loops"]:

@@ -15,12 +15,14 @@ TRANSLATIONS = {
         "auto_wrap_policy": "nothing, or `blocks=[Block]`",
         "activation_checkpointing_policy": "`activation_checkpointing=True`, or `[Block]`",
         "sharding_strategy": (
-            "nothing for FULL_SHARD, `reshard_after_forward=False` for SHARD_GRAD_OP, and "
-            "`replicate_size=num_nodes` for HYBRID_SHARD"
+            "nothing for FULL_SHARD, `reshard_after_forward=False` for SHARD_GRAD_OP, "
+            "`replicate_size=num_nodes` for HYBRID_SHARD, and `replicate_size=world_size` for NO_SHARD"
         ),
         "mixed_precision": '`Trainer(precision=...)`, or `mp_policy={"param_dtype": ..., "reduce_dtype": ...}`',
         "state_dict_type": '`checkpoint_format="full"` for one file; our default is `"sharded"`',
+        "ignored_modules ignored_states": "nothing; `keep_fp32=[...]` if they were ignored to stay in fp32",
         "forward_prefetch": "`prefetch=1`",
+        "param_init_fn": "`reset_parameters()` on those modules",
         "backward_prefetch limit_all_gathers use_orig_params sync_module_states": "nothing",
     },
     "DDPStrategy": {
@@ -37,7 +39,10 @@ TRANSLATIONS = {
         "stage zero_optimization": "nothing for stage 3, and `reshard_after_forward=False` for 1 and 2",
         "offload_optimizer offload_parameters": "`cpu_offload=True`",
         "partition_activations cpu_checkpointing": "`activation_checkpointing=True`",
-        "loss_scale initial_scale_power": '`Trainer(plugins=MixedPrecisionPlugin("16-mixed", init_scale=...))`',
+        "loss_scale initial_scale_power loss_scale_window": (
+            '`Trainer(plugins=MixedPrecisionPlugin("16-mixed", init_scale=2**power, growth_interval=window))`'
+        ),
+        "exclude_frozen_parameters": "`save_trainable_only=True`",
         "config": "arguments in place of the file; the optimizer comes from `configure_optimizers`",
     },
 }

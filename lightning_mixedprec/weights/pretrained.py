@@ -96,7 +96,7 @@ def _model_class(given: type | str | None, location: str, kwargs: Mapping[str, A
                 shared = {name: value for name, value in hub.items() if name not in ("revision", "subfolder")}
                 fields, _ = transformers.PreTrainedConfig.get_config_dict(base, **shared)
         saved = (fields.get("architectures") or ["AutoModel"])[0]
-        given = class_to_load(saved, fields.get("auto_map", {}))
+        given = class_to_load(saved, fields, bool(kwargs.get("trust_remote_code")))
     found = given
     if isinstance(given, str):
         name = given.strip().removeprefix("transformers.")
@@ -109,10 +109,22 @@ def _model_class(given: type | str | None, location: str, kwargs: Mapping[str, A
     return found
 
 
-def class_to_load(saved: str, auto_map: Mapping[str, Any]) -> str:
-    """The name of an Auto class, for one with code of its own. The bare `AutoModel` may drop its head."""
-    remote = [auto for auto, path in auto_map.items() if str(path).endswith(f".{saved}")]
-    return min(remote, key=lambda auto: auto == "AutoModel", default=saved)
+def class_to_load(saved: str, config: Mapping[str, Any], trusted: bool) -> str:
+    """The name of the class that gives a model of the class `saved`: an Auto class, for one with code of its own."""
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    remote = [auto for auto, path in (config.get("auto_map") or {}).items() if str(path).endswith(f".{saved}")]
+    # Without trust an Auto class takes the library's class for that type of model, whatever head was saved.
+    if not remote or (not trusted and hasattr(transformers, saved)):
+        return saved
+    chosen = min(remote, key=lambda auto: (not hasattr(transformers, auto), auto == "AutoModel"))
+    if chosen == "AutoModel" and not trusted and (bare := MODEL_MAPPING_NAMES.get(config.get("model_type", ""))):
+        raise SetupError(
+            f"{saved} is in the model's own code, and without that it would be built as {bare}, with no head. Pass"
+            f" trust_remote_code=True if you trust it, or name {bare} as the model class."
+        )
+    return chosen
 
 
 @dataclass
@@ -141,10 +153,10 @@ class _Reading:
             for path in files:
                 sources.update(_sources_in(path, self.weights_only))
         in_files = set(sources.values())
-        if self.releases and (release := self.releases.pop()):
+        if release := self.releases.pop() if self.releases else None:
             sources = release.widen(sources)
             rank_zero_info(f"{type(model).__name__} is published in {release}, and is widened as it is read.")
-        refuse_unscaled(sources, model.state_dict())
+        refuse_unscaled(sources, model.state_dict(), release)
         sizes: Counter[torch.dtype] = Counter()
         for source in sources.values():
             if source.dtype.is_floating_point and source in in_files:

@@ -14,7 +14,6 @@ from lightning_mixedprec.weights.file_tensors import FileTensor
 _WIDENED = {"fp8": "block-wise FP8", "mxfp4": "MXFP4"}
 # These stay quantized, as the frozen base of an adapter.
 KEPT_QUANTIZED = ("bitsandbytes", "torchao")
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _MX_BLOCK = 32
 
@@ -76,11 +75,17 @@ class Release:
             if self.method == "mxfp4" and key.endswith("_blocks") and source.dtype == torch.uint8:
                 name = key.removesuffix("_blocks")
                 plain[name] = _Mxfp4(name, plain.pop(key), _scales(plain, key, f"{name}_scales"))
-            elif self.method == "fp8" and key in plain and source.dtype in (*_FP8, torch.int8):
+            elif self.method == "fp8" and key in plain and _holds_fp8_codes(source.dtype):
                 module = key.rpartition(".")[0]
-                scales = _scales(plain, key, f"{key}_scale_inv", f"{module}.scale", f"{module}.qscale_weight")
+                names = f"{key}_scale_inv", f"{key}_scale", f"{module}.scale", f"{module}.qscale_weight"
+                scales = _scales(plain, key, *names)
                 plain[key] = _Blockwise(key, source, scales, self.block)
         return plain
+
+
+def _holds_fp8_codes(dtype: torch.dtype) -> bool:
+    """Or 4-bit ones, two a byte. Scales that take one byte have no sign."""
+    return dtype.itemsize == 1 and dtype.is_signed
 
 
 def _scales(sources: dict[str, FileTensor], key: str, *names: str) -> FileTensor:
@@ -90,13 +95,28 @@ def _scales(sources: dict[str, FileTensor], key: str, *names: str) -> FileTensor
     raise SetupError(f"{key} is quantized, but the files have no {names[0]} for it. Download the release again.")
 
 
-def refuse_unscaled(sources: Mapping[str, FileTensor], expected: Mapping[str, Any]) -> None:
-    """For files whose config names no quantization. Their codes would pass for weights."""
-    if scales := [key for key in sources if key.endswith("weight_scale_inv") and key not in expected]:
-        raise SetupError(
-            f"The files hold the scales of FP8 weights ({some(scales, 1)}), but the config has no quantization_config"
-            " to say how they apply. Use the config that they were published with."
+def refuse_unscaled(sources: Mapping[str, FileTensor], expected: Mapping[str, Any], release: Release | None) -> None:
+    """Codes whose scales the model has no place for would pass for weights, or leave those at random."""
+    coded = {
+        key.rpartition(".")[0]
+        for key, source in sources.items()
+        if len(source.shape) > 1 and source.dtype != torch.bool
+        if source.dtype.itemsize == 1 or source.dtype == torch.int32
+    }
+    # By their ends, since files may name a model's tensors with or without its prefix.
+    known = {tuple(key.split(".")[-2:]) for key in expected}
+    parts = (key.rpartition(".") for key in sources if tuple(key.split(".")[-2:]) not in known)
+    if scales := [
+        module + dot + name
+        for module, dot, name in parts
+        if name == "weight_scale_inv" or ("scale" in name and module in coded)
+    ]:
+        why = (
+            f"they are not laid out as transformers' {release} is. Use the release for transformers, or a 16-bit one"
+            if release
+            else "the config has no quantization_config to say how they apply. Use the one they were published with"
         )
+        raise SetupError(f"The files hold the scales of quantized weights ({some(scales, 1)}), but {why}.")
 
 
 class _Blockwise(FileTensor):

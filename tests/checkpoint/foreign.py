@@ -10,6 +10,7 @@ from lightning_mixedprec.cli import main
 from tests.training import Task, batches, loader, make_trainer, weights
 
 SAVED, STEPS = 4, 8
+IN_ORDER = "--order=model"
 EPOCH = batches(3)
 DATA = (EPOCH * 3)[:STEPS]
 

@@ -23,9 +23,8 @@ class Diffusion(Task):
 
         super().__init__(build)
         self.vae = denoiser().requires_grad_(False)
-        if build is denoiser:
-            config = T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
-            self.text_encoder = T5EncoderModel(config).requires_grad_(False)
+        config = T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+        self.text_encoder = T5EncoderModel(config).requires_grad_(False)
 
     def loss(self, x, y, index):
         output = self.model(x) if isinstance(self.model, nn.Linear) else self.model(x, 3, x, x[:, None])[0]
@@ -48,7 +47,7 @@ def test_the_default_is_the_model_that_trained(ranks, tmp_path, size, limit):
     assert opened.config._class_name == "PriorTransformer"
 
 
-def test_a_frozen_vae_is_not_taken_for_the_model(tmp_path):
+def test_a_frozen_vae_or_text_encoder_is_not_taken_for_the_model(tmp_path):
     (trainer := make_trainer()).fit(Diffusion(lambda: nn.Linear(8, 8)), loader(batches(1)))
     trainer.save_checkpoint(tmp_path / "run")
     assert os.listdir(export(tmp_path / "run", tmp_path / "out")) == ["model.safetensors"]

@@ -18,6 +18,7 @@ from lightning_mixedprec.checkpoint.importing import convert
 from lightning_mixedprec.cli import main
 from tests.checkpoint.foreign import (
     DATA,
+    IN_ORDER,
     SAVED,
     Continued,
     adamw,
@@ -79,12 +80,13 @@ def refusal(capsys, source, *flags):
 def test_the_run_goes_on_as_theirs(ranks, tmp_path, monkeypatch, size, at, save, optimizer):
     monkeypatch.setattr(convert, "_CHUNK_BYTES", 64)
     expected = their_run(tmp_path / "run", save, at=at)
-    assert_close(ranks(size, continued, imported(tmp_path / "run"), partial(Continued, optimizer)), expected)
+    flags = [IN_ORDER] if save is numbered else []
+    assert_close(ranks(size, continued, imported(tmp_path / "run", *flags), partial(Continued, optimizer)), expected)
 
 
 def test_it_goes_on_by_epochs_from_one_file_and_resumes_again_within_that_epoch(ranks, tmp_path):
     expected = their_run(tmp_path / "run")
-    path = consolidate(imported(tmp_path / "run"), tmp_path / "file")
+    path = consolidate(imported(tmp_path / "run", IN_ORDER), tmp_path / "file")
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
     options = {"max_steps": -1, "max_epochs": 2, "callbacks": [saver], "enable_checkpointing": True}
     ranks(2, continued, path, **options)
@@ -99,19 +101,19 @@ def chained(parameters):
 @pytest.mark.parametrize("optimizer", [partial(adamw, kind=MasterAdamW), chained])
 def test_our_optimizers_take_the_state(tmp_path, optimizer):
     expected = their_run(tmp_path / "run")
-    assert_close([continued(imported(tmp_path / "run"), partial(Continued, optimizer))], expected)
+    assert_close([continued(imported(tmp_path / "run", IN_ORDER), partial(Continued, optimizer))], expected)
 
 
 def test_groups_with_the_same_settings_may_merge_and_frozen_weights_may_be_left_out(tmp_path):
     expected = their_run(tmp_path / "all", optimizer=one_group)
     trained = partial(Continued, lambda parameters: one_group([p for p in parameters if p.requires_grad]))
-    assert_close([continued(imported(tmp_path / "all"), trained)], expected)
+    assert_close([continued(imported(tmp_path / "all", IN_ORDER), trained)], expected)
 
     def undecayed(parameters):
         return torch.optim.AdamW([{"params": group["params"]} for group in groups(parameters)], lr=1e-2)
 
     expected = their_run(tmp_path / "two", optimizer=undecayed)
-    assert_close([continued(imported(tmp_path / "two"), partial(Continued, one_group))], expected)
+    assert_close([continued(imported(tmp_path / "two", IN_ORDER), partial(Continued, one_group))], expected)
 
 
 def swapped(parameters):
@@ -124,7 +126,7 @@ def swapped(parameters):
 def test_state_that_could_belong_to_either_of_two_weights_needs_its_names(tmp_path, capsys):
     expected = their_run(tmp_path / "run", optimizer=swapped)
     with pytest.raises(CheckpointError, match="in more than one way"):
-        continued(imported(shutil.copytree(tmp_path / "run", tmp_path / "copy")), partial(Continued, swapped))
+        continued(imported(shutil.copytree(tmp_path / "run", tmp_path / "copy"), IN_ORDER), partial(Continued, swapped))
     names = {parameter: name for name, parameter in built().named_parameters()}
     order = [names[parameter] for group in swapped(names).param_groups for parameter in group["params"]]
     for wrong, says in ((order[1:], "has 8 names"), (order[::-1], "of shape"), ([order[1], *order[1:]], "once")):
@@ -132,6 +134,53 @@ def test_state_that_could_belong_to_either_of_two_weights_needs_its_names(tmp_pa
         assert says in refusal(capsys, tmp_path / "run", "--order", tmp_path / "order")
     (tmp_path / "order").write_text("\n".join(order))
     assert_close([continued(imported(tmp_path / "run", "--order", tmp_path / "order"))], expected)
+
+
+def test_no_order_is_assumed_where_shapes_cannot_tell(tmp_path, capsys):
+    """The model's order fits these files too, and would give two weights each other's moments."""
+    expected = their_run(run := tmp_path / "run", optimizer=swapped)
+    assert "--order optimizer" in refusal(capsys, run) and "There is no modle" in refusal(capsys, run, "--order=modle")
+    path = imported(run, "--order=optimizer")
+    assert_close([continued(path, partial(Continued, swapped))], expected)
+    with pytest.raises(CheckpointError, match="do not fit this optimizer's groups"):
+        continued(path, partial(Continued, backwards))
+
+
+def test_a_run_that_counted_no_steps_does_not_start_its_schedule_over(tmp_path, capsys):
+    sgd = partial(torch.optim.SGD, lr=1e-2, momentum=0.9)
+    expected = their_run(run := tmp_path / "run", optimizer=sgd)
+    for flag in (IN_ORDER, "--no-optimizer"):
+        assert "--step N. Its scheduler was stepped 4 times" in refusal(capsys, run, flag)
+    with pytest.raises(UserWarning, match="learning rate of 0.006"):
+        continued(imported(shutil.copytree(run, tmp_path / "copy"), IN_ORDER, "--step=0"), partial(Continued, sgd))
+    assert_close([continued(imported(run, IN_ORDER, "--step=4"), partial(Continued, sgd))], expected)
+
+
+@pytest.mark.parametrize("change", ["layers", "adapter"])
+def test_a_trainers_model_need_not_be_as_its_class_builds_it(tmp_path, change):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+
+    def changed(seed):
+        torch.manual_seed(0 if change == "adapter" else seed)
+        sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=2)
+        model = transformers.MixtralForCausalLM(config)
+        torch.manual_seed(seed)
+        if change == "adapter":
+            return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]), "mine")
+        model.lm_head, model.value = nn.Linear(8, 3), nn.Linear(8, 1)
+        return model
+
+    class Idle(Continued):
+        def validation_step(self, batch):
+            pass
+
+    (saved := changed(1)).save_pretrained(run := tmp_path / "run")
+    (run / "trainer_state.json").write_text('{"global_step": 5}')
+    torch.save(one_group(saved.parameters()).state_dict(), run / "optimizer.pt")
+    module = Idle(build=partial(changed, 2))
+    make_trainer().validate(module, loader(DATA), ckpt_path=imported(run, IN_ORDER), verbose=False)
+    assert_close([weights(module.model)], weights(saved), 0)
 
 
 def test_groups_of_the_same_shapes_are_told_apart_by_their_settings_or_refused(tmp_path):
@@ -142,9 +191,12 @@ def test_groups_of_the_same_shapes_are_told_apart_by_their_settings_or_refused(t
         parameters = list(parameters)
         return torch.optim.AdamW([{"params": parameters[2 * n : 2 * n + 2], "lr": 0.01 / (n + 1)} for n in order])
 
-    expected, path = their_run(tmp_path / "run", optimizer=by_layer, build=stack), imported(tmp_path / "run")
-    assert_close([continued(path, partial(Continued, by_layer, build=stack))], expected)
+    expected, path = their_run(tmp_path / "run", optimizer=by_layer, build=stack), imported(tmp_path / "run", IN_ORDER)
     with pytest.raises(CheckpointError, match="in more than one way"):
+        continued(path, partial(Continued, by_layer, build=stack))
+    path = imported(shutil.copytree(tmp_path / "run", tmp_path / "copy"), "--order=optimizer")
+    assert_close([continued(path, partial(Continued, by_layer, build=stack))], expected)
+    with pytest.raises(CheckpointError, match="do not fit this optimizer's groups"):
         continued(path, partial(Continued, partial(by_layer, order=(1, 0, 2)), build=stack))
 
 
@@ -181,7 +233,11 @@ def test_fit_names_a_command_that_works_and_says_what_it_left(tmp_path, monkeypa
         continued(tmp_path)
     with pytest.raises(CheckpointError) as caught:
         continued(tmp_path / "my run")
-    assert main(shlex.split(str(caught.value).splitlines()[-1])[1:]) == main(["inspect", "imported.ckpt"]) == 0
+    command = shlex.split(str(caught.value).splitlines()[-1])[1:]
+    if save is numbered:
+        assert main(command) == 1 and "--order model" in capsys.readouterr().err
+        command.append(IN_ORDER)
+    assert main(command) == main(["inspect", "imported.ckpt"]) == 0
     printed = capsys.readouterr().out
     assert "Step        4" in printed and "exp_avg, exp_avg_sq, step of 9" in printed and "imported from" in printed
     assert "Not carried random numbers" in printed and ("Not carried dataloader" in printed) == (save is flattened)
@@ -196,7 +252,7 @@ def test_unsafe_and_damaged_files_are_refused(tmp_path, capsys):
     their_run(run := tmp_path / "run")
     torch.save({"last_epoch": SAVED, "own": Schedule()}, run / "scheduler.bin")
     assert "--trust" in refusal(capsys, run)
-    assert imported(run, "--trust").is_dir()
+    assert imported(run, "--trust", IN_ORDER).is_dir()
     data = (run / "optimizer.bin").read_bytes()
     moment = torch.load(run / "optimizer.bin")["state"][0]["exp_avg"].numpy().tobytes()
     (run / "optimizer.bin").write_bytes(data.replace(moment, moment[::-1]))
@@ -215,7 +271,7 @@ def test_it_goes_on_beside_an_average_and_a_model_that_they_did_not_save(ranks, 
 
     expected = their_run(tmp_path / "run")
     options = {"strategy": strategy, "callbacks": [EMAWeightAveraging(decay=0.0)]}
-    assert_close(ranks(2, continued, imported(tmp_path / "run"), with_encoder, **options), expected)
+    assert_close(ranks(2, continued, imported(tmp_path / "run", IN_ORDER), with_encoder, **options), expected)
 
 
 def test_the_weights_serve_without_the_optimizer(tmp_path):
@@ -237,5 +293,5 @@ def test_an_fp16_run_keeps_its_scale_and_a_schedule_that_its_skips_held_back(tmp
     torch.save(torch.amp.GradScaler("cpu", 32, growth_interval=50).state_dict(), tmp_path / "run/scaler.pt")
     (tmp_path / "run/trainer_state.json").write_text('{"global_step": 5}')
     trainer = make_trainer("16-mixed", max_steps=6, max_epochs=None)
-    trainer.fit(Continued(), loader(DATA), ckpt_path=imported(tmp_path / "run"))
+    trainer.fit(Continued(), loader(DATA), ckpt_path=imported(tmp_path / "run", IN_ORDER))
     assert (trainer.precision_plugin.loss_scale, trainer.lr_scheduler_configs[0].scheduler.last_epoch) == (32, 5)

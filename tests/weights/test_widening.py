@@ -177,6 +177,48 @@ def test_what_cannot_be_widened_is_refused_by_name(tmp_path, options, says):
         from_pretrained(published(tmp_path, deepseek, **options))
 
 
+def renaming(old, new):
+    return lambda tensors: {key.replace(old, new): value for key, value in tensors.items()}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("make", "options", "says"),
+    [
+        (deepseek, {"edit": renaming("weight_scale_inv", "scale"), "quantization_config": None}, "has no quantiz"),
+        (gpt_oss, {"quantization_config": None}, "has no quantiz"),
+        (gpt_oss, {"edit": renaming("_proj_blocks", "_proj_codes")}, "not laid out as transformers' MXFP4"),
+    ],
+)
+def test_codes_never_pass_for_weights_or_leave_them_at_random(tmp_path, make, options, says):
+    with pytest.raises(SetupError, match=says):
+        from_pretrained(published(tmp_path, make, **options))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float8_e4m3fnuz, "a.scale"), (torch.float8_e5m2, "a.weight_scale")])
+def test_any_kind_of_fp8_code_is_scaled(dtype, name):
+    codes = torch.randn(4, 4).to(dtype)
+    sources = {"a.weight": InMemory(codes), name: InMemory(torch.tensor(0.25))}
+    (source,) = widening.Release("fp8", None).widen(sources).values()
+    assert torch.equal(source.read(), codes.float() / 4)
+
+
+@pytest.mark.cpu_only
+def test_an_auto_map_never_costs_the_saved_head(tmp_path, capsys):
+    config = transformers.LlamaConfig(**SIZES)
+    for auto in ("AutoModel", "AutoModelForSequenceClassification", "AutoModelForVision2Seq"):
+        config.auto_map = {auto: "own.LlamaForCausalLM"}
+        transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+        assert type(from_pretrained(tmp_path)) is transformers.LlamaForCausalLM
+    assert main(["plan", str(tmp_path)]) == 0 and "lm_head" in capsys.readouterr().out
+    config.architectures, config.auto_map = ["LlamaForReward"], {"AutoModel": "own.LlamaForReward"}
+    config.save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match="as LlamaModel, with no head"):
+        from_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path)]) == 1 and "with no head" in capsys.readouterr().err
+
+
 @pytest.mark.cpu_only
 def test_plan_says_that_it_assumes_widening(tmp_path, capsys, caplog):
     published(tmp_path, gpt_oss)

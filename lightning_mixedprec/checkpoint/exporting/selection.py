@@ -43,10 +43,10 @@ def choose_model(summary: dict[str, Any], prefix: str | None) -> str:
     if prefix is not None:
         return canonical(prefix.strip().strip("."))
     trained = {parent for name, row in saved_rows(summary).items() if row.get("trainable") for parent in lineage(name)}
-    # A frozen VAE is never what a run is for. A frozen transformers model may be, under a head of the module's own.
-    models = [path for path in models if path in trained] or [
-        path for path, model in models.items() if model.get("library") != "diffusers"
-    ]
+    # A frozen transformers model may be what a run is for, under a head of the module's own. Beside a frozen
+    # diffusers model it only encodes the text for a denoiser of the module's own.
+    is_diffusion = any(model.get("library") == "diffusers" for model in models.values())
+    models = [path for path in models if path in trained] or ([] if is_diffusion else list(models))
     if len(models) > 1:
         raise CheckpointError(
             f"The checkpoint holds several models: {', '.join(models)}. Choose one with prefix, or pass an empty prefix"

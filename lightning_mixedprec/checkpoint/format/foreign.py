@@ -16,7 +16,7 @@ _MOST_LOOKED_INTO = 16
 def trainer_of(folder: StoragePath) -> str | None:
     """For a folder with no index of its own. transformers' `Trainer` saves through the other two."""
     names = folder.names()
-    if "trainer_state.json" in names and any(map(_holds_weights, names)):
+    if "trainer_state.json" in names and ("optimizer.pt" in names or any(map(_holds_weights, names))):
         return TRANSFORMERS
     if "latest" in names or any(
         name.endswith("model_states.pt") for name in (*names, *(folder / "checkpoint").names())

@@ -2,8 +2,8 @@
 
 Note [State with no names]
     `Optimizer.state_dict()` only numbers its parameters, and state on the wrong one of two alike trains on in silence.
-    So we try each way in which the saved groups could list this model: as the live optimizer's groups do, or each in
-    the model's own order. Shapes must fit, and all ways that fit must agree. Otherwise the user has to give the names.
+    Neither the files nor a batch's gradients tell alike layers apart for certain, so `import` has the user say how the
+    saved run listed them: by their names, in the model's order, or as the live optimizer does. Shapes then check that.
 """
 
 import math
@@ -23,6 +23,7 @@ from lightning_mixedprec.optim.saved_kinds import check_kind
 IMPORTED = "imported"
 # Which code runs is this run's choice.
 _SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+AS_MODEL, AS_OPTIMIZER = "model", "optimizer"
 _MOST_READINGS = 1000
 _FRESH = "To start a new optimizer, import with --no-optimizer."
 
@@ -39,7 +40,7 @@ def fit_optimizers(
     module: nn.Module,
     optimizers: Sequence[Optimizer],
     states: Sequence[Mapping[str, Any]],
-    prefixes: Sequence[str],
+    imported: Mapping[str, Any],
     scheduled: Collection[Optimizer],
 ) -> tuple[list[dict[str, Any]], list[list[float | None]], list[str]]:
     """A state dict as each of `optimizers` would have written it, its groups' saved learning rates, and lines to print.
@@ -57,6 +58,7 @@ def fit_optimizers(
         raise CheckpointError(
             f"The checkpoint has {len(saved)} optimizers and this run has {len(optimizers)}. {_FRESH}"
         )
+    prefixes = imported["prefixes"]
     in_model = [p for p, names in aliases.items() if any(not set(prefixes).isdisjoint(lineage(n)) for n in names)]
     results, rates, lines = [], [], []
     for source, live in zip(saved, takers, strict=True):
@@ -65,11 +67,8 @@ def fit_optimizers(
             by_name = {name: parameter for parameter, names in aliases.items() for name in names}
             owners = [by_name.get(key) for key in keys]
         else:
-            owners = [*_by_order(source, [g for each in live for g in each.param_groups], list(aliases), in_model)]
-            lines.append(
-                f"The imported optimizer does not name its {len(keys)} parameters, so they were matched by order and"
-                " shape. If that run trained others or listed them in another order, import it with --order."
-            )
+            live_groups = [group for each in live for group in each.param_groups]
+            owners = [*_by_order(source, imported.get("order"), live_groups, list(aliases), in_model)]
         held = {parameter for optimizer in live for parameter in parameters_of(optimizer)}
         pairs = list(zip(keys, owners, strict=True))
         if lost := [aliases[p][0] if p in aliases else str(k) for k, p in pairs if p not in held and _has(source, k)]:
@@ -132,27 +131,43 @@ def _differ(first: Any, second: Any) -> bool:
 
 
 def _by_order(
-    source: Mapping[str, Any], live: Sequence[Mapping[str, Any]], everything: list[Tensor], in_model: list[Tensor]
+    source: Mapping[str, Any],
+    order: str | None,
+    live: Sequence[Mapping[str, Any]],
+    everything: list[Tensor],
+    in_model: list[Tensor],
 ) -> tuple[Tensor, ...]:
     """The parameter for each saved number. See Note [State with no names]."""
     saved = [group for group in source["param_groups"] if group["params"]]
     shapes = [[shape_of(source["state"].get(key)) for key in group["params"]] for group in saved]
-    held = {parameter for group in live for parameter in group["params"]}
-    candidates = ([p for p in everything if p in held], in_model, [p for p in in_model if p.requires_grad])
-    readings = [_dealt(parameters, shapes) for parameters in candidates if len(parameters) == sum(map(len, shapes))]
-    certain = [found[0] for found in readings if len(found) == 1]
-    if _has_same_groups(saved, shapes, groups := [group for group in live if group["params"]]):
-        certain.append(tuple(parameter for group in groups for parameter in group["params"]))
-    elif any(len(found) > 1 for found in readings):
-        certain = []
-    if len({tuple(map(id, reading)) for reading in certain}) == 1:
-        return certain[0]
-    how = "fit this model in more than one way" if certain or any(readings) else "do not fit this model's in its order"
+    groups = [group for group in live if group["params"]]
+    own = tuple(parameter for group in groups for parameter in group["params"])
+    readings = [own] if _has_same_groups(saved, shapes, groups) else []
+    how, other = "do not fit this optimizer's groups", AS_MODEL
+    if order != AS_OPTIMIZER:
+        held = set(own)
+        candidates = ([p for p in everything if p in held], in_model, [p for p in in_model if p.requires_grad])
+        dealt = [_dealt(parameters, shapes) for parameters in candidates if len(parameters) == sum(map(len, shapes))]
+        how = "fit this model in more than one way" if any(dealt) else "do not fit this model's in its order"
+        # A live optimizer of the same shapes in another order was likely copied from the saved run's.
+        readings += [found[0] for found in dealt if found]
+        readings, other = readings if max(map(len, dealt), default=0) == 1 else [], AS_OPTIMIZER
+    if len({tuple(map(id, reading)) for reading in readings}) == 1:
+        return readings[0]
     raise CheckpointError(
         f"The imported optimizer only numbers its parameters, in groups of {[len(group) for group in shapes]}, and"
-        f" their shapes {how}. Build the optimizer as the saved run did. Or list the names in the saved optimizer's"
-        " order in a file, one a line, and import again with --order FILE."
+        f" their shapes {how}. Import it again with one of these, if it is true:\n{orders(other)}"
     )
+
+
+def orders(*words: str) -> str:
+    """The lines that offer these values of --order, and a file."""
+    meanings = {
+        AS_MODEL: "each group followed model.parameters(), as the optimizer that transformers' Trainer makes does",
+        AS_OPTIMIZER: "configure_optimizers lists the same parameters in the same groups and order as that run did",
+        "FILE": "the file has their names in the saved optimizer's order, one a line",
+    }
+    return "\n".join(f"  --order {word:<10} {meanings[word]}" for word in (*words, "FILE"))
 
 
 def _fits(parameter: Tensor, shape: Shape) -> bool:

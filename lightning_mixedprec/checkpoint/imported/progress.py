@@ -31,6 +31,7 @@ class Progress:
         """At the start of training, when the loader's length is known."""
         step, window, length = self.step, trainer.accumulate_grad_batches, trainer.num_training_batches
         if not step:
+            self._compare_rates(trainer, step)
             return
         epoch, steps = (0, step) if math.isinf(length) else divmod(step, math.ceil(length / window))
         rank_zero_info(f"With this loader, the imported step {step} is batch {steps * window} of epoch {epoch}.")

@@ -14,8 +14,9 @@ from lightning_mixedprec.checkpoint.errors import CheckpointError, damaged
 from lightning_mixedprec.checkpoint.importing.deepspeed import read_deepspeed, tagged_folder
 from lightning_mixedprec.checkpoint.importing.distributed import read_entries
 from lightning_mixedprec.checkpoint.importing.run import Run, Unread, read_all, unpickled
+from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.names import some
-from lightning_mixedprec.weights.file_tensors import FileTensor, InSafetensors
+from lightning_mixedprec.weights.file_tensors import Converted, FileTensor, InSafetensors, Traced
 from lightning_mixedprec.weights.lazy_tensor import take_origin
 from lightning_mixedprec.weights.pretrained import from_pretrained
 
@@ -44,11 +45,17 @@ def read_accelerate(path: Path, trainer: str, trusted: bool, with_optimizer: boo
         run.trainer = trainer
     else:
         models, optimizers = _numbered(path, _MODELS), _numbered(path, _OPTIMIZERS) if with_optimizer else []
+        # PEFT puts an adapter that is not called "default" in a folder of its name.
+        if not models and len(models := sorted(path.glob("*/adapter_model.*"))) > 1:
+            raise CheckpointError(
+                f"{path} has several adapters ({some(file.parent.name for file in models)}). Copy the files of the one"
+                " that trained into the folder itself."
+            )
         if not models:
             raise CheckpointError(f"{path} has no file of weights, so {trainer} did not finish this save.")
         run = Run(trainer, [_weights(file, trusted) for file in models])
         run.optimizers = [_optimizer(file, trusted) for file in optimizers]
-        used = [*models, *optimizers, *path.glob("*model-*-of-*")]
+        used = [*models, *(file.parent for file in models), *optimizers, *path.glob("*model-*-of-*")]
     if schedulers := _numbered(path, _SCHEDULERS):
         run.schedulers = [read_all(unpickled(file, trusted)) for file in schedulers]
     if (scaler := path / "scaler.pt").is_file():
@@ -88,7 +95,7 @@ def _weights(file: Path, trusted: bool) -> dict[str, Any]:
         except SafetensorError as error:
             raise damaged(str(part), f"cannot be read ({error})") from error
     if file.name.startswith("model.") and _is_of_transformers(file.parent):
-        sources = _as_its_modules_hold_them(file.parent)
+        sources = _as_its_modules_hold_them(file.parent, sources)
     unread = {source: Unread(source.dtype, tuple(source.shape), source.read) for source in sources.values()}
     return {name: unread[source] for name, source in sources.items()}
 
@@ -103,8 +110,21 @@ def _is_of_transformers(folder: Path) -> bool:
     return is_plain and hasattr(transformers, (config.get("architectures") or [""])[0])
 
 
-def _as_its_modules_hold_them(folder: Path) -> dict[str, FileTensor]:
-    """`save_pretrained` renames tensors and splits experts, while the optimizer's state follows the modules."""
-    tensors = from_pretrained(folder, dtype=torch.float32).state_dict(keep_vars=True)
+def _as_its_modules_hold_them(folder: Path, sources: dict[str, FileTensor]) -> dict[str, FileTensor]:
+    """`save_pretrained` renames tensors and splits experts, while the optimizer's state follows the modules.
+
+    What the run added to its model, or resized, has no place in the class and stays as it was saved.
+    """
+    tensors = from_pretrained(folder, dtype=torch.float32, ignore_mismatched_sizes=True).state_dict(keep_vars=True)
     origins = {tensor: take_origin(tensor) for tensor in set(tensors.values())}
-    return {name: origins[tensor] for name, tensor in tensors.items() if origins[tensor] is not None}
+    placed = {name: origins[tensor] for name, tensor in tensors.items() if origins[tensor] is not None}
+    taken = {key for origin in placed.values() for key in _keys_behind(origin)}
+    return placed | {key: source for key, source in sources.items() if key not in taken}
+
+
+def _keys_behind(source: FileTensor) -> Iterator[str]:
+    if isinstance(source, InSafetensors):
+        yield source.key
+    elif isinstance(source, Converted):
+        for part in tensors_in((source.args, source.kwargs)):
+            yield from _keys_behind(part.source) if isinstance(part, Traced) else ()

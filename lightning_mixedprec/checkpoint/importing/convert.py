@@ -20,7 +20,7 @@ from lightning_mixedprec.checkpoint.errors import (
 from lightning_mixedprec.checkpoint.format import foreign, index, sharded, tree
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Stored, write_bytes, write_tensor
 from lightning_mixedprec.checkpoint.format.record import summarize
-from lightning_mixedprec.checkpoint.imported.optimizers import IMPORTED, shape_of
+from lightning_mixedprec.checkpoint.imported.optimizers import AS_MODEL, AS_OPTIMIZER, IMPORTED, orders, shape_of
 from lightning_mixedprec.checkpoint.importing.accelerate import read_accelerate
 from lightning_mixedprec.checkpoint.importing.distributed import read_torchtitan
 from lightning_mixedprec.checkpoint.importing.run import Run, Unread, expecting_layout, read_all
@@ -40,7 +40,7 @@ def import_checkpoint(
     out: str | os.PathLike[str],
     prefixes: Sequence[str] | None = None,
     *,
-    order: Sequence[str] | None = None,
+    order: str | Sequence[str] | None = None,
     step: int | None = None,
     with_optimizer: bool = True,
     trusted: bool = False,
@@ -48,8 +48,8 @@ def import_checkpoint(
 ) -> list[str]:
     """Returns lines that say what was carried, and what was not.
 
-    `prefixes` has each saved model's path in the LightningModule. `order` names an optimizer's parameters, group after
-    group, where its file only numbers them.
+    `prefixes` has each saved model's path in the LightningModule. `order` is needed where an optimizer's file only
+    numbers its parameters: `AS_MODEL`, `AS_OPTIMIZER`, or their names, group after group.
     """
     place, target = StoragePath.of(source), StoragePath.of(out)
     if not place.is_local:
@@ -61,15 +61,16 @@ def import_checkpoint(
     with expecting_layout(place):
         run = _read(place, trusted, with_optimizer)
         optimizers = [_with_own_names(saved) for saved in run.optimizers]
-    if order is not None:
-        optimizers = _named_in_order(optimizers, order, run.models)
+    _check_order(optimizers, order)
+    if order is not None and not isinstance(order, str):
+        optimizers, order = _named_in_order(optimizers, order, run.models), None
     if step is not None and run.lightning:
         raise ValueError("This checkpoint has Lightning's own counters, so it takes no --step.")
     run.optimizers, run.step = optimizers, _step_of(run, optimizers) if step is None else step
     prefixes = _prefixes(run, prefixes)
-    checkpoint = _checkpoint(run, prefixes)
+    checkpoint = _checkpoint(run, prefixes, order)
     _write(checkpoint, target, progress)
-    return list(_report(run, prefixes))
+    return list(_report(run, prefixes, order))
 
 
 def _read(place: StoragePath, trusted: bool, with_optimizer: bool) -> Run:
@@ -109,11 +110,23 @@ def _with_own_names(saved: dict[str, Any]) -> dict[str, Any]:
     return _renamed({"state": state, "param_groups": groups}, lambda key: names.get(key, key))
 
 
+def _check_order(optimizers: list[dict[str, Any]], order: object) -> None:
+    """See Note [State with no names]."""
+    is_named = all(map(_is_named, optimizers))
+    if is_named and order is not None:
+        raise ValueError("The checkpoint names its optimizer's parameters, or has none, so it takes no --order.")
+    if not is_named and order is None:
+        several = "\nconfigure_optimizers must return the optimizers in the order in which they were prepared."
+        raise ValueError(
+            "The saved optimizer only numbers its parameters, so two of one shape could get each other's state. Look"
+            f" at how that run built it, and add the one that is true:\n{orders(AS_MODEL, AS_OPTIMIZER)}"
+            f"{several if len(optimizers) > 1 else ''}"
+        )
+
+
 def _named_in_order(
     optimizers: list[dict[str, Any]], order: Sequence[str], models: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    if all(map(_is_named, optimizers)):
-        raise ValueError("The checkpoint names its optimizer's parameters, or has none, so it takes no --order.")
     keys = [[key for group in saved["param_groups"] for key in group["params"]] for saved in optimizers]
     if len(order) != sum(map(len, keys)):
         raise ValueError(f"--order has {len(order)} names, and the optimizer has {sum(map(len, keys))} parameters.")
@@ -132,10 +145,17 @@ def _named_in_order(
     return named
 
 
-def _step_of(run: Run, optimizers: list[dict[str, Any]]) -> int | None:
+def _step_of(run: Run, optimizers: list[dict[str, Any]]) -> int:
     """Accelerate saves no count of its own, and steps its schedulers once for each rank."""
     counts = [read_all(entry["step"]) for saved in optimizers for entry in saved["state"].values() if "step" in entry]
-    return run.step if run.step is not None else max(map(int, counts), default=None)
+    if run.step is None and not counts:
+        moved = [saved["last_epoch"] for saved in run.schedulers if "last_epoch" in saved]
+        hint = f" Its scheduler was stepped {moved[0]} times, which under Accelerate is once a rank." if moved else ""
+        raise ValueError(
+            "Nothing that was read counts the run's steps, so your schedule would start over. Give the optimizer steps"
+            f" so far with --step N.{hint}"
+        )
+    return run.step if run.step is not None else max(map(int, counts))
 
 
 def _prefixes(run: Run, given: Sequence[str] | None) -> list[str]:
@@ -151,7 +171,7 @@ def _prefixes(run: Run, given: Sequence[str] | None) -> list[str]:
     return prefixes
 
 
-def _checkpoint(run: Run, prefixes: list[str]) -> dict[str, Any]:
+def _checkpoint(run: Run, prefixes: list[str], order: str | None) -> dict[str, Any]:
     def path(prefix: str, name: Any) -> Any:
         # Lightning before 2.1 gave DeepSpeed a wrapper around the module.
         return join(prefix, canonical(name).removeprefix("_forward_module.")) if isinstance(name, str) else name
@@ -163,6 +183,7 @@ def _checkpoint(run: Run, prefixes: list[str]) -> dict[str, Any]:
         for number, saved in enumerate(run.optimizers)
     ]
     imported = {"trainer": run.trainer, "prefixes": prefixes, "step": run.step or 0, "has_loops": bool(run.lightning)}
+    imported["order"] = order
     global_step = (run.step or 0) * max(1, len(optimizers))  # Lightning counts each optimizer's
     return {
         "epoch": 0,
@@ -242,7 +263,7 @@ def _write(checkpoint: dict[str, Any], target: StoragePath, progress: bool) -> N
         _Stream({}, skeleton, summarize(checkpoint), tensors, bar.update).write(target, checkpoint_ranks())
 
 
-def _report(run: Run, prefixes: list[str]) -> Iterator[str]:
+def _report(run: Run, prefixes: list[str], order: str | None) -> Iterator[str]:
     yield f"From        {run.trainer}"
     for prefix, model in zip(prefixes, run.models, strict=True):
         counts = Counter(dtype_name(value.dtype) for value in model.values() if isinstance(value, Unread))
@@ -250,9 +271,9 @@ def _report(run: Run, prefixes: list[str]) -> Iterator[str]:
         yield f"Weights     {listed} tensors, for {f'self.{prefix}' if prefix else 'the module itself'}"
     for saved in run.optimizers:
         fields = sorted({field for entry in saved["state"].values() for field in entry})
-        how = "by name" if _is_named(saved) else "with no names: fit matches them by order and shape, or stops"
+        how = "by name" if _is_named(saved) else f"in the order of your {order}"
         yield f"Optimizer   settings, and {', '.join(fields) or 'no state'} of {len(saved['state'])} parameters, {how}"
-    yield f"Step        {'not recorded, so 0; --step sets it' if run.step is None else run.step}"
+    yield f"Step        {run.step}"
     if run.loss_scale:
         yield f"Loss scale  {run.loss_scale['scale']:g}"
     if run.lightning:

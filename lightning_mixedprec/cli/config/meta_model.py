@@ -84,7 +84,7 @@ def outline_of_pretrained(location: str, model_class: str | None, overrides: Map
         raise ValueError(f"The model's config has no field {unknown[0]!r}. {nearest(unknown[0], config.to_dict())}")
     _assume_widened(config)
     name = (model_class or (config.architectures or ["AutoModel"])[0]).removeprefix("transformers.")
-    loader = class_to_load(name, getattr(config, "auto_map", {}))
+    loader = class_to_load(name, config.to_dict(), bool(overrides.get("trust_remote_code")))
     kind = resolve(name) if "." in name or ":" in name else getattr(transformers, loader, None)
     if kind is None:
         raise ValueError(f"transformers has no {name}: pass --model-class. {nearest(name, dir(transformers))}")

@@ -146,6 +146,15 @@ def test_no_order_is_assumed_where_shapes_cannot_tell(tmp_path, capsys):
         continued(path, partial(Continued, backwards))
 
 
+def test_a_layer_that_never_had_a_gradient_leaves_the_models_order_certain(tmp_path):
+    def with_pooler():
+        (model := built()).pooler = nn.Linear(3, 3)
+        return model
+
+    expected = their_run(tmp_path / "run", build=with_pooler)
+    assert_close([continued(imported(tmp_path / "run", IN_ORDER), partial(Continued, build=with_pooler))], expected)
+
+
 def test_a_run_that_counted_no_steps_does_not_start_its_schedule_over(tmp_path, capsys):
     sgd = partial(torch.optim.SGD, lr=1e-2, momentum=0.9)
     expected = their_run(run := tmp_path / "run", optimizer=sgd)

@@ -8,6 +8,7 @@ Note [State with no names]
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain, compress
 from typing import Any
 
 from torch import Tensor, nn
@@ -143,16 +144,18 @@ def _by_order(
     groups = [group for group in live if group["params"]]
     own = tuple(parameter for group in groups for parameter in group["params"])
     readings = [own] if _has_same_groups(saved, shapes, groups) else []
+    # Where the live groups fit they place the parameters that never had a gradient, whose shapes were not saved.
+    matters = [[shape is not None or not readings for shape in group] for group in shapes]
     how, other = "do not fit this optimizer's groups", AS_MODEL
     if order != AS_OPTIMIZER:
         held = set(own)
         candidates = ([p for p in everything if p in held], in_model, [p for p in in_model if p.requires_grad])
-        dealt = [_dealt(parameters, shapes) for parameters in candidates if len(parameters) == sum(map(len, shapes))]
+        dealt = [_dealt(each, shapes, matters) for each in candidates if len(each) == sum(map(len, shapes))]
         how = "fit this model in more than one way" if any(dealt) else "do not fit this model's in its order"
         # A live optimizer of the same shapes in another order was likely copied from the saved run's.
         readings += [found[0] for found in dealt if found]
         readings, other = readings if max(map(len, dealt), default=0) == 1 else [], AS_OPTIMIZER
-    if len({tuple(map(id, reading)) for reading in readings}) == 1:
+    if len({tuple(map(id, compress(reading, chain(*matters)))) for reading in readings}) == 1:
         return readings[0]
     raise CheckpointError(
         f"The imported optimizer only numbers its parameters, in groups of {[len(group) for group in shapes]}, and"
@@ -174,27 +177,34 @@ def _fits(parameter: Tensor, shape: Shape) -> bool:
     return shape is None or shape == tuple(parameter.shape)
 
 
-def _dealt(parameters: list[Tensor], shapes: list[list[Shape]]) -> list[tuple[Tensor, ...]]:
-    """Ways to deal `parameters` out to the groups in their order: none, the only one, or two that stand for many."""
-    # By how many each group has taken: a chain of the choices that led there, and whether others did too.
-    reached: dict[tuple[int, ...], tuple[Any, bool]] = {(0,) * len(shapes): (None, False)}
-    for parameter in parameters:
-        following: dict[tuple[int, ...], tuple[Any, bool]] = {}
-        for taken, (chain, is_shared) in reached.items():
+def _dealt(parameters: list[Tensor], shapes: list[list[Shape]], matters: list[list[bool]]) -> list[tuple[Tensor, ...]]:
+    """Ways to deal `parameters` out to the groups in their order: none, the only one, or two that stand for many.
+
+    Ways count as one if they agree in each place that `matters`.
+    """
+    # By how many each group has taken: the choices that led there, and a hash of them, or None if others did too.
+    reached: dict[tuple[int, ...], tuple[Any, int | None]] = {(0,) * len(shapes): (None, 0)}
+    for index, parameter in enumerate(parameters):
+        following: dict[tuple[int, ...], tuple[Any, int | None]] = {}
+        for taken, (choices, before) in reached.items():
             for number, (count, group) in enumerate(zip(taken, shapes, strict=True)):
                 if count < len(group) and _fits(parameter, group[count]):
                     after = (*taken[:number], count + 1, *taken[number + 1 :])
-                    following[after] = ((number, chain), is_shared or after in following)
+                    way = (
+                        before if before is None or not matters[number][count] else hash((before, index, number, count))
+                    )
+                    is_only = after not in following or following[after][1] == way
+                    following[after] = ((number, choices), way if is_only else None)
         if len(reached := following) > _MOST_READINGS:
             return [(), ()]
     if not reached:
         return []
-    ((chain, is_shared),) = reached.values()
+    ((choices, way),) = reached.values()
     groups: list[list[Tensor]] = [[] for _ in shapes]
     for parameter in reversed(parameters):
-        number, chain = chain
+        number, choices = choices
         groups[number].append(parameter)
-    return [tuple(parameter for group in groups for parameter in reversed(group))] * (1 + is_shared)
+    return [tuple(parameter for group in groups for parameter in reversed(group))] * (1 + (way is None))
 
 
 def _has_same_groups(saved: Sequence[Any], shapes: list[list[Shape]], live: Sequence[Mapping[str, Any]]) -> bool:

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from llama import quiet_trainer
-from machine import SIMULATED, be_quiet, describe, hardware, play_eight_ranks, table, verdict
+from machine import SIMULATED, be_quiet, describe, hardware, play_eight_ranks, verdict
 from torch.utils.data import DataLoader
 
 from lightning_mixedprec import FSDP2Strategy
@@ -203,15 +203,14 @@ def main():
         activation_checkpointing.difference = tile_check.difference = lambda *unused: 0.0
         Sketch.of = lambda tensor, whole=Sketch.of: whole(tensor[..., :4096, :] if tensor.ndim > 1 else tensor)
     if options.part:
-        print(json.dumps(list(PARTS[options.part](options.part, options))))
-        return
-    rows = []
-    for name in PARTS:
-        if any(word in name for word in options.only):
-            printed = subprocess.check_output([sys.executable, *sys.argv, "--part", name], text=True)
-            rows += [{"": what, "found": found} for what, found in json.loads(printed.splitlines()[-1])]
-    print(f"{describe(hardware())}\n\n{table(rows)}")
-    sys.exit(any(str(row["found"]).endswith("MISSED") for row in rows))
+        missed = False
+        for what, found in PARTS[options.part](options.part, options):
+            print(f"| {what} | {found} |", flush=True)
+            missed |= str(found).endswith("MISSED")
+        sys.exit(missed)
+    print(describe(hardware()), flush=True)
+    names = [name for name in PARTS if any(word in name for word in options.only)]
+    sys.exit(sum(subprocess.call([sys.executable, *sys.argv, "--part", name]) != 0 for name in names))
 
 
 if __name__ == "__main__":

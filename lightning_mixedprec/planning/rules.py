@@ -266,7 +266,7 @@ class _Rules:
             elif self.wide == torch.float64 or (
                 tensor.dtype in HALF_DTYPES and any(row.storage.itemsize > row.arrived.itemsize for row in beside)
             ):
-                storage, rule = self.wide, "raised with its module"
+                storage, rule = self.wide, "fp32 with its module"
         return Row(
             names[0], names, "buffer", tuple(tensor.shape), False, tensor.dtype,
             storage, storage, storage, None, rule, protected,

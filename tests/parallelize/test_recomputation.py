@@ -95,12 +95,15 @@ def test_each_way_trains_as_a_plain_loop(ranks, size, way):
     assert (4 * TOKENS // size not in rows[0]) == ("tiled" in way)
 
 
-@pytest.mark.parametrize("way", WAYS[:4])
-@pytest.mark.parametrize("lora", [{}, {"target_modules": "all-linear"}], ids=["whole", "LoRA"])
-def test_each_way_trains_a_llama_in_16_bits(ranks, way, lora):
-    make, strategy = partial(LanguageTask, **lora), {"activation_checkpointing": way, "fused_loss": True}
-    results = ranks(2, fit, make, texts(3), precision="bf16-mixed", strategy=strategy)
-    assert_same_training(results, plain_loop(make, texts(3), size=2), weights(make()), share=0.15)
+@pytest.mark.parametrize(
+    ("way", "lora"), [("selective", {}), ("tiled,offload", {}), ("tiled,offload", {"target_modules": "all-linear"})]
+)
+def test_each_way_trains_a_llama_in_16_bits_as_no_recomputation_does(alone, way, lora):
+    def run(way):
+        strategy = {"activation_checkpointing": way, "fused_loss": True, "shard_single_device": True}
+        return fit(partial(LanguageTask, **lora), texts(1, length=6), precision="bf16-mixed", strategy=strategy)
+
+    assert_same_training(alone.run(run, way), alone.run(run, False)[0], weights(LanguageTask(**lora)), share=0.03)
 
 
 class Mixing(Mlp):

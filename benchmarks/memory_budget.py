@@ -29,7 +29,6 @@ from torch.utils.data import DataLoader
 from lightning_mixedprec import FSDP2Strategy
 from lightning_mixedprec.cli import main as command
 from lightning_mixedprec.core.self_check import Sketch
-from lightning_mixedprec.parallelize import activation_checkpointing, tile_check
 
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 2**20}
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, **HEADS}
@@ -188,6 +187,11 @@ def longest(unused, options):
     yield 'The length at which preset="memory" reaches 80 GB, from two shorter ones', f"{round(reach, -3):,.0f}"
 
 
+def only_memory_of_sketch(tensor):
+    torch.empty(min(tensor.numel(), 2**24) * 2, device=tensor.device)
+    return Sketch(torch.Size(), tensor.dtype, torch.zeros(2, 0))
+
+
 PARTS = dict.fromkeys(CASES, forecasts) | {"random": random_lengths, "fewest": fewest_blocks, "longest": longest}
 
 
@@ -199,9 +203,8 @@ def main():
     parser.add_argument("--part", help=argparse.SUPPRESS)
     options = parser.parse_args()
     be_quiet()
-    if SIMULATED:  # the checks have no values to compare, and a sketch takes its memory one piece at a time
-        activation_checkpointing.difference = tile_check.difference = lambda *unused: 0.0
-        Sketch.of = lambda tensor, whole=Sketch.of: whole(tensor[..., :4096, :] if tensor.ndim > 1 else tensor)
+    if SIMULATED:  # the self-checks have no values to compare
+        Sketch.of = only_memory_of_sketch
     if options.part:
         missed = False
         for what, found in PARTS[options.part](options.part, options):

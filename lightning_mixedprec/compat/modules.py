@@ -152,3 +152,11 @@ def watch_meta_device(note: Callable[[Any, tuple[Any, ...], dict[str, Any], Any]
 
 def is_compiled_module(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def forward_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Those that run before it, and those after."""
+    return list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())
+
+
+child_table: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")

@@ -95,6 +95,17 @@ def _is_composite(op: Any) -> bool:
     return has("CompositeImplicitAutograd") and not has("CPU") and not has("CompositeExplicitAutograd")
 
 
+def is_pointwise(name: str) -> bool:
+    """Whether torch tags an operator of this name so, and it gives tensors and draws no random numbers."""
+    packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() and not name.startswith("_") else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
+    tags = {tag for overload in overloads for tag in overload.tags}
+    return torch.Tag.pointwise in tags and not tags & {
+        torch.Tag.nondeterministic_seeded,
+        torch.Tag.data_dependent_output,
+    }
+
+
 def is_being_traced() -> bool:
     """By the compiler, at any of its stages."""
     return torch._guards.TracingContext.try_get() is not None

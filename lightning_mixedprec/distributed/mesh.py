@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -35,19 +35,33 @@ _MADE: WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]] = WeakKeyDictionary(
 @dataclass(frozen=True)
 class Meshes:
     whole: DeviceMesh  # what `self.device_mesh` is in the module
-    data: DeviceMesh  # what `fully_shard` gets: (shard) or (replicate, shard). Its ranks see different batches.
+    data: DeviceMesh  # what `fully_shard` gets: (shard) or (replicate, shard). Its ranks see different tokens.
     expert: DeviceMesh | None = None  # the expert-parallel dimension
     expert_data: DeviceMesh | None = None  # `data` without that dimension: what `fully_shard` gets for experts
+    context: dist.ProcessGroup | None = None  # neighbours in `data` that share a batch, and divide its tokens
     _after_forward: dict[int, DeviceMesh] = field(default_factory=dict, compare=False)
 
     @property
+    def tensor(self) -> DeviceMesh | None:
+        """None also where its size is 1."""
+        names = self.whole.mesh_dim_names or ()
+        return self.whole[names[-1]] if spans(self.whole, "tensor") and self.whole.shape[-1] > 1 else None
+
+    @property
+    def batches(self) -> int:
+        """How many different ones the ranks have at a time."""
+        return self.data.size() // (self.context.size() if self.context else 1)
+
+    @property
     def data_rank(self) -> int:
-        return self.data.mesh.flatten().tolist().index(dist.get_rank())
+        """Which of them this rank has."""
+        return self.data.mesh.flatten().tolist().index(dist.get_rank()) * self.batches // self.data.size()
 
     @property
     def groups(self) -> list[dist.ProcessGroup]:
         meshes = self.whole, self.data, *self._after_forward.values()
-        return list(dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()))
+        groups = [group for mesh in meshes for group in mesh.get_all_groups()]
+        return list(dict.fromkeys([*groups, *([self.context] if self.context else [])]))
 
     def after_forward(self, ranks: int) -> DeviceMesh:
         """`data` in rows of `ranks`, over which a block stays sharded between forward and backward."""
@@ -64,16 +78,21 @@ class MeshRequest:
     sizes: tuple[tuple[str, int], ...]
     given: DeviceMesh | None
     source: str  # the arguments as typed, for errors
+    context: int = 1
 
     @classmethod
-    def parse(cls, device_mesh: Any, replicate_size: int, tensor_parallel_size: int) -> "MeshRequest":
+    def parse(cls, device_mesh: Any, replicate: int, tensor: int, expert: int = 1, context: int = 1) -> "MeshRequest":
         if is_unset(device_mesh):
-            sizes = {"replicate": replicate_size} if replicate_size > 1 else {}
-            sizes |= {"data_parallel": _REST, "tensor_parallel": tensor_parallel_size}
-            source = f"replicate_size={replicate_size} times tensor_parallel_size={tensor_parallel_size}"
-            return cls(tuple(sizes.items()), None, source)
-        if replicate_size * tensor_parallel_size > 1:
-            raise ValueError("device_mesh sets every dimension. Leave out replicate_size and tensor_parallel_size.")
+            sizes = {"replicate": replicate} if replicate > 1 else {}
+            sizes |= {"data_parallel": _REST, **({"expert_parallel": expert} if expert > 1 else {})}
+            source = f"replicate_size={replicate} times tensor_parallel_size={tensor}"
+            source += f" times expert_parallel_size={expert}" * (expert > 1)
+            return cls((*sizes.items(), ("tensor_parallel", tensor)), None, source, context)
+        if replicate * tensor * expert > 1:
+            raise ValueError(
+                "device_mesh sets every dimension. Leave out replicate_size, tensor_parallel_size and "
+                "expert_parallel_size."
+            )
         if isinstance(device_mesh, DeviceMesh):
             names = device_mesh.mesh_dim_names or ("data_parallel",) * device_mesh.ndim
             pairs, given = tuple(zip(names, device_mesh.shape, strict=True)), device_mesh
@@ -96,7 +115,7 @@ class MeshRequest:
             )
         if sum(size == _REST for _, size in pairs) > 1:
             raise ValueError(f"device_mesh={dict(pairs)} leaves more than one size open. Give all but one.")
-        return cls(pairs, given, f"device_mesh={dict(pairs)}")
+        return cls(pairs, given, f"device_mesh={dict(pairs)}", context)
 
     @property
     def is_explicit(self) -> bool:
@@ -113,7 +132,13 @@ class MeshRequest:
     def shape_for(self, world: int, shard_single_device: bool) -> MeshShape:
         sizes = dict.fromkeys(ROLES, 1) | {_ROLE_OF[name]: size for name, size in self.sizes_for(world).items()}
         single = world == 1 and (shard_single_device or self.is_explicit)
-        return MeshShape(sizes["shard"] * sizes["expert"], sizes["replicate"], sizes["tensor"], single)
+        if (ranks := world // sizes["tensor"]) % self.context:
+            raise ValueError(
+                f"context_parallel_size={self.context} does not divide the {ranks} ranks that tensor parallelism "
+                f"leaves of {world}. Change it, or devices and num_nodes."
+            )
+        shard = sizes["shard"] * sizes["expert"]
+        return MeshShape(shard, sizes["replicate"], sizes["tensor"], single, sizes["expert"], self.context)
 
 
 def _size(value: object, name: str) -> int:
@@ -121,6 +146,17 @@ def _size(value: object, name: str) -> int:
 
 
 def make_meshes(request: MeshRequest, device_type: str) -> Meshes:
+    meshes = _meshes_of_weights(request, device_type)
+    if request.context == 1:
+        return meshes
+    tensor = meshes.whole.size() // meshes.data.size()
+    members = meshes.whole.mesh.reshape(-1, request.context, tensor).mT.reshape(-1, request.context).tolist()
+    if (key := f"context {members}") not in (made := _made()):
+        made[key] = dist.new_subgroups_by_enumeration(members)[0]
+    return replace(meshes, context=made[key])
+
+
+def _meshes_of_weights(request: MeshRequest, device_type: str) -> Meshes:
     if request.given is not None:
         if request.given.device_type != device_type:
             raise ValueError(
@@ -157,11 +193,11 @@ def host_group(timeout: timedelta) -> dist.ProcessGroup:
     return made["side"]
 
 
-def tensor_host_group(mesh: DeviceMesh, timeout: timedelta) -> dist.ProcessGroup | None:
-    """The same over this rank's tensor-parallel group, which is the mesh's last dimension. None if it is alone."""
-    if not spans(mesh, "tensor") or mesh.shape[-1] == 1 or backend_for("cpu") == "fake":
+def peers_host_group(mesh: DeviceMesh, peers: int, timeout: timedelta) -> dist.ProcessGroup | None:
+    """The same over this rank's run of `peers` neighbours in the mesh. None if it is alone."""
+    if peers == 1 or backend_for("cpu") == "fake":
         return None
-    made, members = _made(), mesh.mesh.reshape(-1, mesh.shape[-1]).tolist()
+    made, members = _made(), mesh.mesh.reshape(-1, peers).tolist()
     if (key := str(members)) not in made:
         made[key] = new_host_subgroup(members, timeout)
     return made[key]
@@ -172,15 +208,13 @@ def _made() -> dict[Any, Any]:
     return _MADE.setdefault(dist.group.WORLD, {})
 
 
-def share_random_state(mesh: DeviceMesh, device: torch.device) -> None:
-    """Tensor-parallel ranks each update their own copy of what is not split, so their dropout must agree."""
-    for name in mesh.mesh_dim_names or ():
-        if _ROLE_OF.get(name) == "tensor" and mesh[name].size() > 1:
-            own = torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-            states = RankGroup(mesh.get_group(name)).broadcast(own)
-            torch.set_rng_state(states[0])
-            if states[1] is not None:
-                torch.cuda.set_rng_state(states[1], device)
+def share_random_state(peers: RankGroup, device: torch.device) -> None:
+    """Ranks that share a batch each compute what is not split, so their dropout and their sampling must agree."""
+    own = torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    states = peers.broadcast(own)
+    torch.set_rng_state(states[0])
+    if states[1] is not None:
+        torch.cuda.set_rng_state(states[1], device)
 
 
 # The mesh that `configure_model` sees on one device, where only a module that uses it needs a process group.

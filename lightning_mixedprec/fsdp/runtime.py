@@ -37,7 +37,7 @@ from lightning_mixedprec.fsdp.resident import Resident
 from lightning_mixedprec.fsdp.schedule import Resharding
 from lightning_mixedprec.fsdp.shard_uses import ShardUses
 from lightning_mixedprec.fsdp.sharded_model import ShardedModel
-from lightning_mixedprec.fsdp.step_state import Caller, EarlyNorm, Microbatch, Phase, StepState
+from lightning_mixedprec.fsdp.step_state import Caller, EarlyNorm, Microbatch, Phase, SentTokens, StepState
 from lightning_mixedprec.planning.plan import Plan
 
 _TIMEOUT_BETWEEN_RUNS = timedelta(seconds=30)  # for direct calls and reads of shards
@@ -50,7 +50,8 @@ class Runtime:
         self.device, self._dtype, self.timeout = device, plan.forward_dtype, _TIMEOUT_BETWEEN_RUNS
         self.state, self.early_norm, self.unused = StepState(), EarlyNorm(), UnusedParameters()
         self.flags = self.stop, self.buffers_resized, self.has_more = Flag(), Flag(), Flag()
-        self._evaluating = False  # in a loop of evaluation steps
+        self.is_evaluating = False  # in a loop of evaluation steps
+        self.sent_tokens: SentTokens | None = None  # under expert parallelism
         self._microbatch = Microbatch.LAST_BATCH
         self._direct_call: ExitStack | None = None
         self._watched_modules: set[nn.Module] = set()
@@ -222,7 +223,7 @@ class Runtime:
         activity = group.describe(reducing)
         if self.state.caller is Caller.NONE or self.state.phase in (Phase.BACKWARD, Phase.FINALIZING):
             self.agreement.collective_check.announce(activity, group.is_private)
-        elif self._evaluating:
+        elif self.is_evaluating:
             self.schedule.announce_in_evaluation(group, activity)
         elif self.state.caller is Caller.DIRECT_CALL:
             self.agreement.require_all_ranks(self.timeout, "called the sharded model outside a step", activity)
@@ -237,25 +238,25 @@ class Runtime:
     # Evaluation.
 
     def begin_evaluation(self) -> None:
-        self._evaluating = True
+        self.is_evaluating = True
         self.model.set_synced_generation(False)
         self.gather_for_evaluation()
 
     def gather_for_evaluation(self) -> None:
         """Every rank calls this, even one with no batches: at the start, and again once the start hooks have run."""
-        if self._evaluating:
+        if self.is_evaluating:
             self.schedule.keep_copies(True)
             self.schedule.gather_ahead()
             self._resume_watching()
 
     def gather_for_others(self) -> None:
         """Call this before any other collective during evaluation: other ranks may still need this one's shards."""
-        if self._evaluating:
+        if self.is_evaluating:
             self.schedule.gather_for_others(finished=False)
 
     def end_evaluation(self, *, wait: bool = True) -> None:
-        if self._evaluating:
-            self._evaluating = False
+        if self.is_evaluating:
+            self.is_evaluating = False
             self.model.set_synced_generation(True)
             self._drop_kept_copies()
             if wait:
@@ -346,7 +347,7 @@ class Runtime:
         """A plain `loss.backward()` leaves gradients on the working copies, where `zero_grad` would miss them."""
         model = self.model
         try:
-            if model.holds_gradients and self._evaluating:
+            if model.holds_gradients and self.is_evaluating:
                 model.drop_unreduced_gradients()
             elif model.holds_gradients:
                 self.state.held.update(group for group in model.groups if group.is_unsharded)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -103,3 +104,17 @@ class EarlyNorm:
                 sums.append(total)
                 left -= keys
         return sums, [gradient for gradient in gradients if id(gradient) in left] if left else []
+
+
+@dataclass(eq=False)
+class SentTokens:
+    """Those that other ranks' experts get.
+
+    Note [Weights of sent tokens]
+        A rank weighs its batch's gradients as they reach the weights, but an expert's gradient comes from many ranks'
+        batches. So the gradient of a token's result is multiplied by its sender's factor before it goes to the expert,
+        and what comes back is divided again.
+    """
+
+    weights: frozenset[str] | None = frozenset()  # the experts' names, or None where the model routes tokens itself
+    factor: Tensor | None = None  # in a backward pass that weighs

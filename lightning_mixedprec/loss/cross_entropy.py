@@ -8,10 +8,11 @@ Note [Gradients made in forward]
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +43,16 @@ class Squash:
 
     def times(self, factor: float) -> "Squash":
         return Squash(self.inner * factor) if self.outer is None else Squash(self.inner, self.outer * factor)
+
+
+@dataclass(frozen=True)
+class TokenShare:
+    """Among ranks that have the same batch. `total` sums a scalar over them."""
+
+    current: ClassVar["TokenShare | None"] = None
+    rank: int
+    ranks: int
+    total: Callable[[Tensor], Tensor]
 
 
 def linear_cross_entropy(
@@ -122,8 +133,13 @@ def loss_in_pieces(
         assert_on_device(used <= kept, "The loss got more labels than the batch has. Use fused_loss=False.")
         chosen = ignored.to(torch.uint8).argsort(stable=True)[:kept]
         rows, labels = rows.index_select(0, chosen), labels.index_select(0, chosen)
+    share = TokenShare.current if TokenShare.current and TokenShare.current.ranks <= kept else None
+    if share is not None:
+        rows, labels = (tensor.tensor_split(share.ranks)[share.rank] for tensor in (rows, labels))
+        size = min(size, max(len(rows) // 2, 1))
     with torch.autocast(hidden.device.type, enabled=False), FlopCounter.standing_for(len(ignored) / max(kept, 1)):
         loss = _InPieces.apply(rows, weight, bias, labels, count, dtype, squash, wanted, size)
+        loss = loss if share is None else share.total(loss)
     if not torch.compiler.is_compiling() and loss.grad_fn is not None:
         setattr(loss.grad_fn, COUNT, (used, mean))
     return loss

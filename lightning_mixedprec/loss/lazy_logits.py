@@ -24,9 +24,9 @@ from lightning_mixedprec.compat.modules import (
     without_torch_function,
 )
 from lightning_mixedprec.compat.operations import without_dispatch_modes
-from lightning_mixedprec.compat.patch import do_nothing
+from lightning_mixedprec.compat.patch import Patch, do_nothing
 from lightning_mixedprec.core.self_check import Sketch, difference, rounding
-from lightning_mixedprec.loss.cross_entropy import Squash, loss_in_pieces
+from lightning_mixedprec.loss.cross_entropy import Squash, TokenShare, loss_in_pieces
 from lightning_mixedprec.loss.host_labels import most_counted
 
 _DESCRIBING = {
@@ -248,6 +248,7 @@ def _agrees(recipe: _Recipe, bias: Tensor | None, target: Tensor, ignore_index: 
     with (
         without_dispatch_modes(),
         saving_plainly(),
+        Patch(TokenShare, "current", None),
         torch.enable_grad(),
         torch.autocast(target.device.type, enabled=False),
     ):

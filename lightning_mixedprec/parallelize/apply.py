@@ -33,6 +33,7 @@ from lightning_mixedprec.parallelize.shard import (
     prepare_quantized_layers,
     shard,
 )
+from lightning_mixedprec.parallelize.splitting import Splitting
 from lightning_mixedprec.parallelize.user_layout import read_layout
 from lightning_mixedprec.planning.fp8 import with_fp8
 from lightning_mixedprec.planning.freeze import FreezeSource, apply_decisions, decide
@@ -71,7 +72,9 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         earlier.release()
 
     # Plan.
-    plan = options.user_layout.completed(options.plan_for(root, decisions))
+    splitting, asked = Splitting(root, options), options
+    plan, options = splitting.added_to(options.plan_for(root, decisions), options)
+    plan = options.user_layout.completed(plan)
     plan = replace(plan, preset=options.preset_report, exchanges=options.exchanges)
     fp8 = Fp8()
     if options.fp8:
@@ -87,11 +90,15 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         plan = apply_fused_loss(root, plan)
     patches = ExitStack() if meshes is None else prepare_quantized_layers(root, device)
     fp8.install(root, plan)
+    splitting.install_in_layers()
     install_expert_averaging(root, options.user_layout, meshes)
     install_regions(root, plan, device.type)
     watched = device.type == "cuda" and rank_group.size > 1
-    graphs = None if options.compile_blocks is None else apply_compile(root, plan, options.compile_blocks, watched)
+    compiles = None if splitting.compiles_layers else options.compile_blocks
+    graphs = None if compiles is None else apply_compile(root, plan, compiles, watched)
+    splitting.install_inside_recomputation(plan)
     apply_activation_checkpointing(checkpointed, fp8.checkpoint)
+    splitting.install_outside_recomputation(plan, watched)
 
     # Store every tensor in its storage dtype, and fill those that have no values yet.
     placed = Placed(blank=blank_names(root, rank_group))
@@ -111,7 +118,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     report_device(root, device)
 
     # Hook the calls into the model.
-    model = Parallelized(root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8, patches=patches)
+    model = Parallelized(root, asked, rank_group, AppliedPlan(root, plan, placed.seeds), fp8, patches=patches)
     if meshes is None:
         model.graphs = graphs
         model.direct_calls = autocast_direct_calls(root, plan)
@@ -119,6 +126,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         model.runtime = Runtime(root, plan, device, rank_group.group, resident)
         model.buffers = BufferSync(root, rank_group, device, model.runtime.buffers_resized)
         options.user_layout.finish(root)
+        model.splitting = splitting.attach(model.runtime, plan, model.patches)
         for handle in install_forward_hooks(root, plan, model.runtime):
             model.patches.enter_context(handle)
         model.patches.enter_context(patch_module_methods(root, model.runtime))

@@ -73,6 +73,14 @@ def apply_compile(root: nn.Module, plan: Plan, options: Mapping[str, Any], watch
     return steps
 
 
+def compiled_call(plan: Plan, options: Mapping[str, Any], watched: bool, modules: int) -> Callable[..., Any]:
+    """For any of so many modules on shards. It takes their `forward`, the module, and the call's arguments."""
+    compiled = _Compiled(launching_without_gil(options) if watched else dict(options), modules)
+    return lambda forward, module, *args, **kwargs: _checked(
+        forward, None if plan.fp8 else module, compiled, *args, **kwargs
+    )
+
+
 def _checked(forward: Forward, block: nn.Module | None, compiled: "_Compiled", /, *args: Any, **kwargs: Any) -> Any:
     if block is None or torch.compiler.is_compiling() or not is_due("compilation", block):
         return compiled(forward, *args, **kwargs)

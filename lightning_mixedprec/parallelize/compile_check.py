@@ -18,6 +18,7 @@ from lightning_mixedprec.compat.operations import without_dispatch_modes
 from lightning_mixedprec.core import tf32
 from lightning_mixedprec.core.autocast import device_for
 from lightning_mixedprec.core.containers import tensors_in
+from lightning_mixedprec.core.draws import random_state
 from lightning_mixedprec.core.dtensors import like, local
 from lightning_mixedprec.core.module_state import ModuleState
 from lightning_mixedprec.core.self_check import SelfCheckError, Sketch, difference, path_of, pattern, rounding
@@ -43,20 +44,19 @@ class _Check:
         self._device = device = device_for(block, args, kwargs)
         self._arguments = fork([*args]), fork(kwargs)
         self._writes = [(tensor, tensor._version) for tensor in tensors_in(self._arguments)]
-        self._state, self._random = ModuleState(block, (*args, *kwargs.values()), thorough=True), self._random_state()
+        self._state, self._random = (
+            ModuleState(block, (*args, *kwargs.values()), thorough=True),
+            random_state(self._device),
+        )
         kind = device.type
         mode = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled()
         self._autocast = partial(torch.autocast, kind, *mode)
         self._tf32, self._threads = tf32.as_now(), torch.get_num_threads()
         self._limit = max(_ROUNDINGS * rounding(kind, *tensors_in(args), *block.parameters()), _LEAST)
 
-    def _random_state(self) -> Tensor:
-        on_cpu = self._device.type == "cpu"
-        return torch.get_rng_state() if on_cpu else torch.get_device_module(self._device).get_rng_state(self._device)
-
     def after_forward(self, output: Any) -> None:
         self._state.drop_unchanged()
-        self._draws = not torch.equal(self._random, self._random_state())
+        self._draws = not torch.equal(self._random, random_state(self._device))
         self._outputs = list(map(Sketch.of, tensors_in(output)))
         if nodes := [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]:
             waiting = [self]  # the graph must not keep the inputs alive after the check
@@ -98,14 +98,14 @@ class _Check:
         with without_dispatch_modes(), torch.random.fork_rng(devices), self._state.restored(), self._tf32():
             with torch.enable_grad(), self._autocast(), saving_plainly():
                 outputs = tensors_in(call(*args, **kwargs))
-            sketches, before = list(map(Sketch.of, outputs)), self._random_state()
+            sketches, before = list(map(Sketch.of, outputs)), random_state(self._device)
             ends = [tensor for tensor in outputs if tensor.requires_grad]
             starts = [*leaves.values(), *(weight for weight in self._block.parameters() if weight.requires_grad)]
             if not (ends and starts):
                 return sketches, [], False
             given = [like(end, pattern(end, local(end).shape).to(end.dtype) / 64) for end in ends]
             gradients = torch.autograd.grad(ends, starts, given, allow_unused=True, materialize_grads=True)
-            return sketches, list(map(Sketch.of, gradients)), not torch.equal(before, self._random_state())
+            return sketches, list(map(Sketch.of, gradients)), not torch.equal(before, random_state(self._device))
 
 
 def _gradient_gap(found: list[Sketch], expected: list[Sketch]) -> float:

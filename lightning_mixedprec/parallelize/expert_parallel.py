@@ -69,11 +69,6 @@ def stack_local_experts(root: nn.Module, layout: UserLayout, meshes: Meshes | No
         supersede(old, new)
         setattr(module, leaf, new)
     if not slots:
-        if meshes.expert.size() > 1 and not any(spans(mesh, "expert") for mesh, _ in layout.splits.values()):
-            raise ValueError(
-                "The mesh has an expert-parallel dimension, but no weight is split over it, so every rank would get "
-                "rank 0's experts. Make them DTensors on that dimension, or use a GroupedLinear."
-            )
         return layout
     splits = {**layout.splits, **dict.fromkeys(slots, (meshes.expert, (Shard(0),)))}
     return remember(root, replace(layout, splits=splits, local_experts=layout.local_experts.union(slots)))
@@ -102,7 +97,12 @@ def install_expert_averaging(root: nn.Module, layout: UserLayout, meshes: Meshes
         modules = modules_by_path(root)
         for path, leaves in expert_owners(modules, layout).items():
             plain = {leaf: join(path, leaf) in layout.local_experts for leaf in leaves}
-            override_forward(modules[path], _averaged, modules[path], plain, meshes.expert.size())
+            average_experts(modules[path], plain, meshes.expert.size())
+
+
+def average_experts(module: nn.Module, plain: dict[str, bool], ranks: int) -> None:
+    """`plain` says of each weight whether the module wants it as a plain tensor."""
+    override_forward(module, _averaged, module, plain, ranks)
 
 
 @never_compiled  # dynamo would not see the lent weights

@@ -36,6 +36,7 @@ class ParallelOptions:
     preset: Preset | None = None
     exchanges: bool = False
     preset_report: str = ""
+    parallel_plan: tuple[tuple[str, str], ...] = ()
 
     def completed_by(self, layout: UserLayout) -> "ParallelOptions":
         """With what the module's own `fully_shard` calls asked for."""

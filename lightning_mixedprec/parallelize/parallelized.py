@@ -28,6 +28,7 @@ from lightning_mixedprec.parallelize.buffers import BufferSync
 from lightning_mixedprec.parallelize.cuda_graphs import GraphSteps
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.rebind import current, redirect_optimizer, redirect_references, supersede
+from lightning_mixedprec.parallelize.splitting import Splitting
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.precision.cast_check import CastCheck
 from lightning_mixedprec.precision.direct_calls import DirectCalls, forget_direct_calls
@@ -49,6 +50,7 @@ class Parallelized:
     runtime: Runtime | None = None  # where it is sharded
     buffers: BufferSync | None = None  # likewise
     direct_calls: DirectCalls | None = None  # where it is not
+    splitting: Splitting | None = None  # under expert or context parallelism
     graphs: GraphSteps | None = None  # where blocks run as CUDA graphs
     patches: ExitStack = field(default_factory=ExitStack)
     optimizers: list[Optimizer] = field(default_factory=list)  # of the latest fit

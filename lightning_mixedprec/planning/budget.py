@@ -108,7 +108,7 @@ def budget_for(
         elements = plan.elements_per_rank(row)
         gradients += elements * row.storage.itemsize
         if batches > 1 and once and row.group is not None:
-            accumulator += math.prod(row.shape) * row.reduce.itemsize
+            accumulator += math.prod(row.shape) // (row.split * row.expert_split) * row.reduce.itemsize
         elif batches > 1 and row.storage in HALF_DTYPES:
             accumulator += elements * torch.float32.itemsize
         if (state := states.get(row.name)) is None:
@@ -164,7 +164,7 @@ def _kept_over(plan: "Plan", reshard_after_forward: object) -> int:
 
 
 def _gathered(plan: "Plan", rows: list["Row"]) -> int:
-    return sum(plan.elements_per_rank(row) * plan.mesh.shard * row.compute.itemsize for row in rows)
+    return sum(plan.elements_per_rank(row) * plan.shards_of(row) * row.compute.itemsize for row in rows)
 
 
 def _working_copy(plan: "Plan", kept_over: int, ahead: int) -> int:
@@ -184,15 +184,17 @@ def _traffic(plan: "Plan", kept_over: int, gathers: int, reductions: int, held_b
     gather = reduced = sent = 0.0
     narrow = plan.exchanges and not held_back
     for path, rows in plan.groups.items():
-        again = 1 - 1 / kept_over if path else 0  # the root stays gathered for its backward pass
-        gather += _gathered(plan, rows) * (1 - 1 / shard + again)
-        for row in (row for row in rows if row.trainable):
-            reduced += plan.elements_per_rank(row) * row.reduce.itemsize
-            dtype = row.compute if narrow and holds_exactly(row.reduce, row.compute) else row.reduce
-            sent += plan.elements_per_rank(row) * dtype.itemsize
+        for row in rows:
+            ranks, elements = plan.shards_of(row), plan.elements_per_rank(row)
+            again = 1 - 1 / min(kept_over, ranks) if path else 0  # the root stays gathered for its backward pass
+            gather += _gathered(plan, [row]) * (1 - 1 / ranks + again)
+            if row.trainable:
+                reduced += elements * row.reduce.itemsize
+                dtype = row.compute if narrow and holds_exactly(row.reduce, row.compute) else row.reduce
+                sent += elements * dtype.itemsize * (ranks - 1)
     whole = sum(math.prod(row.shape) * row.reduce.itemsize for row in plan.rows if row.trainable and row.group is None)
     all_reduce = 2 * (1 - 1 / replicas) * reduced * reductions + 2 * (1 - 1 / (shard * replicas)) * whole
-    return Traffic(round(gather * gathers), round(sent * (shard - 1) * reductions), round(all_reduce))
+    return Traffic(round(gather * gathers), round(sent * reductions), round(all_reduce))
 
 
 def _problem(optimizer: str, exposed: list["Row"]) -> str:

@@ -57,6 +57,8 @@ class Row:
     lowered: bool = False  # frozen for good, and stored in fewer bits than it arrived in
     split: int = 1  # over how many ranks tensor parallelism has divided it, before sharding
     quantized: Quantized | None = None
+    expert_split: int = 1  # over how many of the ranks that shard its experts are divided, before the rest shard it
+    shard_dim: int = 0
 
 
 @stored
@@ -120,7 +122,13 @@ class Plan:
         """How many elements of the tensor the first rank holds. No rank holds more."""
         if row.group is None:
             return math.prod(row.shape)
-        return math.ceil(math.ceil(row.shape[0] / self.mesh.shard) * math.prod(row.shape[1:]) / row.split)
+        shape = [row.shape[0] // row.expert_split, *row.shape[1:]]
+        shape[row.shard_dim] = math.ceil(shape[row.shard_dim] / self.shards_of(row))
+        return math.ceil(math.prod(shape) / row.split)
+
+    def shards_of(self, row: Row) -> int:
+        """From how many ranks a rank gathers the tensor, or its own experts of it."""
+        return self.mesh.shard // row.expert_split
 
     @property
     def weight_bytes(self) -> int:
@@ -159,6 +167,8 @@ class Plan:
                 stored[row.quantized.kind] += row.quantized.count
         trainable = sum(math.prod(row.shape) for row in self.rows if row.trainable)
         where = f"{len(self.groups)} groups over {self.mesh.shard} ranks" if self.mesh.sharded else "not sharded"
+        sizes = {"tensor": self.mesh.tensor, "expert": self.mesh.expert, "context": self.mesh.context}
+        where += "".join(f", {name}_parallel_size={size}" for name, size in sizes.items() if size > 1)
         return (
             f"Precision plan ({self.precision}, {where}): "
             f"{', '.join(f'{count:,} {dtype}' for dtype, count in stored.items()) or 'no'} parameters, "

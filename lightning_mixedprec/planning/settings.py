@@ -64,6 +64,8 @@ class MeshShape:
     replicate: int = 1
     tensor: int = 1
     shard_single_device: bool = False
+    expert: int = 1  # how many of the `shard` ranks divide the experts among them
+    context: int = 1  # how many of those and their replicas divide a batch's tokens
 
     @property
     def sharded(self) -> bool:

@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 
 from lightning_mixedprec.compat.autograd import reachable_nodes
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.transfers import Download
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.fsdp.step_state import SentTokens
 from lightning_mixedprec.loss.counts import labels_counted_by
 from lightning_mixedprec.stored import stored
 
@@ -44,25 +46,11 @@ class TokenWeights:
         """
         self._count = Download(count.detach().reshape(())) if isinstance(count, Tensor) else count
 
-    @contextmanager
-    def weighing(self, loss: Tensor, weights: Iterable[Tensor], accumulated_batches: int) -> Iterator[None]:
-        """Surrounds the backward pass of `loss`, which Lightning has divided by `accumulated_batches`."""
+    def factor_for(self, loss: Tensor, accumulated_batches: int) -> Any:
+        """Of the gradients of `loss`, which Lightning has divided by `accumulated_batches`."""
         count = self._count_of(loss)
         self.share = self.share + count / self.unit
-        factor = count / self.unit * accumulated_batches
-
-        def weigh(gradient: Tensor | None) -> Tensor | None:
-            if gradient is None or not isinstance(factor, Tensor):
-                return gradient if gradient is None or factor == 1 else gradient * factor
-            if gradient.is_sparse:
-                return gradient * factor
-            return (gradient * factor).masked_fill_(has_none, 0)  # a mean over nothing can give NaN
-
-        has_none = factor == 0
-        with ExitStack() as hooks:
-            for weight in weights:
-                hooks.enter_context(weight.register_hook(weigh))
-            yield
+        return count / self.unit * accumulated_batches
 
     def _count_of(self, loss: Tensor) -> Any:
         count: Any = self._count
@@ -72,8 +60,6 @@ class TokenWeights:
         count = count.tolist() if isinstance(count, Download) else count
         if not 0 <= count < math.inf:
             raise SetupError(f"TokenWeightedLoss counted {count} tokens in a batch. `count` must return 0 or more.")
-        if count == 0:
-            zero_all_gradients(loss)
         return count
 
     def end_window(self, mean_share: float) -> None:
@@ -83,7 +69,31 @@ class TokenWeights:
         self.share = 0.0
 
 
-def zero_all_gradients(loss: Tensor) -> None:
+@contextmanager
+def weighing(loss: Tensor, weights: Iterable[Tensor], factor: Any, sent: SentTokens | None) -> Iterator[None]:
+    """Surrounds the backward pass of `loss`. `weights` are all but the experts that `sent` names."""
+    if sent is not None and not isinstance(factor, Tensor):  # other ranks' gradients pass through this one's graph
+        factor = loss.new_full((), factor, dtype=torch.float32)
+    elif not isinstance(factor, Tensor) and factor == 0:
+        _zero_all_gradients(loss)
+
+    def weigh(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not isinstance(factor, Tensor):
+            return gradient if gradient is None or factor == 1 else gradient * factor
+        if gradient.is_sparse:
+            return gradient * factor
+        return (gradient * factor).masked_fill_(has_none, 0)  # a mean over nothing can give NaN
+
+    has_none = factor == 0
+    with ExitStack() as hooks:
+        if sent is not None:
+            hooks.enter_context(Patch(sent, "factor", factor))
+        for weight in weights:
+            hooks.enter_context(weight.register_hook(weigh))
+        yield
+
+
+def _zero_all_gradients(loss: Tensor) -> None:
     """A mean over nothing has NaN gradients even times zero. Its backward pass must still run, for the collectives."""
     for node in reachable_nodes(loss):
         if node.next_functions:

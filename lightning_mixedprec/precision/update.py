@@ -37,7 +37,7 @@ from lightning_mixedprec.precision.gradient_readers import Readers, check_fp16_s
 from lightning_mixedprec.precision.record import StepCounts, StepRecord
 from lightning_mixedprec.precision.scale import DynamicScale, UnitScale
 from lightning_mixedprec.precision.skipped_step import BufferBackup, ScheduleHold, SkipWarnings
-from lightning_mixedprec.precision.token_weights import TokenWeights, zero_all_gradients
+from lightning_mixedprec.precision.token_weights import TokenWeights, weighing
 
 
 class _Verdict(NamedTuple):
@@ -165,18 +165,25 @@ class Updater:
                     read_norm(unsharded, self.runtime)  # the pass is what averages their gradients
 
     def _weighing(self, loss: Tensor) -> AbstractContextManager[None]:
-        if getattr(self.module.trainer.precision_plugin, "adds_nothing", False):  # see Note [Uneven streams]
-            zero_all_gradients(loss)
+        adds_nothing = getattr(self.module.trainer.precision_plugin, "adds_nothing", False)  # see Note [Uneven streams]
+        if self.tokens is None and not adds_nothing:
             return nullcontext()
-        if self.tokens is None:
-            return nullcontext()
+        sent = self.runtime.sent_tokens if self.runtime else None
+        if sent is not None and sent.weights is None:
+            raise RuntimeError(
+                "This rank's stream has ended before the others', and its experts would lose their gradients. Give "
+                "every rank the same number of batches, or leave the routing to expert_parallel_size."
+            )
         weights = [p for p in self._parameters() if not isinstance(p, DTensor)]
         if self.runtime:
-            weights += [p.working_copy for p in self.runtime.model.params if p.has_copy]
+            experts = (sent and sent.weights) or ()
+            weights += [p.working_copy for p in self.runtime.model.params if p.has_copy and p.name not in experts]
         elif len(weights) < len(self._parameters()):  # another strategy's gathered ones
             weights += leaves_of(reachable_nodes(loss))
         trained = {id(weight): weight for weight in weights if weight.requires_grad}
-        return self.tokens.weighing(loss, trained.values(), self.module.trainer.accumulate_grad_batches)
+        batches = self.module.trainer.accumulate_grad_batches
+        factor = 0.0 if adds_nothing or self.tokens is None else self.tokens.factor_for(loss, batches)
+        return weighing(loss, trained.values(), factor, sent)
 
     def _divide_by_tokens(self, tokens: TokenWeights) -> None:
         parameters = self._parameters()

@@ -20,7 +20,7 @@ from lightning_mixedprec.compat.process_groups import (
 )
 from lightning_mixedprec.distributed.collective_check import CollectiveCheck
 from lightning_mixedprec.distributed.host_network import choose_gloo_interface
-from lightning_mixedprec.distributed.mesh import MeshRequest, host_group, make_meshes, tensor_host_group
+from lightning_mixedprec.distributed.mesh import MeshRequest, host_group, make_meshes, peers_host_group
 from lightning_mixedprec.distributed.watchdog import Watchdog
 from lightning_mixedprec.errors import SetupError, as_setup_error
 
@@ -76,7 +76,9 @@ class Connection:
             )
         with as_setup_error():
             self.meshes, self.host_group = make_meshes(request, device.type), host_group(self._timeout)
-        self.tensor_group = tensor_host_group(self.meshes.whole, self._timeout)
+        whole = self.meshes.whole
+        self.tensor_group = peers_host_group(whole, whole.size() // self.meshes.data.size(), self._timeout)
+        self.batch_group = peers_host_group(whole, whole.size() // self.meshes.batches, self._timeout)
         self.collective_check = CollectiveCheck.of(self.host_group, device)
         self._groups: list[Any] = []
         self.adopt_new_groups()
@@ -84,7 +86,7 @@ class Connection:
 
     def adopt_new_groups(self) -> None:
         """Give the meshes' groups our time-out, and show them to the watchdog. Sharding may have added some."""
-        hosts = self.host_group, self.tensor_group, self.collective_check.private_group
+        hosts = self.host_group, self.tensor_group, self.batch_group, self.collective_check.private_group
         groups = dist.group.WORLD, *hosts, *self.meshes.groups
         self._groups[:] = [group for group in groups if group is not None]
         for group in self._groups:

@@ -76,6 +76,7 @@ from lightning_mixedprec.parallelize.user_layout import has_user_layout
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.presets import Preset, exchanges_gradients
 from lightning_mixedprec.planning.settings import MeshShape, Settings
+from lightning_mixedprec.planning.splits import Entries, parse_parallel_plan
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.arguments import (
     or_default,
@@ -93,6 +94,7 @@ from lightning_mixedprec.strategy.checks import (
     convert_sync_batchnorm,
 )
 from lightning_mixedprec.strategy.connection import Connection, default_backend
+from lightning_mixedprec.strategy.experts import check_token_weights, logging_expert_shares
 from lightning_mixedprec.strategy.logging import log_whole_values
 from lightning_mixedprec.strategy.optimizers import Thaws, prepare_optimizer
 from lightning_mixedprec.strategy.signals import Preemption
@@ -125,7 +127,10 @@ class FSDP2Strategy(ParallelStrategy):
             False gathers once for each update and lets ranks run different blocks; "auto" does so for small models.
         cpu_offload: Keep shards, gradients and the update on the CPU.
         replicate_size: How many copies of the sharded model there are, such as one for each node.
-        tensor_parallel_size: The size of `self.device_mesh["tensor_parallel"]`, for use in `configure_model`.
+        tensor_parallel_size: Over how many ranks each layer is split, by the model's plan or in `configure_model`.
+        expert_parallel_size: Over how many ranks a mixture's experts are divided. Tokens travel to their experts.
+        context_parallel_size: Over how many ranks a batch's tokens are divided inside the blocks.
+        parallel_plan: Maps patterns of names to styles, as transformers' `tp_plan` and `ep_plan` do. It adds to those.
         checkpoint_format: "sharded" (a folder) or "full" (one file).
         timeout: How long a collective waits: a timedelta, seconds, "10min" or "0:10:00". 30 minutes by default.
         parts: Maps modules to a dtype, or to their own `storage_dtype` and `compute_dtype`.
@@ -137,7 +142,7 @@ class FSDP2Strategy(ParallelStrategy):
         async_save: Write checkpoints in the background.
         save_trainable_only: Leave frozen weights out of checkpoints.
         prefetch: How many blocks to gather ahead of the one that runs. By default one, in the backward pass only.
-        device_mesh: A `DeviceMesh`, or its named sizes, in place of `replicate_size` and `tensor_parallel_size`.
+        device_mesh: A `DeviceMesh`, or its named sizes, in place of the replicate, tensor and expert sizes.
         shard_single_device: Take the sharded path on one device too.
         master_weights: Whether to keep fp32 masters of 16-bit weights. By default for any optimizer that has no
             masters, compensation or stochastic rounding of its own. False accepts that small updates round away.
@@ -156,6 +161,7 @@ class FSDP2Strategy(ParallelStrategy):
     """
 
     strategy_name = "mixedprec_fsdp2"
+    parallel_plan: Entries = ()  # which an older pickle lacks
 
     @translating
     def __init__(
@@ -172,6 +178,9 @@ class FSDP2Strategy(ParallelStrategy):
         cpu_offload: bool | None = False,
         replicate_size: int | None = 1,
         tensor_parallel_size: int | None = 1,
+        expert_parallel_size: int | None = 1,
+        context_parallel_size: int | None = 1,
+        parallel_plan: dict[str, str] | None = None,
         checkpoint_format: str | None = "sharded",
         timeout: float | str | timedelta | None = None,
         parts: dict[str, Any] | None = None,
@@ -229,7 +238,11 @@ class FSDP2Strategy(ParallelStrategy):
 
             self.replicate_size = parse_count(or_default(replicate_size, 1), "replicate_size")
             self.tensor_parallel_size = parse_count(or_default(tensor_parallel_size, 1), "tensor_parallel_size")
-            self._mesh_request = MeshRequest.parse(device_mesh, self.replicate_size, self.tensor_parallel_size)
+            self.expert_parallel_size = parse_count(or_default(expert_parallel_size, 1), "expert_parallel_size")
+            self.context_parallel_size = parse_count(or_default(context_parallel_size, 1), "context_parallel_size")
+            self.parallel_plan = parse_parallel_plan(parallel_plan)
+            sizes = self.tensor_parallel_size, self.expert_parallel_size, self.context_parallel_size
+            self._mesh_request = MeshRequest.parse(device_mesh, self.replicate_size, *sizes)
             self.shard_single_device = parse_bool(shard_single_device, "shard_single_device", default=False)
             self.timeout = None if is_unset(timeout) else parse_duration(timeout, "timeout")
             self.start_method = parse_start_method(start_method)
@@ -289,6 +302,10 @@ class FSDP2Strategy(ParallelStrategy):
         return self.world_size > 1
 
     @property
+    def mesh_request(self) -> MeshRequest:
+        return self._mesh_request
+
+    @property
     def mesh_shape(self) -> MeshShape:
         with as_setup_error():
             return self._mesh_request.shape_for(self.world_size, self.shard_single_device or self._module_wants_mesh)
@@ -312,10 +329,10 @@ class FSDP2Strategy(ParallelStrategy):
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        # Ranks of one tensor-parallel group must see the same batch.
+        # Ranks of one tensor- or context-parallel group must see the same batch.
         if self.meshes is None:
             return {"num_replicas": 1, "rank": 0}
-        return {"num_replicas": self.meshes.data.size(), "rank": self.meshes.data_rank}
+        return {"num_replicas": self.meshes.batches, "rank": self.meshes.data_rank}
 
     @property
     def _module(self) -> LightningModule:
@@ -444,6 +461,10 @@ class FSDP2Strategy(ParallelStrategy):
         if not hasattr(self._module, "no_sync"):  # under DDP `trainer.model` has it
             self._until_teardown.enter_context(Patch(self._module, "no_sync", partial(_no_sync, self._module)))
         self._checkpoints.on_fit_setup(trainer, checkpoint_ranks(self.cpu_group))
+        check_token_weights(self.precision_plugin, self._runtime)
+        if (splitting := self._prepared.splitting) and splitting.dispatch:
+            shares = logging_expert_shares(trainer, splitting.dispatch, RankGroup(self.cpu_group))
+            self._until_teardown.enter_context(shares)
         self.setup_optimizers(trainer)
         self._frozen_edits = FrozenEdits(self._module)
         thaws = Thaws(self._module, self.optimizers, self._prepare_optimizer)
@@ -467,6 +488,7 @@ class FSDP2Strategy(ParallelStrategy):
             device=self.root_device,
             fused_loss=self.fused_loss,
             preset=self.preset,
+            parallel_plan=self.parallel_plan,
             exchanges=exchanges_gradients(self._gradient_backend, self.preset, self.num_processes, self.mesh_shape),
         )
         set_device_mesh(self._module, self.device_mesh)  # no longer on demand
@@ -512,7 +534,7 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        if self._connection is not None and (group := self._connection.tensor_group) is not None:
+        if self._connection is not None and (group := self._connection.batch_group) is not None:
             with self._explaining():
                 batch = one_batch(batch, running_loaders(self._trainer), self._connection.meshes, RankGroup(group))
         with nullcontext() if self.root_device.type == "cpu" else KeepingLabels():
@@ -522,9 +544,12 @@ class FSDP2Strategy(ParallelStrategy):
 
     @override
     def on_train_start(self) -> None:
-        if self.meshes is not None:
-            share_random_state(self.meshes.whole, self.root_device)
         self._checkpoints.on_train_start(self._trainer, checkpoint_ranks(self.cpu_group))
+        self._share_random_state()  # a checkpoint may be from ranks that did not
+
+    def _share_random_state(self) -> None:
+        if self._connection is not None and self._connection.batch_group is not None:
+            share_random_state(RankGroup(self._connection.batch_group), self.root_device)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -591,6 +616,7 @@ class FSDP2Strategy(ParallelStrategy):
     # Evaluation.
 
     def _begin_evaluation(self) -> None:
+        self._share_random_state()
         if self._runtime is not None:
             self._runtime.begin_evaluation()
 
@@ -615,8 +641,10 @@ class FSDP2Strategy(ParallelStrategy):
         return self._run_step(super().predict_step, args, kwargs)
 
     def _run_step(self, step: Callable[..., Any], args: Any, kwargs: Any, training: bool = False) -> Any:
-        with self._explaining(), self._prepared.step(training):
-            output = step(*args, **kwargs)
+        prepared = self._prepared
+        with self._explaining(), prepared.step(training):
+            splitting = prepared.splitting
+            output = step(*args, **kwargs) if splitting is None else splitting.run_step(step, *args, **kwargs)
             return self._runtime.model.without_working_copies(output) if self._runtime else output
 
     @contextmanager

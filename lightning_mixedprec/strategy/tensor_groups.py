@@ -1,4 +1,4 @@
-"""The ranks of a tensor-parallel group compute one model on one batch. This sees to it that they do.
+"""The ranks of a tensor- or context-parallel group compute one model on one batch. This sees to it that they do.
 
 Where their sampler gives them the same samples, they get the first rank's batch if theirs differ, as they do after a
 random augmentation. Any other difference may be one of samples, of which none may be dropped, so it stops the run.
@@ -31,8 +31,8 @@ def one_batch(batch: Any, loaders: list[Any], meshes: Meshes, peers: RankGroup) 
     if all(peers.all_gather(_gives_same_samples(loaders, meshes))):
         return peers.broadcast(batch)
     raise RuntimeError(
-        "The ranks of a tensor-parallel group got different batches, so their activations would be mixed. No update "
-        "was made with them.\nLeave the sampler to Lightning, or split the data by "
+        "The ranks of a tensor- or context-parallel group got different batches, so their activations would be mixed. "
+        "No update was made with them.\nLeave the sampler to Lightning, or split the data by "
         "trainer.strategy.distributed_sampler_kwargs, whose `rank` and `num_replicas` count groups, and not by "
         "global_rank and world_size. In a stream, seed whatever is random by that rank too."
     )
@@ -90,7 +90,7 @@ class _Summing:
 def _gives_same_samples(loaders: list[Any], meshes: Meshes) -> bool:
     def is_groups(sampler: Any) -> bool:
         if isinstance(sampler, DistributedSampler):
-            return (sampler.rank, sampler.num_replicas) == (meshes.data_rank, meshes.data.size())
+            return (sampler.rank, sampler.num_replicas) == (meshes.data_rank, meshes.batches)
         return sampler is not None and is_groups(getattr(sampler, "sampler", None))
 
     return bool(loaders) and all(

@@ -1,7 +1,6 @@
 """Giving values to the tensors that were placed without any: from their files, or by initialising them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,7 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from lightning_mixedprec.compat.dtensor import own_slices
 from lightning_mixedprec.compat.process_groups import broadcast_tensors
+from lightning_mixedprec.core.draws import seeded
 from lightning_mixedprec.core.dtensors import laid_out_as, like, local, whole, write_part
 from lightning_mixedprec.core.dtypes import holds_exactly
 from lightning_mixedprec.core.names import buffer_aliases, parameter_aliases, some
@@ -155,7 +156,7 @@ class _Filler:
     def initialise(self, rows: Sequence[Row]) -> None:
         """Every rank runs the initialisers, for their side effects, and rank 0's values count."""
         seed = self.rank_group.broadcast(int(torch.randint(2**62, (), device="cpu")))
-        with _seeded(seed, self.device):
+        with seeded(seed, self.device):
             try:
                 unset = [name for batch in passes(rows) for name in self._run(batch, {})]
             except ReadsOtherTensors:
@@ -224,17 +225,7 @@ def _own_rows(tensor: Tensor) -> slice | None:
 
 
 def _own_part(tensor: Tensor, source: FileTensor) -> Tensor:
-    rows = _own_rows(tensor)
-    return source.read(rows) if rows or not isinstance(tensor, DTensor) else local(laid_out_as(tensor, source.read()))
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Leaves each rank's generators as they were, so that ranks which were in step stay so."""
-    on_cuda = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_cuda else []):
-        torch.default_generator.manual_seed(seed)
-        if on_cuda:
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
-        yield
+    if (rows := _own_rows(tensor)) or not isinstance(tensor, DTensor):
+        return source.read(rows)
+    rows, *others = own_slices(tensor)
+    return source.read(rows)[(slice(None), *others)]

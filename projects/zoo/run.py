@@ -4,9 +4,12 @@
     memory      the fp32 stage under preset="memory"
     pretrained  `from_pretrained`, fit, `export` and transformers' reload give DDP's update and logits
     speed       all three stages under preset="speed", on a sample
+    tensor, expert, context
+                that kind of parallelism, with accumulation and clipping, against one plain process
 
 A case `works`, is `refused` with a fix that works, is `loud` (any other error, a false alarm of a self-check included),
-is `silent` (another result and no error), or is `skipped` (no tiny model trains under DDP).
+is `silent` (another result and no error), or is `skipped` (no tiny model trains under DDP). Under the last three
+a case is `refused` where it stops before any update with an error that names the argument.
 """
 
 import argparse
@@ -22,6 +25,7 @@ from collections import Counter
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+import parallel
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -34,7 +38,7 @@ from lightning_mixedprec.cli.verify.settings import Settings
 from lightning_mixedprec.cli.verify.stages import NoReferenceError, Stage, Verification
 from lightning_mixedprec.cli.verify.tiny_model import TinyModel, TinyTask, new_model, tiny_model
 
-MODES = ("default", "memory", "pretrained", "speed")
+MODES = ("default", "memory", "pretrained", "speed", *parallel.MODES)
 KINDS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_TO_SEQ_CAUSAL_LM", "image": "IMAGE_TEXT_TO_TEXT"}
 STEPS, MOST_PARAMETERS = 2, 4_000_000
 FP32 = Settings().in_full_precision()
@@ -142,6 +146,8 @@ def through_files(tiny, verification, ranks, settings):
 
 
 def verdict_on(mode, tiny, verification, ranks):
+    if mode in parallel.MODES:
+        return parallel.verdict_on(mode, tiny, ranks)
     try:
         if mode == "pretrained":
             stages = [verification.explained(lambda s: through_files(tiny, verification, ranks, s), FP32)]
@@ -166,6 +172,7 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--sample", type=int, help="how many architectures to draw (default: all)")
     parser.add_argument("--speed-sample", type=int, default=8, help="how many of them are compiled")
+    parser.add_argument("--again", nargs="+", default=(), metavar="VERDICT", help="rerun those results, such as loud")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--results", type=Path, help="a file of JSON lines; a second run goes on where it ends")
     arguments = parser.parse_args()
@@ -184,6 +191,7 @@ def main():
     random.Random(arguments.seed).shuffle(names)  # so that any part of a run is a fair sample
     lines = arguments.results.read_text().splitlines() if arguments.results and arguments.results.exists() else []
     known = {(row["name"], row["mode"]): row["verdict"] for row in map(json.loads, lines)}
+    known = {case: verdict for case, verdict in known.items() if verdict not in arguments.again}
     counts = {mode: Counter() for mode in arguments.modes}
     with Ranks(2, "cpu", 600, reuse=True) as ranks:
         for index, name in enumerate(names[: arguments.sample]):
@@ -200,7 +208,7 @@ def main():
                     failed = isinstance(tiny, Exception)
                     verdict, detail = ("skipped", str(tiny)) if failed else verdict_on(mode, tiny, verification, ranks)
                     known[name, mode] = verdict
-                    if verdict not in ("works", "skipped"):
+                    if verdict not in ("works", "skipped") and "no weight is split" not in detail:
                         print(f"{verdict:8}{name} [{mode}] {detail}", flush=True)
                     if arguments.results:
                         row = {"name": name, "mode": mode, "verdict": verdict, "detail": detail}

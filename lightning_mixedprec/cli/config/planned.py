@@ -17,7 +17,6 @@ from lightning_mixedprec.cli.config.target import Target, named_values
 from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.core.names import canonical, lineage, parameter_names
 from lightning_mixedprec.core.parsing import is_unset, parse_count, parse_list
-from lightning_mixedprec.distributed.mesh import ROLES, MeshRequest
 from lightning_mixedprec.planning.budget import Assignment, Budget
 from lightning_mixedprec.planning.freeze import FreezeConfig, apply_decisions, decide
 from lightning_mixedprec.planning.optimizer_state import STRATEGYS_MASTERS
@@ -26,6 +25,7 @@ from lightning_mixedprec.planning.precisions import parse_precision
 from lightning_mixedprec.planning.presets import exchanges_gradients
 from lightning_mixedprec.planning.rules import plan_for
 from lightning_mixedprec.planning.settings import MeshShape
+from lightning_mixedprec.planning.splits import read_splits
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 
 _GPUS_IN_NODE = 8  # where nothing says
@@ -59,7 +59,11 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
     if next(model.parameters(), None) is None:
         raise ValueError(f"{type(model).__name__} has no parameters after __init__, setup and configure_model.")
     apply_decisions(model, decisions := decide(model, freezes))
-    plan = plan_for(model, precision, strategy.settings, mesh, decisions)
+    plan = read_splits(model, strategy.parallel_plan, mesh).added_to(
+        plan_for(model, precision, strategy.settings, mesh, decisions)
+    )
+    if mesh.tensor * mesh.expert * mesh.context > 1:
+        notes.append("The traffic is that of weights and gradients. The ranks also exchange activations in each block.")
     chosen = {}
     if strategy.preset is not None:
         can_capture = not strategy.activation_checkpointing and precision != "transformer-engine"
@@ -104,22 +108,7 @@ def _mesh(target: Target, strategy: FSDP2Strategy, arguments: argparse.Namespace
         ranks = (target.devices or 1) * parse_count(target.trainer.get("num_nodes", 1), "trainer.num_nodes")
         if target.from_file and target.devices is None:
             notes.append("The file does not fix the number of devices, so this is for one a node. Pass --ranks.")
-    sizes = [target.strategy.get(name) for name in ("replicate_size", "tensor_parallel_size")]
-    request = MeshRequest.parse(
-        target.strategy.get("device_mesh"), *(1 if is_unset(n) else int(float(str(n))) for n in sizes)
-    )
-    mesh = request.shape_for(ranks, strategy.shard_single_device)
-    if mesh.tensor > 1:
-        raise ValueError(
-            "Tensor parallelism is applied by your configure_model on a live mesh, so it cannot be planned here. "
-            "Without it the resident bytes are much the same: --strategy-arg tensor_parallel_size=1."
-        )
-    if any(name in ROLES["expert"] and size > 1 for name, size in request.sizes_for(ranks).items()):
-        raise ValueError(
-            "Experts are split by your configure_model on a live mesh, so that cannot be planned here. Without that "
-            "dimension the resident bytes are much the same, and the working copy and the traffic are upper bounds."
-        )
-    return mesh
+    return strategy.mesh_request.shape_for(ranks, strategy.shard_single_device)
 
 
 def _optimizer(target: Target, model: nn.Module, notes: list[str]) -> Any:

@@ -22,7 +22,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--precision", help="default: the file's, or with no file bf16-mixed")
     parser.add_argument("--steps", default=3, help="optimizer steps in each run (default: %(default)s)")
     parser.add_argument("--seed", help="default: the file's, or 0")
-    parser.add_argument("--devices", help="how many ranks on this machine (default: 2, or 4 with replicate_size)")
+    parser.add_argument("--devices", help="how many ranks on this machine (default: 2, or what the mesh needs)")
     parser.add_argument("--accelerator", help="cpu or cuda (default: GPUs if there is one for each rank)")
     parser.add_argument("--timeout", default="10min", help="after which one run has hung (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")

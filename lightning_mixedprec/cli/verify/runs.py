@@ -32,6 +32,7 @@ from lightning_mixedprec.compat.lightning import (
 )
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.containers import tensors_in
+from lightning_mixedprec.core.draws import switch_off_dropout
 from lightning_mixedprec.core.dtensors import whole
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.core.names import buffer_aliases, canonical, join, modules_by_path, parameter_names
@@ -55,6 +56,7 @@ class Run:
     steps: int
     device: str
     folder: str
+    peers: int = 1  # neighbouring ranks that share each batch, under DDP too
     is_ddp: bool = False
     finds_unused: bool = True  # which DDP cannot do under reentrant checkpointing
     nudged: bool = False  # the first weights, to see what a model makes of rounding alone
@@ -118,7 +120,7 @@ def _trainer(run: Run, recorder: Callback) -> Trainer:
     else:
         plugin = Precision() if precision == "32-true" else _Autocast(run.device)
     backend = dist.get_backend()
-    ddp = DDPStrategy(find_unused_parameters=run.finds_unused, process_group_backend=backend)
+    ddp = _Ddp(run.peers, find_unused_parameters=run.finds_unused, process_group_backend=backend)
     folder = tempfile.mkdtemp(dir=run.folder)
     wants_sampler = str(run.target.trainer.get("use_distributed_sampler")).lower() != "false"
     return Trainer(
@@ -136,6 +138,17 @@ def _trainer(run: Run, recorder: Callback) -> Trainer:
         **settings.trainer,
         **{**QUIET, "logger": CSVLogger(folder)},
     )
+
+
+class _Ddp(DDPStrategy):
+    def __init__(self, peers: int, **options: Any) -> None:
+        super().__init__(**options)
+        self._peers = peers
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size // self._peers, "rank": self.global_rank // self._peers}
 
 
 class _Autocast(Precision):
@@ -174,12 +187,14 @@ class _Recorder(Callback):
         """So that runs agree though they draw unequal amounts between batches."""
         if self._seeds:
             self._draws += 1
-            seed = hash((self._run.target.seed or 0, self._draws, dist.get_rank())) % 2**32
+            seed = hash((self._run.target.seed or 0, self._draws, dist.get_rank() // self._run.peers)) % 2**32
             for set_seed in (torch.manual_seed, random.seed, np.random.seed):
                 set_seed(seed)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run.peers > 1:
+            switch_off_dropout(pl_module)
         with torch.no_grad():
             for weight, name in parameter_names(pl_module).items():
                 wanted = (self._run.start or {}).get(name)

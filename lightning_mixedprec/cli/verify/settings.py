@@ -21,6 +21,7 @@ from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
 # They change no weight, and would write into the user's folders or end a run early.
 LEFT_OUT = (lightning_callbacks.Checkpoint, lightning_callbacks.EarlyStopping, lightning_callbacks.ProgressBar)
 _DTYPES = ("storage_dtype", "mp_policy", "autocast_dtype", "lora_dtype", "parts")
+_SIZES = ("replicate_size", "tensor_parallel_size", "expert_parallel_size", "context_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Settings:
     @property
     def has_16_bits(self) -> bool:
         return "16" in self.precision or any(name in self.strategy for name in _DTYPES)
+
+    def peers(self, ranks: int) -> int:
+        """How many of so many ranks share each batch."""
+        mesh = FSDP2Strategy(**self.strategy).mesh_request.shape_for(ranks, False)
+        return mesh.tensor * mesh.context
 
     def in_full_precision(self) -> "Settings":
         strategy = {name: value for name, value in self.strategy.items() if name not in _DTYPES}
@@ -60,20 +66,21 @@ def read_settings(target: Target, arguments: argparse.Namespace) -> tuple[Settin
     """With the number of ranks and their kind of device. It refuses what it can before any rank starts."""
     target.seed = read_seed(target, arguments)
     strategy = FSDP2Strategy(**target.strategy)
-    if strategy.tensor_parallel_size > 1:
-        raise ValueError(
-            "DDP cannot run a module that splits its own layers. Pass --strategy-arg tensor_parallel_size=1."
-        )
     # A saved config lists each default.
     defaults = {name: argument.default for name, argument in inspect.signature(FSDP2Strategy).parameters.items()}
     given = {name: value for name, value in target.strategy.items() if not is_unset(value) and value != defaults[name]}
     given.pop("start_method", None)
     if "device_mesh" in given and not arguments.devices:
         raise ValueError("With device_mesh, pass --devices and a mesh of that size, as --strategy-arg device_mesh=...")
-    if strategy.replicate_size > 2 and not arguments.devices:
-        given["replicate_size"] = 2
-        target.notes.append("replicate_size is 2 here.")
-    size = parse_count(arguments.devices or (4 if strategy.replicate_size > 1 else 2), "--devices")
+    sizes = {name: getattr(strategy, name) for name in _SIZES}
+    for name in (name for name, size in sizes.items() if size > 2 and not arguments.devices):
+        given[name] = sizes[name] = 2
+        target.notes.append(f"{name} is 2 here.")
+    replicas, tensor, expert, context = sizes.values()
+    least = replicas * tensor * max(expert, context, 2 if tensor == 1 else 1)
+    size = parse_count(arguments.devices or least, "--devices")
+    if Settings(strategy=given).peers(size) > 1:
+        target.notes.append("Dropout is off: ranks that split an activation cannot draw the mask that DDP does.")
 
     has_gpus = torch.cuda.device_count() >= size
     device = "cuda" if has_gpus and read_accelerator(target, arguments) != "cpu" else "cpu"

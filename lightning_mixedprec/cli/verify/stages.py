@@ -101,15 +101,18 @@ class Verification:
             f"{'Resuming' if options.get('resume') else 'Training'} in {settings.precision} under {strategy}"
         )
         ranks = self._ranks
+        options.setdefault("peers", settings.peers(ranks.size))
         return ranks.run(train, Run(self._target, settings, self._steps, ranks.device, ranks.folder, **options))
 
     def reference(self, settings: Settings, nudged: bool = False) -> Record:
-        settings = replace(settings, strategy={})
-        if (key := repr((settings, nudged))) not in self._references:
+        peers, settings = settings.peers(self._ranks.size), replace(settings, strategy={})
+        if (key := repr((settings, nudged, peers))) not in self._references:
             try:
-                record = self._under_ddp(settings, nudged)
+                record = self._under_ddp(settings, nudged=nudged, peers=peers)
             except RunError as error:
                 hint = "\nPass --data, or give the module a train_dataloader." * ("train_dataloader" in error.message)
+                if peers > 1 and "NoneType" in error.message:
+                    hint += "\nDDP has no device_mesh. In configure_model, split layers only where there is one."
                 raise NoReferenceError(
                     f"The module fails under DDP in {settings.precision}, so there is nothing to compare with.\n"
                     f"{error.message}{hint}"
@@ -124,13 +127,13 @@ class Verification:
             self._references[key] = record
         return self._references[key]
 
-    def _under_ddp(self, settings: Settings, nudged: bool) -> Record:
+    def _under_ddp(self, settings: Settings, **options: Any) -> Record:
         try:
-            return self.train(settings, is_ddp=True, nudged=nudged)
+            return self.train(settings, is_ddp=True, **options)
         except RunError as error:
             if "ready only once" not in error.message:
                 raise
-        return self.train(settings, is_ddp=True, nudged=nudged, finds_unused=False)
+        return self.train(settings, is_ddp=True, finds_unused=False, **options)
 
     def against_ddp(self, settings: Settings) -> Stage:
         stage, ddp = Stage("fp32 against DDP"), self.reference(settings)

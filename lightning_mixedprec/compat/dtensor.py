@@ -158,3 +158,8 @@ def layout_of(tensor: Any) -> tuple[DeviceMesh, tuple[Placement, ...]] | None:
 def laid_out_alike(one: Any, other: Any) -> bool:
     """FSDP2 gives a gradient its parameter's own spec, so there is seldom anything to compare."""
     return getattr(one, "_spec", None) is getattr(other, "_spec", None) or layout_of(one) == layout_of(other)
+
+
+def as_own_result(tensor: Tensor) -> Tensor:
+    """What `to_local` gives may not have arrived, and autograd refuses to edit it in place. This copies nothing."""
+    return tensor if torch.compiler.is_compiling() else torch.ops.aten._unsafe_view(tensor, tensor.shape)

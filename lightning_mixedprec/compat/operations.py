@@ -145,12 +145,16 @@ def measuring() -> Iterator[None]:
         yield
 
 
+def arrived(value: Any) -> Any:
+    """The result of a functional collective, outside autograd. Anything else is returned as it is."""
+    return value.trigger_wait() if isinstance(value, AsyncCollectiveTensor) else value
+
+
 def readable(value: Any) -> Tensor | None:
     """The dense tensor that holds this rank's values of `value`, if it has any. FSDP2 frees storage under tensors."""
     if isinstance(value, DTensor):
         value = value._local_tensor
-    if isinstance(value, AsyncCollectiveTensor):
-        value = value.trigger_wait()
+    value = arrived(value)
     if not isinstance(value, Tensor) or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     if value.layout != torch.strided or value.is_nested or value.is_meta or not torch._C._has_storage(value):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_mixedprec.compat.autograd import in_backward, in_transform
 from lightning_mixedprec.compat.dtensor import local_part
-from lightning_mixedprec.compat.operations import measuring
+from lightning_mixedprec.compat.operations import arrived, measuring
 
 BATCHES = 2
 _LARGEST = 1e15  # so that the squares of a mask stay finite
@@ -78,7 +78,8 @@ class Sketch(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "Sketch":
         with measuring():
-            part = local_part(tensor).detach()
+            part = arrived(local_part(tensor))
+            part = part.detach() if type(part).__torch_dispatch__ is Tensor.__torch_dispatch__ else part
             if type(part) is not Tensor or part.layout != torch.strided or part.is_nested or not part.numel():
                 return cls(torch.Size(), tensor.dtype, torch.zeros(2, 0, device="cpu"))
             part = part.resolve_conj().resolve_neg()

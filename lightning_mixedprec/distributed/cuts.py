@@ -37,9 +37,9 @@ class _AllToAll(torch.autograd.Function):
 
 
 def summed(value: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Of a scalar over the ranks, with the same bits on each."""
+    """Of a small tensor over the ranks, with the same bits on each."""
     ones = [1] * group.size()
-    return all_to_all(value.expand(group.size()), ones, ones, group).sum()
+    return all_to_all(value.expand(group.size(), *value.shape), ones, ones, group).sum(0)
 
 
 @dataclass(frozen=True)

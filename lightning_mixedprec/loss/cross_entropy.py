@@ -47,7 +47,7 @@ class Squash:
 
 @dataclass(frozen=True)
 class TokenShare:
-    """Among ranks that have the same batch. `total` sums a scalar over them."""
+    """Among ranks that have the same batch. `total` sums a small tensor over them."""
 
     current: ClassVar["TokenShare | None"] = None
     rank: int
@@ -139,7 +139,7 @@ def loss_in_pieces(
         size = min(size, max(len(rows) // 2, 1))
     with torch.autocast(hidden.device.type, enabled=False), FlopCounter.standing_for(len(ignored) / max(kept, 1)):
         loss = _InPieces.apply(rows, weight, bias, labels, count, dtype, squash, wanted, size)
-        loss = loss if share is None else share.total(loss)
+        loss = loss if share is None else _Total.apply(share.total(loss))
     if not torch.compiler.is_compiling() and loss.grad_fn is not None:
         setattr(loss.grad_fn, COUNT, (used, mean))
     return loss
@@ -149,6 +149,18 @@ def rows_to_keep(most: int | None, rows: int) -> int:
     """See Note [Labels on the host]."""
     kept = rows if most is None else max(most + -most % 8, 8)
     return kept if kept <= rows * (1 - _WORTH_LEAVING_OUT) else rows
+
+
+class _Total(torch.autograd.Function):
+    """It only gives the ranks' sum a node that can hold the count."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 class _InPieces(torch.autograd.Function):

@@ -24,7 +24,7 @@ from lightning_mixedprec.compat.modules import (
     without_torch_function,
 )
 from lightning_mixedprec.compat.operations import without_dispatch_modes
-from lightning_mixedprec.compat.patch import Patch, do_nothing
+from lightning_mixedprec.compat.patch import do_nothing
 from lightning_mixedprec.core.self_check import Sketch, difference, rounding
 from lightning_mixedprec.loss.cross_entropy import Squash, TokenShare, loss_in_pieces
 from lightning_mixedprec.loss.host_labels import most_counted
@@ -248,7 +248,6 @@ def _agrees(recipe: _Recipe, bias: Tensor | None, target: Tensor, ignore_index: 
     with (
         without_dispatch_modes(),
         saving_plainly(),
-        Patch(TokenShare, "current", None),
         torch.enable_grad(),
         torch.autocast(target.device.type, enabled=False),
     ):
@@ -265,7 +264,10 @@ def _agrees(recipe: _Recipe, bias: Tensor | None, target: Tensor, ignore_index: 
             logits if squash.outer is None else squash.outer * logits.tanh(), labels, reduction="sum"
         )
         fused = loss_in_pieces(rows, weight, bias, labels, head.dtype, squash, ignore_index, False)
-        found, expected = ([Sketch.of(torch.autograd.grad(loss, rows)[0])] for loss in (fused, plain))
+        ours, plains = (torch.autograd.grad(loss, rows)[0] for loss in (fused, plain))
+        if share := TokenShare.current:  # as a weight's gradient will be averaged
+            ours = share.total(ours.float()) / share.ranks
+        found, expected = [Sketch.of(ours)], [Sketch.of(plains)]
         limit = max(16 * rounding(rows.device.type, weight), 1e-4)
         off = abs(float(fused.detach() - plain.detach())) > limit * max(float(plain.detach()), len(labels))
     # A model that is sure of every label has gradients that are nothing but rounding.

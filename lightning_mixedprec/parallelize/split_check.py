@@ -170,9 +170,8 @@ class _Trial:
 
     def _error(self, found: str, names: list[str]) -> SelfCheckError:
         block = f"{self._path} ({unsharded_class(self._block).__name__})"
-        return SelfCheckError(
-            f"Under {self._technique.argument}, {block} {found}. No update was made with it.\n{self._technique.advice(names)}"
-        )
+        argument, advice = self._technique.argument, self._technique.advice(names)
+        return SelfCheckError(f"Under {argument}, {block} {found}. No update was made with it.\n{advice}")
 
     def _input(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The first short call that the whole block takes, as it takes it and as it was given."""

@@ -1,5 +1,6 @@
 """Tensor parallelism from a plan. Sharding splits the weights, and these make each layer run on its part."""
 
+from lightning_mixedprec.compat.dtensor import as_own_result
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -54,7 +55,7 @@ def _hooks_of(style: str, mesh: DeviceMesh) -> tuple[Any, Any]:
 
 
 def _in_style(forward: Forward, before: Callable[..., Any], after: Callable[..., Any], /, input: Tensor) -> Tensor:
-    return after(None, None, forward(before(None, (input,))))
+    return as_own_result(after(None, None, forward(before(None, (input,)))))
 
 
 def _summing_gradient(tensor: Tensor, mesh: DeviceMesh) -> Tensor:

@@ -67,7 +67,7 @@ def twin_of(
         nn.Module.__init__(twin)
         made[id(module)], made[id(twin)] = twin, module  # a stand-in must live on, or another could get its id
         vars(twin).update({name: _own(value) for name, value in own_attributes(module).items()})
-        vars(twin).pop("gradient_checkpointing", None)
+        vars(twin)["gradient_checkpointing"] = False
         remove_overrides(twin)
         forget_sharding(twin)
         for name, value in list(vars(twin).items()):

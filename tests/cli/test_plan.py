@@ -128,7 +128,7 @@ def test_a_70b_llama_is_planned_from_its_config_alone(plan, tmp_path):
         (TEXT.replace("  num_nodes: 1", "  devices: 8"), "line 21: 'devices' is given twice"),
         (TEXT.replace("  devices", "\tdevices"), "spaces, not tabs"),
         (TEXT.replace("programs.Regression", "programs.Missing"), "Cannot import"),
-        (TEXT.replace("storage_dtype: null", "tensor_parallel_size: 2"), "Tensor parallelism"),
+        (TEXT.replace("storage_dtype: null", "tensor_parallel_size: 2"), "no module has a tp_plan"),
         ("model:\n  width: 8\n", "--model-class"),
         ("# to do\n", "is empty"),
         ("- model\n", "must be a mapping"),
@@ -206,8 +206,25 @@ def test_a_published_config_is_planned_with_its_head_and_not_as_what_it_is_not(p
     config.auto_map = dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), "own.LlamaForCausalLM")
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     assert "lm_head.weight" in plan(tmp_path) and hasattr(from_pretrained(tmp_path), "lm_head")
-    assert "Experts are split" in plan(tmp_path, "--ranks=4", "--strategy-arg=device_mesh={dp: -1, ep: 2}", status=1)
+    assert "no module has an ep_plan" in plan(tmp_path, "--ranks=4", "--strategy-arg=device_mesh={dp: -1, ep: 2}", status=1)
     config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
     config.save_pretrained(tmp_path)
     assert "quantization_config=null" in plan(tmp_path, status=1)
     assert "lm_head.weight" in plan(tmp_path, "--arg=quantization_config=null")
+
+
+def test_experts_and_split_layers_are_planned_by_the_models_own_plans(plan, tmp_path):
+    config = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps({**config, "head_dim": 128}))
+
+    def budget(*arguments):
+        return plan(tmp_path, "--ranks=64", "--json", *(f"--strategy-arg={each}" for each in arguments))["budget"]
+
+    plain, experts, layers = budget(), budget("expert_parallel_size=8"), budget("tensor_parallel_size=4")
+    stacks, attention = 2 * 128 * 3 * 768 * 2048, 2 * (2 * 4096 + 2 * 512) * 2048
+    assert experts == budget("device_mesh={dp: -1, ep: 8}") and plain == budget("context_parallel_size=8")
+    assert experts["resident"] == plain["resident"]
+    assert plain["working_copy"] - experts["working_copy"] == 2 * stacks * 7 // 8
+    # Twice a step in bf16: of all experts from 63 ranks, or of an eighth of them from 7.
+    assert plain["traffic"]["gather"] - experts["traffic"]["gather"] == 2 * 2 * stacks * (63 - 7) // 64
+    assert plain["working_copy"] - layers["working_copy"] == pytest.approx(2 * attention * 3 // 4, rel=1e-3)

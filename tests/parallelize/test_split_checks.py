@@ -1,0 +1,228 @@
+"""The gradient faults that other libraries have shipped, planted here. The check or `verify` must catch each."""
+
+import json
+import re
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_mixedprec import FSDP2Strategy
+from lightning_mixedprec.cli import main
+from lightning_mixedprec.cli.config.classes import ClassSpec
+from lightning_mixedprec.cli.config.target import Target
+from lightning_mixedprec.cli.verify.ranks import Ranks
+from lightning_mixedprec.cli.verify.settings import Settings
+from lightning_mixedprec.cli.verify.stages import Verification
+from lightning_mixedprec.compat.patch import Patch
+from lightning_mixedprec.distributed import cuts
+from lightning_mixedprec.fsdp import reduction
+from lightning_mixedprec.loss import cross_entropy
+from lightning_mixedprec.parallelize import expert_parallel, split_check, splitting
+from lightning_mixedprec.parallelize.context import attention
+from lightning_mixedprec.parallelize.context.split_tensor import SplitTensor
+from lightning_mixedprec.precision import grad_norm
+from tests.parallelize.splitting import (
+    CONTEXT,
+    EXPERT,
+    OWN_PLAN,
+    TENSOR,
+    Own,
+    OwnBlock,
+    Talk,
+    assert_trains_as_one_process,
+    refusals,
+    texts,
+)
+
+PLAN = {"parallel_plan": OWN_PLAN}
+
+
+def around(owner, name, fault):
+    stock = getattr(owner, name)
+    return Patch(owner, name, lambda *args, **kwargs: fault(stock, *args, **kwargs))
+
+
+def without_mask(stock, func, args, kwargs):
+    return stock(func, args, {**kwargs, "attn_mask": None, "is_causal": True})
+
+
+def counting_each_copy(stock, gradients, device, world, join=False):
+    parts = [gradient.to_local() for gradient in gradients]
+    return sum(part.float().square().sum() for part in parts) + torch.zeros((), device=device)
+
+
+def counting_experts_as_copies(stock, gradients, device, world, join=False):
+    return stock([gradient / 2**0.5 if gradient.ndim == 3 else gradient for gradient in gradients], device, world)
+
+
+def shifting_after_the_split(stock, ctx, hidden, weight, bias, labels, *rest):
+    return stock(ctx, hidden, weight, bias, torch.cat([labels[:-1], labels.new_full((1,), -1)]), *rest)
+
+
+def on_routers_logits(change):
+    return around(SplitTensor, "whole", lambda stock, t: change(t, stock(t)) if t.shape[1:] == (4,) else stock(t))
+
+
+FAULTS = {
+    "experts' gradients are not divided": lambda: around(
+        expert_parallel,
+        "_averaged",
+        lambda stock, forward, module, plain, _, *args: stock(forward, module, plain, 1, *args),
+    ),
+    "the split scales gradients": lambda: around(
+        cuts._FirstPart, "backward", lambda stock, ctx, gradient: stock(ctx, 2 * gradient)
+    ),
+    "masks are dropped": lambda: Patch(
+        attention, "_RULES", {"scaled_dot_product_attention": partial(without_mask, attention._sdpa)}
+    ),
+    "the norm counts each copy": lambda: around(grad_norm, "_squares", counting_each_copy),
+    "the norm takes experts for copies": lambda: around(grad_norm, "_squares", counting_experts_as_copies),
+    "the loss is a mean of the ranks' parts": lambda: around(splitting, "summed", lambda f, *a, **k: f(*a, **k) / 2),
+    "labels are shifted after the split": lambda: around(cross_entropy._InPieces, "forward", shifting_after_the_split),
+    "the router's loss is dead": lambda: on_routers_logits(lambda _, whole: whole.detach()),
+    "the router's loss sees one rank's tokens": lambda: on_routers_logits(lambda tensor, _: tensor.part),
+    "16-bit gradients become zero": lambda: around(
+        reduction, "_sum_rows", lambda stock, rows, total, n: stock(rows * (rows.itemsize > 2), total, n)
+    ),
+}
+
+
+class Planting:
+    """The fault is there while a run of ours lasts."""
+
+    fault = None
+
+    def setup(self, stage):
+        self.patches = ExitStack()
+        if self.fault and isinstance(self.trainer.strategy, FSDP2Strategy):
+            self.patches.enter_context(FAULTS[self.fault]())
+
+    def teardown(self, stage):
+        self.patches.close()
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(*map(torch.cat, zip(*texts(), strict=True))), 2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "make", "strategy", "words"),
+    [
+        (
+            "experts' gradients are not divided",
+            Own,
+            EXPERT | PLAN,
+            "model.layers.0.experts.stack a gradient that is 100",
+        ),
+        ("the split scales gradients", Own, CONTEXT, "its input a gradient that is 100"),
+        ("masks are dropped", partial(Talk, "llama", form="packed"), CONTEXT, "gives an output"),
+        ("masks are dropped", partial(Talk, "mistral", sliding_window=5), CONTEXT, "gives an output"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_check_stops_a_fault_in_a_block(ranks, fault, make, strategy, words):
+    def run():
+        with FAULTS[fault]():
+            return refusals(lambda _, function: function(), make, strategy)
+
+    for said in ranks(2, run):
+        assert said.startswith(f"Under {next(iter(strategy))}=2, model.") and words in said, said
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_norm_for_each_head_that_misses_its_sum_is_named_with_the_fix(ranks, precision):
+    plan = {name: style for name, style in OWN_PLAN.items() if "norm" not in name}
+    for said in refusals(ranks, Own, TENSOR | {"parallel_plan": plan}, precision=precision):
+        assert said.startswith("Under tensor_parallel_size=2, model.layers.0 (OwnBlock) gives model.layers.0.head_norm")
+        assert "parallel_plan={'model.layers.*.head_norm': 'replicated_with_grad_allreduce'}" in said
+
+
+def test_a_later_kind_of_block_is_checked_too(ranks):
+    class AcrossHeads(OwnBlock):
+        def attend(self, q, k, v):
+            return super().attend(q, k, v - v.mean(1, keepdim=True))
+
+    def make():
+        module = Own()
+        module.model.layers.extend([AcrossHeads(), AcrossHeads()])
+        return module
+
+    for said in refusals(ranks, make, TENSOR | PLAN):
+        assert "model.layers.2 (AcrossHeads) gives an output that is" in said
+
+
+def test_heads_that_the_size_does_not_divide_are_refused_and_may_be_left_whole(ranks):
+    make = partial(Talk, "llama", num_key_value_heads=1)
+    assert all("Choose a size that divides its heads" in said for said in refusals(ranks, make, TENSOR))
+    assert_trains_as_one_process(ranks, make, TENSOR | {"parallel_plan": {"self_attn.*": "replicate"}})
+
+
+def test_a_large_mixture_is_checked_with_fewer_experts(ranks):
+    def run():
+        with Patch(split_check, "_MOST_EXPERT_ELEMENTS", 1), FAULTS["experts' gradients are not divided"]():
+            return refusals(lambda _, function: function(), Talk, EXPERT)
+
+    assert all(re.search("experts.[a-z_]+ a gradient that is (99|100)", said) for said in ranks(2, run))
+
+
+class PlantedOwn(Planting, Own):
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault = fault
+
+
+class PlantedTalk(Planting, Talk):
+    def __init__(self, fault=None):
+        super().__init__(num_hidden_layers=2, attention_dropout=0.1 if fault is None else 0.0)
+        self.fault = fault
+
+
+class PlantedFusing(PlantedOwn):
+    def loss(self, tokens, labels, index):
+        return cross_entropy.linear_cross_entropy(self.model(tokens)[:, :-1], self.model.head.weight, labels[:, 1:])
+
+
+@pytest.fixture(scope="module")
+def verifiers():
+    with Ranks(2, "cpu", 120, reuse=True) as ranks:
+        yield ranks
+
+
+@pytest.mark.long
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("fault", "module", "strategy"),
+    [
+        ("the norm counts each copy", "PlantedOwn", TENSOR | PLAN),
+        ("the norm counts each copy", "PlantedOwn", {"replicate_size": 2}),
+        ("the norm takes experts for copies", "PlantedOwn", EXPERT | PLAN),
+        ("the loss is a mean of the ranks' parts", "PlantedFusing", CONTEXT),
+        ("labels are shifted after the split", "PlantedFusing", CONTEXT),
+        ("the router's loss is dead", "PlantedTalk", CONTEXT),
+        ("the router's loss sees one rank's tokens", "PlantedTalk", CONTEXT),
+        ("16-bit gradients become zero", "PlantedOwn", EXPERT | PLAN),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_verify_finds_a_fault_outside_the_blocks(verifiers, fault, module, strategy):
+    settings = Settings(strategy=strategy, trainer={"gradient_clip_val": 0.05})
+    for planted in (None, fault):
+        target = Target(ClassSpec(f"{__name__}:{module}", {"fault": planted}))
+        verification = Verification(target, verifiers, 1, str)
+        if "16-bit" in fault:
+            stage = verification.against_autocast(settings)
+        else:
+            stage = verification.against_ddp(settings.in_full_precision())
+        assert (stage.error, bool(stage.differences)) == (None, planted is not None)
+
+
+@pytest.mark.long
+@pytest.mark.cpu_only
+def test_the_verify_command_takes_the_arguments(capsys):
+    sizes = [f"--strategy-arg={kind}_parallel_size=8" for kind in ("expert", "context")]
+    arguments = [f"{__name__}:PlantedOwn", f"--strategy-arg=parallel_plan={json.dumps(OWN_PLAN)}", *sizes]
+    assert main(["verify", "--quiet", "--accelerator=cpu", "--steps=1", *arguments]) == 0
+    assert "context_parallel_size is 2 here" in capsys.readouterr().out

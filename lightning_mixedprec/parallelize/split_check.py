@@ -247,7 +247,7 @@ def _same(tensor: Tensor) -> Tensor:
 
 
 def _off(gap: float) -> str:
-    return "not of the whole block's shape" if gap == torch.inf else f"{gap:.1%} off the whole block's"
+    return "not of the whole block's shape" if gap == torch.inf else f"about {gap:.1%} off the whole block's"
 
 
 def _first_line(error: Exception) -> str:

@@ -232,7 +232,7 @@ class _Tensor(Technique):
             plan = dict.fromkeys(sorted(owners), SUMMED)
             return f"If that weight is whole and sees only this rank's features, pass parallel_plan={plan}."
         return (
-            "Choose a size that divides its heads, those of its keys too. Or mend the plan with "
+            "Choose a size that divides its heads. Or mend the plan with "
             'FSDP2Strategy(parallel_plan=...), where the style "replicate" leaves a layer whole.'
         )
 

@@ -32,11 +32,16 @@ def tensor_layouts(splits: Splits, mesh: DeviceMesh) -> dict[str, Split]:
 
 def install_styles(modules: Mapping[str, nn.Module], splits: Splits, mesh: DeviceMesh) -> None:
     """On those of the plan's layers that are among `modules`."""
-    hooks = {style: _hooks_of(style, mesh) for style in _TORCHS.keys() & splits.layers.values()}
+    hooks = {style: _hooks_of(style, mesh) for style in _TORCHS}
+    for path in splits.query_heads.keys() & modules.keys():
+        override_forward(modules[path], _with_groups_of, modules[path], splits.query_heads[path])
     for path, style in splits.layers.items():
         if (module := modules.get(path)) is None:
             continue
-        if style in hooks:
+        if heads := splits.few_heads.get(path):
+            override_forward(module, _in_style, *hooks[styles.GATHERED_COLUMNS])
+            override_forward(module, _own_head, heads, mesh.get_local_rank() * heads // mesh.size(), mesh)
+        elif style in hooks:
             override_forward(module, _in_style, *hooks[style])
         elif style == styles.LATENT_KEYS:
             override_forward(module, _with_shared_rotary_keys, _rotary_width(modules, path), mesh)
@@ -61,6 +66,18 @@ def _in_style(forward: Forward, before: Callable[..., Any], after: Callable[...,
 def _summing_gradient(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """For a whole tensor that meets only this rank's heads. Each use is summed, and never an accumulated gradient."""
     return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
+
+
+def _own_head(forward: Forward, heads: int, own: int, mesh: DeviceMesh, /, input: Tensor) -> Tensor:
+    return _summing_gradient(forward(input), mesh).unflatten(-1, (heads, -1))[..., own, :].clone()
+
+
+def _with_groups_of(forward: Forward, attention: nn.Module, queries: int, /, *args: Any, **kwargs: Any) -> Any:
+    groups, attention.__dict__["num_key_value_groups"] = attention.num_key_value_groups, queries
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        attention.__dict__["num_key_value_groups"] = groups
 
 
 def _lending(

@@ -39,6 +39,9 @@ class Splits:
     layers: dict[str, str] = field(default_factory=dict)  # each module's style under tensor parallelism
     weights: dict[str, int | None] = field(default_factory=dict)  # the dimension that it splits, or None for none
     experts: dict[str, tuple[str, ...]] = field(default_factory=dict)  # modules of stacked experts, with their weights
+    # Where keys have fewer heads than there are ranks: their layers' heads, and a rank's queries in each attention.
+    few_heads: dict[str, int] = field(default_factory=dict)
+    query_heads: dict[str, int] = field(default_factory=dict)
 
     @property
     def expert_weights(self) -> list[str]:
@@ -153,7 +156,9 @@ class _Reader:
             if name in self._weights:
                 self._split_bare(name, style)
             elif style in (COLUMNS, GATHERED_COLUMNS, ROWS, SPLIT_ROWS, EMBEDDING):
-                self._split_layer(self._first[self._modules[name]], style)
+                self._split_layer(path := self._first[self._modules[name]], style)
+                if style == COLUMNS:
+                    self._share_key_heads(path)
             elif style == LATENT_KEYS:
                 self.splits.layers[name] = style
             elif style == SUMMED:
@@ -193,6 +198,17 @@ class _Reader:
                 raise
         else:
             self.splits.layers[path] = style
+
+    def _share_key_heads(self, path: str) -> None:
+        """Neighbouring ranks then use the same one."""
+        attention, ranks = path.rpartition(".")[0], self._mesh.tensor
+        width, groups = (vars(self._modules[attention]).get(name) for name in ("head_dim", "num_key_value_groups"))
+        if type(width) is not int or type(groups) is not int:
+            return
+        heads, left = divmod(getattr(self._modules[path], "out_features", 0), width)
+        if not left and 0 < heads < ranks and not ranks % heads and not heads * groups % ranks:
+            self.splits.few_heads.update({name: heads for name in self.splits.layers if path in lineage(name)})
+            self.splits.query_heads[attention] = heads * groups // ranks
 
     def _split_weights(self, dims: dict[str, int | None]) -> None:
         for name, dim in dims.items():

@@ -206,7 +206,9 @@ def test_a_published_config_is_planned_with_its_head_and_not_as_what_it_is_not(p
     config.auto_map = dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), "own.LlamaForCausalLM")
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     assert "lm_head.weight" in plan(tmp_path) and hasattr(from_pretrained(tmp_path), "lm_head")
-    assert "no module has an ep_plan" in plan(tmp_path, "--ranks=4", "--strategy-arg=device_mesh={dp: -1, ep: 2}", status=1)
+    assert "no module has an ep_plan" in plan(
+        tmp_path, "--ranks=4", "--strategy-arg=device_mesh={dp: -1, ep: 2}", status=1
+    )
     config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
     config.save_pretrained(tmp_path)
     assert "quantization_config=null" in plan(tmp_path, status=1)

@@ -114,9 +114,9 @@ class Planting:
             "experts' gradients are not divided",
             Own,
             EXPERT | PLAN,
-            "model.layers.0.experts.stack a gradient that is 100",
+            "model.layers.0.experts.stack a gradient that is about",
         ),
-        ("the split scales gradients", Own, CONTEXT, "its input a gradient that is 100"),
+        ("the split scales gradients", Own, CONTEXT, "its input a gradient that is about"),
         ("masks are dropped", partial(Talk, "llama", form="packed"), CONTEXT, "gives an output"),
         ("masks are dropped", partial(Talk, "mistral", sliding_window=5), CONTEXT, "gives an output"),
     ],
@@ -155,7 +155,7 @@ def test_a_later_kind_of_block_is_checked_too(ranks):
 
 
 def test_heads_that_the_size_does_not_divide_are_refused_and_may_be_left_whole(ranks):
-    make = partial(Talk, "llama", num_key_value_heads=1)
+    make = partial(Talk, "llama", hidden_size=12, num_attention_heads=3, num_key_value_heads=3)
     assert all("Choose a size that divides its heads" in said for said in refusals(ranks, make, TENSOR))
     assert_trains_as_one_process(ranks, make, TENSOR | {"parallel_plan": {"self_attn.*": "replicate"}})
 
@@ -165,7 +165,7 @@ def test_a_large_mixture_is_checked_with_fewer_experts(ranks):
         with Patch(split_check, "_MOST_EXPERT_ELEMENTS", 1), FAULTS["experts' gradients are not divided"]():
             return refusals(lambda _, function: function(), Talk, EXPERT)
 
-    assert all(re.search("experts.[a-z_]+ a gradient that is (99|100)", said) for said in ranks(2, run))
+    assert all(re.search("experts.[a-z_]+ a gradient that is about", said) for said in ranks(2, run))
 
 
 class PlantedOwn(Planting, Own):

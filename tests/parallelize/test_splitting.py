@@ -102,10 +102,18 @@ def test_the_speed_preset_compiles(ranks, kind):
     assert min(graphs) > 0
 
 
+@pytest.mark.parametrize(("size", "heads"), [(2, 1), pytest.param(4, 2, marks=pytest.mark.long)])
+def test_ranks_share_a_key_head_where_there_are_too_few(ranks, size, heads):
+    make = partial(Talk, "qwen3", num_key_value_heads=heads, form="packed")
+    assert_trains_as_one_process(ranks, make, {"tensor_parallel_size": size}, size=size)
+
+
 @each_kind
 def test_lora_trains_on_split_layers(ranks, kind):
     lora = {"target_modules": ["q_proj", "v_proj", "o_proj"]}
-    assert_trains_as_one_process(ranks, partial(Talk, lora=lora), kind | {"activation_checkpointing": True})
+    assert_trains_as_one_process(
+        ranks, partial(Talk, lora=lora, num_key_value_heads=1), kind | {"activation_checkpointing": True}
+    )
 
 
 @each_kind

@@ -20,6 +20,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from lightning_mixedprec import FSDP2Strategy
+from lightning_mixedprec.core.self_check import Sketch
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -79,6 +80,11 @@ def echo(output, input, *unused, **options):
     output.copy_(input) if output.shape == input.shape else output.zero_()
 
 
+def without_values(sketch_of):
+    """Large tensors have none on the simulated GPU. The self-checks still take their memory, and compare nothing."""
+    return staticmethod(lambda tensor: (sketch := sketch_of(tensor))._replace(values=sketch.values[:, :0]))
+
+
 def measure(name, config, ranks, batch, **arguments):
     dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
     gc.collect()
@@ -128,7 +134,7 @@ def main():
     options = parser.parse_args()
     be_quiet()
     AttentionInterface.register("by_documents", by_documents)
-    dist.all_to_all_single = echo
+    dist.all_to_all_single, Sketch.of = echo, without_values(Sketch.of)
     rows, missed = [], []
     for name in options.only:
         found, is_met = runs[name]({"num_hidden_layers": options.layers} if options.layers else {})

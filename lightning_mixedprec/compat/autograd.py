@@ -144,6 +144,17 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_custom_backward() -> bool:
+    """Whether the `backward` of an `autograd.Function` is running, and not a checkpoint's forward pass within it.
+
+    What that pass runs under `no_grad` cannot be told from it.
+    """
+    node = torch._C._current_autograd_node()
+    if not isinstance(node, BackwardCFunction) or "Checkpoint" in type(node).__name__:
+        return False
+    return not torch.is_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(True) is None  # type: ignore[attr-defined, unused-ignore]
+
+
 def in_recomputation() -> bool:
     """Whether a checkpoint's forward pass is running again. One kind turns gradients on, and the other its hooks."""
     if not in_backward():

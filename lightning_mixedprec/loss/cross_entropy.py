@@ -53,6 +53,7 @@ class TokenShare:
     rank: int
     ranks: int
     total: Callable[[Tensor], Tensor]
+    has_peers: bool  # torch's fake backend plays one rank of many, and brings no values
 
 
 def linear_cross_entropy(

@@ -270,5 +270,7 @@ def _agrees(recipe: _Recipe, bias: Tensor | None, target: Tensor, ignore_index: 
         found, expected = [Sketch.of(ours)], [Sketch.of(plains)]
         limit = max(16 * rounding(rows.device.type, weight), 1e-4)
         off = abs(float(fused.detach() - plain.detach())) > limit * max(float(plain.detach()), len(labels))
+    if share and not share.has_peers:
+        return True
     # A model that is sure of every label has gradients that are nothing but rounding.
     return not off and (float(plain.detach()) < 0.1 * len(labels) or difference(found, expected) <= limit)

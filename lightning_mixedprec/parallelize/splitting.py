@@ -16,6 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
 from lightning_mixedprec.compat.modules import parameter_table
 from lightning_mixedprec.compat.patch import Patch
+from lightning_mixedprec.compat.process_groups import backend_for
 from lightning_mixedprec.core.containers import replace_tensors
 from lightning_mixedprec.core.names import lineage, modules_by_path, some
 from lightning_mixedprec.core.overrides import Forward, override_forward
@@ -164,7 +165,10 @@ class Splitting:
         if self._context is None:
             return step(*args, **kwargs)
         group = self._context.group
-        with Patch(TokenShare, "current", TokenShare(group.rank(), group.size(), partial(summed, group=group))):
+        has_peers = backend_for(self._options.device.type, group) != "fake"
+        with Patch(
+            TokenShare, "current", TokenShare(group.rank(), group.size(), partial(summed, group=group), has_peers)
+        ):
             return replace_tensors(whole_of, step(*args, **kwargs), [])
 
 

@@ -1,6 +1,5 @@
 """Tensor parallelism from a plan. Sharding splits the weights, and these make each layer run on its part."""
 
-from lightning_mixedprec.compat.dtensor import as_own_result
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from lightning_mixedprec.compat.dtensor import as_own_result
 from lightning_mixedprec.compat.modules import forward_hooks
 from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.core.overrides import Forward, override_forward

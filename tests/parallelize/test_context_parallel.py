@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from collections import Counter
 from functools import partial
 from itertools import islice
@@ -19,6 +20,7 @@ from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.distributed.cuts import Cut
 from lightning_mixedprec.loss import cross_entropy
 from lightning_mixedprec.parallelize.context.attention import teach_split_tensors
+from lightning_mixedprec.parallelize.context.rules import _pointwise
 from lightning_mixedprec.parallelize.context.split_tensor import SplitTensor, is_split, split, whole_of
 from tests.device import DEVICE, SIMULATED
 from tests.parallelize.splitting import (
@@ -129,16 +131,18 @@ def test_torchs_multihead_attention_is_split(ranks, block, layer):
     assert_close(found, oracle(make, CONTEXT, texts()), 2e-6)
 
 
-class Cubed(torch.autograd.Function):
+class Running(torch.autograd.Function):
+    """Only its backward pass reads `gate`."""
+
     @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
+    def forward(ctx, x, weight, gate):
+        ctx.save_for_backward(x, weight, gate)
         return x.cumsum(1) * weight
 
     @staticmethod
     def backward(ctx, gradient):
-        x, weight = ctx.saved_tensors
-        return (gradient * weight).flip(1).cumsum(1).flip(1), (gradient * x.cumsum(1)).sum((0, 1))
+        x, weight, gate = ctx.saved_tensors
+        return (gradient * weight).flip(1).cumsum(1).flip(1), (gradient * x.cumsum(1)).sum((0, 1)), gradient * gate
 
 
 class Late(nn.Module):
@@ -168,7 +172,7 @@ def edited(block, x):
 
 
 HABITS = {
-    "a custom function": lambda block, x: Cubed.apply(x.tanh(), block.linear.bias) / 9,
+    "a custom function": lambda block, x: Running.apply(x.tanh(), block.linear.bias, block.linear(x)).sin() / 9,
     "edits in place": edited,
     "a recurrence": lambda block, x: block.recurrence(x)[0],
     "batch norm": lambda block, x: block.batch_norm(x.mT).mT,
@@ -181,7 +185,8 @@ HABITS = {
 
 
 @pytest.mark.parametrize("habit", HABITS)
-def test_whatever_mixes_tokens_gets_the_whole_sequence(ranks, habit):
+@pytest.mark.parametrize("recomputes", [False, pytest.param(True, marks=pytest.mark.long)], ids=["", "recomputed"])
+def test_whatever_mixes_tokens_gets_the_whole_sequence(ranks, habit, recomputes):
     class Habitual(nn.Module):
         def __init__(self):
             super().__init__()
@@ -191,7 +196,7 @@ def test_whatever_mixes_tokens_gets_the_whole_sequence(ranks, habit):
         def forward(self, x):
             return x + HABITS[habit](self, x)
 
-    assert_trains_as_one_process(ranks, partial(Own, Habitual), CONTEXT)
+    assert_trains_as_one_process(ranks, partial(Own, Habitual), CONTEXT | {"activation_checkpointing": recomputes})
 
 
 def test_a_penalty_on_the_inputs_gradient_and_on_hooked_activations(ranks):
@@ -262,14 +267,13 @@ def on_samples(drawn, samples):
     from torch.testing._internal.common_methods_invocations import op_db
 
     teach_split_tensors()
-    names = {operator: getattr(operator.op, "__name__", "") for operator in op_db}
-    ruled = [op for op, name in names.items() if SplitTensor.rule_for(name) or SplitTensor.rule_for(op.name)]
-    ruled = [op for op in ruled if not any(word in op.name for word in ("empty", "dropout", "attention"))]
-    special = [op for op in ruled if getattr(SplitTensor.rule_for(names[op]), "__name__", "") != "_pointwise"]
+    rules = [
+        (op, SplitTensor.rule_for(getattr(op.op, "__name__", "")) or SplitTensor.rule_for(op.name)) for op in op_db
+    ]
+    rules = [(op, rule) for op, rule in rules if rule and not re.search("empty|dropout|attention|jiterator", op.name)]
+    pointwise, special = ([op for op, rule in rules if (rule is _pointwise) == wanted] for wanted in (True, False))
     counts, wrong = Counter(), []
-    for operator in special + random.Random(0).sample(
-        rest := [o for o in ruled if o not in special], drawn or len(rest)
-    ):
+    for operator in special + random.Random(0).sample(pointwise, drawn or len(pointwise)):
         if torch.float32 not in operator.supported_dtypes(DEVICE):
             continue
         torch.manual_seed(0)
@@ -279,14 +283,15 @@ def on_samples(drawn, samples):
             for dim in (dim for dim, size in enumerate(first.shape) if size > 1 and first.layout == torch.strided):
                 cut = Cut(dist.group.WORLD, dim, first.shape[dim])
                 own = tree_map_only(torch.Tensor, lambda t: split(cut.part(t), cut) if t is first else t, call)  # noqa: B023
-                found, expected = (operator.op(each[0], *each[1], **each[2]) for each in (own, call))
-                counts[any(map(is_split, tree_leaves(found)))] += 1
+                expected = operator.op(sample.input, *sample.args, **sample.kwargs)
                 try:
+                    found = operator.op(own[0], *own[1], **own[2])
+                    counts[any(map(is_split, tree_leaves(found)))] += 1
                     torch.testing.assert_close(
                         tree_map_only(torch.Tensor, whole_of, found), expected, equal_nan=True, rtol=1e-4, atol=1e-4
                     )
-                except AssertionError:
-                    wrong.append(f"{operator.name} of {tuple(first.shape)}, cut along {dim}, with {sample.kwargs}")
+                except Exception as error:
+                    wrong.append(f"{operator.name} of {tuple(first.shape)}, cut along {dim}, {str(error)[:80]}")
     return counts, wrong
 
 

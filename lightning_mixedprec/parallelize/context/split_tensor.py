@@ -16,7 +16,7 @@ from typing import Any, ClassVar, TypeGuard
 import torch
 from torch import Tensor
 
-from lightning_mixedprec.compat.autograd import in_custom_function
+from lightning_mixedprec.compat.autograd import in_backward, in_custom_backward, in_custom_function
 from lightning_mixedprec.compat.modules import (
     map_tensors,
     never_compiled,
@@ -60,6 +60,7 @@ class SplitTensor(Tensor):
     cut: Cut
     _local_tensor: Tensor  # as a DTensor calls it, so that whatever measures tensors finds it
     _first_version: int
+    _is_recomputed: bool
     _joined: tuple[Tensor, int, int] | None = None  # with its version and the part's
     _stays_whole = False
 
@@ -97,9 +98,13 @@ class SplitTensor(Tensor):
         if name in _OF_THE_PART and isinstance(args[0], SplitTensor) and not args[0]._stays_whole:
             return func(args[0]._local_tensor, *map_tensors(whole_of, args[1:]), **kwargs)
         operands = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, SplitTensor)]
-        if name in _BINDING or in_custom_function():
+        if (
+            name in _BINDING
+            or in_custom_function()
+            or (in_custom_backward() and not all(tensor._is_recomputed for tensor in operands))
+        ):
             for tensor in operands:
-                tensor._keep_whole(name)
+                tensor._keep_whole()
         rule = None if "out" in kwargs or any(t._stays_whole for t in operands) else cls.rule_for(name)
         if rule is not None and args and (result := rule(func, args, kwargs)) is not NotImplemented:
             return result
@@ -114,14 +119,17 @@ class SplitTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def joined(tensor: Tensor) -> Tensor:  # and not kept, since no graph is recorded here
+            return tensor.cut.join(tensor.part.detach()) if isinstance(tensor, SplitTensor) else tensor
+
         with without_torch_function():
-            args, kwargs = map_tensors(whole_of, (tuple(args), kwargs or {}))
+            args, kwargs = map_tensors(joined, (tuple(args), kwargs or {}))
             return func(*args, **kwargs)
 
-    def _keep_whole(self, name: str) -> None:
+    def _keep_whole(self) -> None:
         """A custom `Function` has its own backward pass, whose gradient reaches the part through `_InGraph`."""
         is_stale = self._local_tensor.requires_grad and times_written(self._local_tensor) != self._first_version
-        if is_stale and name not in _BINDING and not self._stays_whole:
+        if is_stale and in_custom_function() and not self._stays_whole:
             raise RuntimeError(
                 "Under context_parallel_size, an autograd.Function was given a tensor that had been edited in place. "
                 "Give it a clone."
@@ -145,6 +153,7 @@ def split(part: Tensor, cut: Cut) -> SplitTensor:
 def _around(part: Tensor, cut: Cut) -> SplitTensor:
     tensor = tensor_without_storage(SplitTensor, cut.whole_shape(part.shape), part.dtype, part.device)
     tensor._local_tensor, tensor.cut, tensor._first_version = part, cut, times_written(part)
+    tensor._is_recomputed = in_backward()
     return tensor
 
 

@@ -21,6 +21,7 @@ nav:
       - guides/checkpoints.md
       - guides/hooks.md
       - guides/cluster.md
+      - guides/parallelism.md
       - guides/troubleshooting.md
       - guides/libraries.md
       - guides/migrate.md

@@ -31,6 +31,14 @@ def test_the_example_that_needs_no_download_learns(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.cpu_only
+def test_the_example_of_parallelism_learns(tmp_path):
+    before, after = before_and_after(python(ROOT / "examples/parallel.py", "--expert=2", "--context=2", cwd=tmp_path))
+    assert after < 0.5 * before
+    assert "expert_share/max" in next(tmp_path.rglob("metrics.csv")).read_text()
+
+
+@pytest.mark.long
 def test_the_fine_tuning_example_takes_a_local_model_and_the_users_text(tmp_path):
     from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
 

@@ -299,5 +299,5 @@ def on_samples(drawn, samples):
 @pytest.mark.skipif(SIMULATED, reason="it takes too long there")
 def test_each_rule_gives_what_the_whole_tensor_does(ranks):
     for counts, wrong in ranks(2, on_samples, *((None, 60) if EXHAUSTIVE else (25, 6))):
-        assert not wrong, wrong[:20]
+        assert not wrong, "\n".join(wrong[:30])
         assert counts[True] > counts[False] > 0

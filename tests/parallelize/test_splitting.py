@@ -1,5 +1,6 @@
 """Tensor, expert and context parallelism of unchanged models, alone and with the rest, against one process."""
 
+import os
 import re
 from functools import partial
 
@@ -8,7 +9,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_mixedprec import GradientMonitor, SpeedMonitor, TokenWeightedLoss, export, from_pretrained
+from lightning_mixedprec import (
+    GradientMonitor,
+    NonFiniteTracer,
+    PrecisionAudit,
+    SpeedMonitor,
+    TokenWeightedLoss,
+    export,
+    from_pretrained,
+)
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.weights.file_tensors import InSafetensors
 from tests.parallelize.models import Dealt, ExpertParallel, TensorParallel
@@ -22,6 +31,7 @@ from tests.parallelize.splitting import (
     Talk,
     assert_trains_as_one_process,
     batches_at_once,
+    language_model,
     oracle,
     refusals,
     texts,
@@ -40,6 +50,7 @@ from tests.training import (
 )
 
 each_kind = pytest.mark.parametrize("kind", [TENSOR, EXPERT, CONTEXT], ids=["tensor", "expert", "context"])
+exhaustive = pytest.mark.skipif("EXHAUSTIVE" not in os.environ, reason="set EXHAUSTIVE=1")
 PLAN = {"parallel_plan": OWN_PLAN}
 RESIDENT = {"reshard_after_forward": False, "reduce_every": "step"}
 
@@ -128,6 +139,60 @@ def test_16_bits_follow_fp32_and_the_norm_is_the_whole_models(ranks, kind, preci
     (found, norms), expected = zip(*ranks(2, run), strict=True), []
     assert_same_training(found, oracle(Own, kind, texts(), norms=expected), weights(Own()), share=0.2)
     assert norms == pytest.approx(expected * 2, rel=0.02)
+
+
+# The Trainer's arguments, and how far from fp32 each may end.
+OTHERS = {
+    "offload": (lambda: {"strategy": {"cpu_offload": True, "prefetch": 2}}, 1e-3),
+    "layers recomputed": (
+        lambda: {"strategy": {"activation_checkpointing": ["Experts", "RMSNorm", "LayerNorm"]}},
+        1e-3,
+    ),
+    "diagnostics": (lambda: {"precision": "bf16-mixed", "callbacks": [PrecisionAudit(), NonFiniteTracer()]}, 0.2),
+    "an average": (lambda: {"callbacks": [L.pytorch.callbacks.WeightAveraging()]}, 1e-3),
+    "masters": (lambda: {"precision": "16-true", "plugin": {"init_scale": 256}}, 0.5),
+    "protected": (
+        lambda: {"precision": "bf16-mixed", "strategy": {"keep_fp32": ["*.q", "*.head_norm", "Experts"]}},
+        0.2,
+    ),
+}
+
+
+@exhaustive
+@each_kind
+@pytest.mark.parametrize("other", OTHERS)
+def test_other_features(ranks, kind, other):
+    def run():
+        options = OTHERS[other][0]()
+        return train(Own, kind | PLAN | options.pop("strategy", {}), texts(), **options)
+
+    assert_same_training(ranks(2, run), oracle(Own, kind, texts()), weights(Own()), share=OTHERS[other][1])
+
+
+@exhaustive
+@each_kind
+def test_fp8(ranks, kind):
+    pytest.importorskip("torchao.float8")
+    make = partial(Talk, "qwen3_moe" if kind is EXPERT else "llama", hidden_size=32, intermediate_size=32, head_dim=16)
+    options = {"precision": "transformer-engine", "plugin": {"fp8_backend": "torchao"}}
+    data = texts(length=32)
+    assert_same_training(ranks(2, train, make, kind, data, **options), oracle(make, kind, data), weights(make()), 0.7)
+
+
+@exhaustive
+def test_a_quantized_base_takes_context_parallelism_and_refuses_tensor_parallelism(ranks, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    language_model("llama", hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
+
+    def build():
+        return get_peft_model(from_pretrained(tmp_path, quantization="nf4"), LoraConfig(init_lora_weights=False))
+
+    def adapters(strategy):
+        return {n: w for n, w in train(partial(Talk, build=build), strategy, texts()).items() if "lora" in n}
+
+    assert_close(ranks(2, adapters, CONTEXT), ranks(2, adapters, {})[0])
+    assert all("it is quantized" in said for said in refusals(ranks, partial(Talk, build=build), TENSOR))
 
 
 @each_kind

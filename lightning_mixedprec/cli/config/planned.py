@@ -53,7 +53,7 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
         options.setdefault(STRATEGYS_MASTERS, strategy.master_weights)
     options.setdefault("shard_optimizer", strategy.shard_optimizer)
     if isinstance(target.model, ClassSpec):
-        model = outline_of_class(target.model)
+        model = _outline(target.model, mesh)
     else:
         model = outline_of_pretrained(target.model, arguments.model_class, named_values(arguments.arg, "--arg"))
     if next(model.parameters(), None) is None:
@@ -85,6 +85,18 @@ def plan_target(target: Target, arguments: argparse.Namespace) -> Planned:
     allowed = [_is_allowed(plan[name].aliases, globs) for name in budget.exposed]
     accepted = bool(allowed) and all(allowed) and not plan.scaled
     return Planned(plan, budget, accepted, notes)
+
+
+def _outline(spec: ClassSpec, mesh: MeshShape) -> nn.Module:
+    try:
+        return outline_of_class(spec)
+    except (TypeError, AttributeError) as error:
+        if mesh.tensor * mesh.expert == 1:
+            raise
+        raise ValueError(
+            f"The module cannot be built here ({error}). Layers that configure_model splits on a live mesh cannot be "
+            "planned: give the same splits as parallel_plan."
+        ) from error
 
 
 def _is_allowed(aliases: tuple[str, ...], globs: list[str]) -> bool:

@@ -80,6 +80,11 @@ def echo(output, input, *unused, **options):
     output.copy_(input) if output.shape == input.shape else output.zero_()
 
 
+def add_up(tensor, op=dist.ReduceOp.SUM, group=None, **options):
+    if op == dist.ReduceOp.SUM:
+        tensor.mul_(dist.get_world_size(group))
+
+
 def without_values(sketch_of):
     """Large tensors have none on the simulated GPU. The self-checks still take their memory, and compare nothing."""
     return staticmethod(lambda tensor: (sketch := sketch_of(tensor))._replace(values=sketch.values[:, :0]))
@@ -134,7 +139,7 @@ def main():
     options = parser.parse_args()
     be_quiet()
     AttentionInterface.register("by_documents", by_documents)
-    dist.all_to_all_single, Sketch.of = echo, without_values(Sketch.of)
+    dist.all_to_all_single, dist.all_reduce, Sketch.of = echo, add_up, without_values(Sketch.of)
     rows, missed = [], []
     for name in options.only:
         found, is_met = runs[name]({"num_hidden_layers": options.layers} if options.layers else {})

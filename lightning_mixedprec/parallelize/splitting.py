@@ -189,7 +189,9 @@ def _check_beside_own_layout(options: ParallelOptions) -> None:
 
 def _is_callable(module: nn.Module) -> bool:
     forward = type(module).forward
-    return forward is not nn.Module.forward and not forward.__module__.startswith(("lightning.", "pytorch_lightning."))
+    return forward is not nn.Module.forward and not str(forward.__module__).startswith(
+        ("lightning.", "pytorch_lightning.")
+    )
 
 
 def _caller_of(path: str, modules: Modules) -> str:

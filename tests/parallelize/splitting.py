@@ -1,7 +1,9 @@
 """Unchanged models for the three kinds of parallelism, and one process as their oracle."""
 
+import os
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,6 +12,7 @@ from tests.parallelize.models import Dealt
 from tests.training import Task, assert_close, make_trainer, plain_loop, weights
 
 TENSOR, EXPERT, CONTEXT = ({f"{kind}_parallel_size": 2} for kind in ("tensor", "expert", "context"))
+exhaustive = pytest.mark.skipif("EXHAUSTIVE" not in os.environ, reason="set EXHAUSTIVE=1")
 TOKENS = 31  # odd, and longer than the check's input
 SIZES = {
     "vocab_size": 64,

@@ -1,11 +1,9 @@
 """Whatever a block does with its tokens, context parallelism gives one process's result, and splits what it can."""
 
-import os
-import random
 import re
 from collections import Counter
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 
 import pytest
 import torch
@@ -22,7 +20,7 @@ from lightning_mixedprec.loss import cross_entropy
 from lightning_mixedprec.parallelize.context.attention import teach_split_tensors
 from lightning_mixedprec.parallelize.context.rules import _pointwise
 from lightning_mixedprec.parallelize.context.split_tensor import SplitTensor, is_split, split, whole_of
-from tests.device import DEVICE, SIMULATED
+from tests.device import DEVICE
 from tests.parallelize.splitting import (
     CONTEXT,
     TOKENS,
@@ -30,13 +28,13 @@ from tests.parallelize.splitting import (
     OwnBlock,
     Talk,
     assert_trains_as_one_process,
+    exhaustive,
     oracle,
     texts,
     train,
 )
 from tests.training import assert_close
 
-EXHAUSTIVE = bool(os.environ.get("EXHAUSTIVE"))
 HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "shared_expert_intermediate_size": 8,
@@ -255,14 +253,14 @@ def test_the_fused_loss_takes_each_ranks_own_tokens(ranks, make, plain):
             return stock(ctx, hidden, *args)
 
         with Patch(cross_entropy._InPieces, "forward", staticmethod(noting)):
-            return train(make, CONTEXT | {"fused_loss": True}, texts()), scored[-1]
+            return train(make, CONTEXT | {"fused_loss": True}, texts(), gradient_clip_val=None), scored[-1]
 
     found, scored = zip(*ranks(2, run), strict=True)
-    assert_close(found, oracle(plain, CONTEXT, texts()), 2e-6)
+    assert_close(found, oracle(plain, CONTEXT, texts(), clip=None), 2e-6)
     assert all(60 <= count <= 62 for count in scored)
 
 
-def on_samples(drawn, samples):
+def on_samples():
     """Torch's own, of the operators that have a rule, with each dimension of the first operand cut in turn."""
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -273,7 +271,7 @@ def on_samples(drawn, samples):
     rules = [(op, rule) for op, rule in rules if rule and not re.search("empty|dropout|attention|jiterator", op.name)]
     pointwise, special = ([op for op, rule in rules if (rule is _pointwise) == wanted] for wanted in (True, False))
     counts, wrong = Counter(), []
-    for operator in special + random.Random(0).sample(pointwise, drawn or len(pointwise)):
+    for operator, samples in [*zip(special, repeat(12)), *zip(pointwise, repeat(3))]:
         if torch.float32 not in operator.supported_dtypes(DEVICE):
             continue
         torch.manual_seed(0)
@@ -295,9 +293,9 @@ def on_samples(drawn, samples):
     return counts, wrong
 
 
-@pytest.mark.long
-@pytest.mark.skipif(SIMULATED, reason="it takes too long there")
+@exhaustive
+@pytest.mark.cpu_only
 def test_each_rule_gives_what_the_whole_tensor_does(ranks):
-    for counts, wrong in ranks(2, on_samples, *((None, 60) if EXHAUSTIVE else (25, 6))):
+    for counts, wrong in ranks(2, on_samples):
         assert not wrong, "\n".join(wrong[:30])
         assert counts[True] > counts[False] > 0

@@ -208,7 +208,7 @@ def verifiers():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_verify_finds_a_fault_outside_the_blocks(verifiers, fault, module, strategy):
-    settings = Settings(strategy=strategy, trainer={"gradient_clip_val": 0.05})
+    settings = Settings(strategy=strategy, trainer={"gradient_clip_val": 0.05} if "norm" in fault else {})
     for planted in (None, fault):
         target = Target(ClassSpec(f"{__name__}:{module}", {"fault": planted}))
         verification = Verification(target, verifiers, 1, str)

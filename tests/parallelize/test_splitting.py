@@ -1,6 +1,5 @@
 """Tensor, expert and context parallelism of unchanged models, alone and with the rest, against one process."""
 
-import os
 import re
 from functools import partial
 
@@ -11,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_mixedprec import (
     GradientMonitor,
+    MasterAdamW,
     NonFiniteTracer,
     PrecisionAudit,
     SpeedMonitor,
@@ -31,6 +31,7 @@ from tests.parallelize.splitting import (
     Talk,
     assert_trains_as_one_process,
     batches_at_once,
+    exhaustive,
     language_model,
     oracle,
     refusals,
@@ -50,7 +51,6 @@ from tests.training import (
 )
 
 each_kind = pytest.mark.parametrize("kind", [TENSOR, EXPERT, CONTEXT], ids=["tensor", "expert", "context"])
-exhaustive = pytest.mark.skipif("EXHAUSTIVE" not in os.environ, reason="set EXHAUSTIVE=1")
 PLAN = {"parallel_plan": OWN_PLAN}
 RESIDENT = {"reshard_after_forward": False, "reduce_every": "step"}
 
@@ -150,7 +150,6 @@ OTHERS = {
     ),
     "diagnostics": (lambda: {"precision": "bf16-mixed", "callbacks": [PrecisionAudit(), NonFiniteTracer()]}, 0.2),
     "an average": (lambda: {"callbacks": [L.pytorch.callbacks.WeightAveraging()]}, 1e-3),
-    "masters": (lambda: {"precision": "16-true", "plugin": {"init_scale": 256}}, 0.5),
     "protected": (
         lambda: {"precision": "bf16-mixed", "strategy": {"keep_fp32": ["*.q", "*.head_norm", "Experts"]}},
         0.2,
@@ -167,6 +166,15 @@ def test_other_features(ranks, kind, other):
         return train(Own, kind | PLAN | options.pop("strategy", {}), texts(), **options)
 
     assert_same_training(ranks(2, run), oracle(Own, kind, texts()), weights(Own()), share=OTHERS[other][1])
+
+
+@exhaustive
+@each_kind
+def test_16_bit_storage_with_masters(ranks, kind):
+    make = partial(Own, optimizer=partial(MasterAdamW, lr=1e-2, eps=1e-2))
+    found = ranks(2, train, make, kind | PLAN, texts(6), precision="16-true", plugin={"init_scale": 256})
+    expected = oracle(partial(Own, optimizer=partial(adamw, eps=1e-2)), kind, texts(6))
+    assert_same_training(found, expected, weights(Own()), share=0.4)
 
 
 @exhaustive

@@ -51,7 +51,7 @@ class Dispatch:
         """Over all ranks, since the last call."""
         totals = torch.from_numpy(np.concatenate(list(self.counts.values())))
         dist.all_reduce(totals, group=hosts.group)
-        shares, sizes = {}, [len(counts) for counts in self.counts.values()]
+        shares, sizes = dict[str, float](), [len(counts) for counts in self.counts.values()]
         for (path, counts), layer in zip(self.counts.items(), totals.split(sizes), strict=True):
             counts.fill(0)
             if total := int(layer.sum()):

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_mixedprec.compat.autograd import in_backward, in_transform, saving_plainly
+from lightning_mixedprec.compat.autograd import in_backward, in_transform, leaves_of, reachable_nodes, saving_plainly
 from lightning_mixedprec.compat.modules import never_compiled
 from lightning_mixedprec.compat.operations import without_dispatch_modes
 from lightning_mixedprec.compat.patch import Patch
@@ -113,7 +113,7 @@ class SplitCheck:
         twins = {join(path, name): module for name, module in modules_by_path(twin).items()}
         for name in (name for name, module in inside.items() if module in sizes):
             vars(twins[name])["num_experts"] = count = sizes[inside[name]]
-            twins[name].register_forward_pre_hook(lambda _, a, count=count: (a[0], a[1] % count, *a[2:]))  # type: ignore[misc]
+            twins[name].register_forward_pre_hook(lambda _, a, count=count: (a[0], a[1] % count, *a[2:]))
         return twins
 
 
@@ -216,7 +216,7 @@ class _Trial:
             outputs = [t for t in tensors_in(twins[self._path](*args, **kwargs)) if t.is_floating_point()]
             outputs = [output.clone() for output in outputs[: technique.outputs]]
             if ends := [output for output in outputs if output.requires_grad]:
-                torch.autograd.backward(ends, [noise(end.shape, 99, end.device).to(end.dtype) for end in ends])
+                _differentiate(ends, [*leaves, *(p for p in twins[self._path].parameters() if p.requires_grad)])
         results = {f"output {index}": Sketch.of(output) for index, output in enumerate(outputs)}
         if leaves and leaves[0].grad is not None:
             results[_INPUT] = Sketch.of(leaves[0].grad)
@@ -240,6 +240,13 @@ class _Trial:
         largest = torch.tensor(gaps, dtype=torch.float32, device=self._device)
         dist.all_reduce(largest, dist.ReduceOp.MAX, self._group)
         return {name: gap for name, gap in zip(expected, largest.tolist(), strict=True) if gap > _LIMIT}
+
+
+def _differentiate(ends: list[Tensor], own: list[Tensor]) -> None:
+    """A copy may have reached the real graph, as through a global. Reentrant checkpointing takes no `inputs`."""
+    reached = {id(leaf) for end in ends for leaf in leaves_of(reachable_nodes(end))}
+    gradients = [noise(end.shape, 99, end.device).to(end.dtype) for end in ends]
+    torch.autograd.backward(ends, gradients, inputs=None if reached <= set(map(id, own)) else own)
 
 
 def _same(tensor: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ class Splitting:
             return
         blocks = {modules[path]: path for path in reversed(plan.blocks)}
         owners = (modules[row.name.rpartition(".")[0]] for row in plan.parameters if row.quantized)
-        quantized = {owner for owner in owners if isinstance(owner, nn.Linear)}
+        quantized: set[nn.Module] = {owner for owner in owners if isinstance(owner, nn.Linear)}
         techniques: list[Technique] = []
         if meshes.tensor is not None:
             entries = [path for path, style in self._splits.layers.items() if not keeps_activations_whole(style)]

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -12,17 +13,18 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.modules import buffer_table, child_table, own_attributes, parameter_table
-from lightning_mixedprec.core.containers import replace_tensors
+from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.draws import switch_off_dropout
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.fsdp.sharded_model import forget_sharding, unsharded_class
-from lightning_mixedprec.parallelize.activation_checkpointing import fork, is_cache
+from lightning_mixedprec.parallelize.activation_checkpointing import is_cache
 from lightning_mixedprec.parallelize.context.blocks import main_input, with_value
 from lightning_mixedprec.parallelize.context.split_tensor import whole_of
 
 _TOKENS = 24
 _LONGEST_UNCUT = 4096
 _PERIOD = 65521
+_DEEPEST = 7  # containers and objects around a tensor among a call's arguments
 
 
 @cache
@@ -96,16 +98,36 @@ def _own(value: Any) -> Any:
     return copy.copy(value) if type(value) in (list, dict, set) else value
 
 
+def _apart(change: Callable[[Tensor], Tensor], value: Any, depth: int = _DEEPEST) -> Any:
+    """With no key-value cache, and in containers and objects of its own, to which a block may add."""
+    inner = partial(_apart, change, depth=depth - 1)
+    if isinstance(value, Tensor):
+        return change(value)
+    if is_cache(value):
+        return None
+    if not depth or callable(value):
+        return value
+    if isinstance(value, tuple):
+        return type(value)(*map(inner, value)) if hasattr(value, "_fields") else type(value)(map(inner, value))
+    if isinstance(value, (list, deque, dict)):
+        twin = copy.copy(value)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            twin[key] = inner(item)
+        return twin
+    if hasattr(value, "__dict__") and (isinstance(value, Collection) or tensors_in(vars(value))):
+        vars(twin := copy.copy(value)).update(inner(vars(value)))
+        return twin
+    return value
+
+
 def short_inputs(args: Any, kwargs: Any, ranks: int, change: Callable[[Tensor], Tensor]) -> Iterator[tuple[Any, Any]]:
     """Ways to shorten a call, of which the first that the block takes will do. `change` gets each other tensor.
 
     The length is odd, so that it is split unevenly.
     """
-    args, kwargs = fork([None if is_cache(value) else value for value in args]), fork(dict(kwargs))
-    kwargs = {name: None if is_cache(value) else value for name, value in kwargs.items()}
     main = main_input(args, kwargs)
     place, dim = main or (None, 0)
-    hidden = None if main is None else kwargs[place] if isinstance(place, str) else args[place]  # type: ignore[index]
+    hidden = None if main is None else kwargs[place] if isinstance(place, str) else args[place]
     length = 0 if hidden is None else hidden.shape[dim]
     short = max(_TOKENS, 2 * ranks) + 1
     ways = [(short, squares) for squares in (False, True) if length > short]
@@ -122,12 +144,12 @@ def short_inputs(args: Any, kwargs: Any, ranks: int, change: Callable[[Tensor], 
                 tensor = tensor.narrow(at, 0, kept)
             return change(widened(tensor))
 
-        yield replace_tensors(cut, (tuple(fork(args)), fork(kwargs)), [])
+        yield _apart(cut, (args, kwargs))
 
 
 def with_noise(call: tuple[Any, Any], number: int) -> tuple[Any, Any, list[Tensor]]:
     """A copy of a call, and its main input, which is new and wants a gradient."""
-    args, kwargs = replace_tensors(torch.clone, (tuple(fork(list(call[0]))), fork(call[1])), [])
+    args, kwargs = _apart(torch.clone, call)
     if (main := main_input(args, kwargs)) is None:
         return args, kwargs, []
     leaves = []

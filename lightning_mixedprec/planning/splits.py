@@ -264,11 +264,7 @@ class _Reader:
         return next(filter(None, (self._obstacle(weight, 0, self._mesh.expert) for weight in weights.values())), None)
 
 
-def _is_vocabulary(module: nn.Module, head: nn.Module) -> bool:
-    return (
-        isinstance(module, nn.Embedding)
-        and module.num_embeddings >= getattr(head, "out_features", 0) > 0
-        and (
-            module.num_embeddings <= 2 * head.out_features  # type: ignore[operator]
-        )
-    )
+def _is_vocabulary(module: nn.Module, head: Any) -> bool:
+    """Some have a few more words than the head."""
+    words: int = getattr(head, "out_features", 0)
+    return isinstance(module, nn.Embedding) and words <= module.num_embeddings <= 2 * words

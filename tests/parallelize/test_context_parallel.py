@@ -183,7 +183,7 @@ HABITS = {
 
 
 @pytest.mark.parametrize("habit", HABITS)
-@pytest.mark.parametrize("recomputes", [False, pytest.param(True, marks=pytest.mark.long)], ids=["", "recomputed"])
+@pytest.mark.parametrize("recomputes", [False, pytest.param(True, marks=exhaustive)], ids=["", "recomputed"])
 def test_whatever_mixes_tokens_gets_the_whole_sequence(ranks, habit, recomputes):
     class Habitual(nn.Module):
         def __init__(self):

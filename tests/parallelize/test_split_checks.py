@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import UserList
 from contextlib import ExitStack
 from functools import partial
 
@@ -33,6 +34,7 @@ from tests.parallelize.splitting import (
     OwnBlock,
     Talk,
     assert_trains_as_one_process,
+    exhaustive,
     refusals,
     texts,
 )
@@ -160,6 +162,36 @@ def test_heads_that_the_size_does_not_divide_are_refused_and_may_be_left_whole(r
     assert_trains_as_one_process(ranks, make, TENSOR | {"parallel_plan": {"self_attn.*": "replicate"}})
 
 
+@pytest.mark.parametrize("way", ["an argument", "a global"])
+def test_the_check_leaves_no_trace_in_what_blocks_share(ranks, way):
+    class Sharing(OwnBlock):
+        def forward(self, x, shared):
+            shared.append(x := super().forward(x))
+            return x
+
+    class Reading(OwnBlock):
+        def forward(self, x, shared):
+            return super().forward(x) + (shared[-1].mean() * len(shared) if way == "an argument" else Reading.scale)
+
+    class Shared(UserList):
+        def __init__(self, items=()):
+            super().__init__([torch.zeros(1), *items])
+
+    class Passing(Own):
+        def __init__(self):
+            super().__init__()
+            self.model.layers = torch.nn.ModuleList([Sharing(), Sharing(), Reading(), Reading()])
+
+        def loss(self, tokens, labels, index):
+            x, shared = self.model.embedding(tokens), Shared()
+            Reading.scale = self.model.head.bias.sum()
+            for layer in self.model.layers:
+                x = layer(x, shared)
+            return x.square().mean()
+
+    assert_trains_as_one_process(ranks, Passing, TENSOR | PLAN)
+
+
 def test_a_large_mixture_is_checked_with_fewer_experts(ranks):
     def run():
         with Patch(split_check, "_MOST_EXPERT_ELEMENTS", 1), FAULTS["experts' gradients are not divided"]():
@@ -219,7 +251,7 @@ def test_verify_finds_a_fault_outside_the_blocks(verifiers, fault, module, strat
         assert (stage.error, bool(stage.differences)) == (None, planted is not None)
 
 
-@pytest.mark.long
+@exhaustive
 @pytest.mark.cpu_only
 def test_the_verify_command_takes_the_arguments(capsys):
     sizes = [f"--strategy-arg={kind}_parallel_size=8" for kind in ("expert", "context")]

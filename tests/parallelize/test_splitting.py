@@ -86,9 +86,9 @@ def test_a_module_may_carry_its_plans_and_gets_only_its_parts(ranks):
     [
         (2, EXPERT | CONTEXT),
         (4, TENSOR | EXPERT | CONTEXT),
-        pytest.param(4, TENSOR, marks=pytest.mark.long),
-        pytest.param(4, {**CONTEXT, **EXPERT, "replicate_size": 2}, marks=pytest.mark.long),
-        pytest.param(4, {"context_parallel_size": 4, **EXPERT}, marks=pytest.mark.long),
+        pytest.param(4, TENSOR, marks=exhaustive),
+        pytest.param(4, {**CONTEXT, **EXPERT, "replicate_size": 2}, marks=exhaustive),
+        pytest.param(4, {"context_parallel_size": 4, **EXPERT}, marks=exhaustive),
     ],
     ids=str,
 )
@@ -96,7 +96,7 @@ def test_they_work_with_each_other(ranks, size, layout):
     assert_trains_as_one_process(ranks, Own, layout | PLAN | {"activation_checkpointing": True}, size=size)
 
 
-@pytest.mark.long
+@exhaustive
 @each_kind
 def test_the_speed_preset_compiles(ranks, kind):
     def run():
@@ -113,7 +113,7 @@ def test_the_speed_preset_compiles(ranks, kind):
     assert min(graphs) > 0
 
 
-@pytest.mark.parametrize(("size", "heads"), [(2, 1), pytest.param(4, 2, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("size", "heads"), [(2, 1), pytest.param(4, 2, marks=exhaustive)])
 def test_ranks_share_a_key_head_where_there_are_too_few(ranks, size, heads):
     make = partial(Talk, "qwen3", num_key_value_heads=heads, form="packed")
     assert_trains_as_one_process(ranks, make, {"tensor_parallel_size": size}, size=size)
@@ -284,7 +284,7 @@ def test_validation_generation_and_a_second_layout(ranks, kind):
         (2, EXPERT, CONTEXT),
         (2, CONTEXT | {"checkpoint_format": "full"}, TENSOR),
         pytest.param(4, EXPERT, {"expert_parallel_size": 4}, marks=pytest.mark.long),
-        pytest.param(4, {"expert_parallel_size": 4}, TENSOR | EXPERT, marks=pytest.mark.long),
+        pytest.param(4, {"expert_parallel_size": 4}, TENSOR | EXPERT, marks=exhaustive),
     ],
     ids=str,
 )

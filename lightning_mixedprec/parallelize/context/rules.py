@@ -29,7 +29,8 @@ from lightning_mixedprec.parallelize.context.split_tensor import (
     whole_of,
 )
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 # Those that torch does not tag, or knows under another name.
 _POINTWISE = (

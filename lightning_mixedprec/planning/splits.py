@@ -92,7 +92,11 @@ def read_splits(root: nn.Module, given: Entries, mesh: MeshShape) -> Splits:
     if mesh.tensor > 1:
         reader.split_layers(reader.own("tp_plan") | {n: s for n, s in styles.items() if s not in _EXPERT_STYLES})
     if mesh.expert * mesh.context > 1:
-        reader.find_experts(reader.own("ep_plan") | {n: s for n, s in styles.items() if s in (*_EXPERT_STYLES, _WHOLE)})
+        # Earlier releases of transformers keep this plan private, and have other words in it.
+        earlier = {name: _DISPATCH for name, style in reader.own("_ep_plan").items() if style == _WHOLE_EXPERTS}
+        reader.find_experts(
+            earlier | reader.own("ep_plan") | {n: s for n, s in styles.items() if s in (*_EXPERT_STYLES, _WHOLE)}
+        )
     splits = reader.splits
     if mesh.tensor > 1 and all(dim is None for dim in splits.weights.values()):
         raise ValueError(

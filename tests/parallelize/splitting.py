@@ -37,6 +37,12 @@ MIXTURE = {
 }
 
 
+def always(count, cases):
+    """The others of `cases` run under EXHAUSTIVE=1."""
+    rest = (case if type(case) is tuple else (case,) for case in list(cases)[count:])
+    return [*list(cases)[:count], *(pytest.param(*case, marks=exhaustive) for case in rest)]
+
+
 def language_model(family="qwen3_moe", lora=None, **config):
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -27,6 +27,7 @@ from tests.parallelize.splitting import (
     Own,
     OwnBlock,
     Talk,
+    always,
     assert_trains_as_one_process,
     exhaustive,
     oracle,
@@ -44,7 +45,7 @@ HYBRID = {
 
 
 def counting_tokens(make, path):
-    """The last `F.linear` of that layer must have had only this rank's tokens."""
+    """That layer must get only this rank's tokens."""
 
     def run():
         module, seen = make(), []
@@ -59,13 +60,16 @@ def counting_tokens(make, path):
 
 @pytest.mark.parametrize(
     "make",
-    [
-        partial(Talk, "llama", form="padded", use_cache=True),
-        partial(Talk, "mistral", form="packed", sliding_window=5, num_key_value_heads=1),
-        partial(Talk, "llama", hidden_size=12, num_attention_heads=3, num_key_value_heads=3),
-        partial(Talk, "gemma2", form="packed", sliding_window=5, attn_implementation="eager"),
-        partial(Talk, "qwen3_next", **HYBRID),
-    ],
+    always(
+        2,
+        [
+            partial(Talk, "llama", form="padded", use_cache=True),
+            partial(Talk, "mistral", form="packed", sliding_window=5, num_key_value_heads=1),
+            partial(Talk, "llama", hidden_size=12, num_attention_heads=3, num_key_value_heads=3),
+            partial(Talk, "gemma2", form="packed", sliding_window=5, attn_implementation="eager"),
+            partial(Talk, "qwen3_next", **HYBRID),
+        ],
+    ),
     ids=["padded, with a cache", "packed, a window, one key head", "three heads", "eager", "hybrid"],
 )
 def test_masks_windows_and_other_mixers_are_exact(ranks, make):
@@ -98,7 +102,15 @@ def test_another_back_end_of_transformers_gets_all_tokens_and_some_heads(ranks):
     assert heads == (2, 2)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@exhaustive
+@pytest.mark.gpu_only
+def test_flex_attention(ranks):
+    sizes = {"form": "packed", "hidden_size": 64, "head_dim": 16, "num_hidden_layers": 1}
+    found = ranks(2, train, partial(Talk, "llama", attn_implementation="flex_attention", **sizes), CONTEXT, texts())
+    assert_close(found, oracle(partial(Talk, "llama", **sizes), CONTEXT, texts()), 1e-4)
+
+
+@pytest.mark.parametrize("reentrant", always(0, [False, True]))
 def test_transformers_own_recomputation(ranks, reentrant):
     def make():
         module = Talk("llama")
@@ -123,7 +135,7 @@ class TokensFirst(nn.Module):
         return x + self.after(self.attention(y, y, y, attn_mask=mask)[0].transpose(0, 1))
 
 
-@pytest.mark.parametrize(("block", "layer"), [(Encoder, "linear1"), (TokensFirst, "after")])
+@pytest.mark.parametrize(("block", "layer"), always(1, [(Encoder, "linear1"), (TokensFirst, "after")]))
 def test_torchs_multihead_attention_is_split(ranks, block, layer):
     found = ranks(2, counting_tokens(make := partial(Own, block), f"model.layers.1.{layer}"))
     assert_close(found, oracle(make, CONTEXT, texts()), 2e-6)
@@ -173,16 +185,16 @@ HABITS = {
     "a custom function": lambda block, x: Running.apply(x.tanh(), block.linear.bias, block.linear(x)).sin() / 9,
     "edits in place": edited,
     "a recurrence": lambda block, x: block.recurrence(x)[0],
-    "batch norm": lambda block, x: block.batch_norm(x.mT).mT,
-    "positions": lambda block, x: block.linear(x) * torch.arange(x.shape[1], device=x.device)[:, None].cos(),
     "a late mixer": lambda block, x: block.late(x),
     "a kept activation": lambda block, x: block.keeping(x) + block.keeping.kept.mean(1, keepdim=True),
+    "batch norm": lambda block, x: block.batch_norm(x.mT).mT,
+    "positions": lambda block, x: block.linear(x) * torch.arange(x.shape[1], device=x.device)[:, None].cos(),
     "tiles": lambda block, x: torch.cat([checkpoint(block.linear, t, use_reentrant=False) for t in x.chunk(3, 1)], 1),
     "einsum": lambda block, x: torch.einsum("...qk,...kd->...qd", torch.einsum("bqd,bkd->bqk", x, x).softmax(-1), x),
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
+@pytest.mark.parametrize("habit", always(5, HABITS))
 @pytest.mark.parametrize("recomputes", [False, pytest.param(True, marks=exhaustive)], ids=["", "recomputed"])
 def test_whatever_mixes_tokens_gets_the_whole_sequence(ranks, habit, recomputes):
     class Habitual(nn.Module):
@@ -243,7 +255,9 @@ class Fusing(Own):
         return linear_cross_entropy(self.model(tokens)[:, :-1], head.weight, labels[:, 1:], head.bias)
 
 
-@pytest.mark.parametrize(("make", "plain"), [(partial(Talk, "llama"),) * 2, (Fusing, Own)], ids=["lazy", "called"])
+@pytest.mark.parametrize(
+    ("make", "plain"), always(1, [(Fusing, Own), (partial(Talk, "llama"),) * 2]), ids=["called", "lazy"]
+)
 def test_the_fused_loss_takes_each_ranks_own_tokens(ranks, make, plain):
     def run():
         scored, stock = [], cross_entropy._InPieces.forward

@@ -33,6 +33,7 @@ from tests.parallelize.splitting import (
     Own,
     OwnBlock,
     Talk,
+    always,
     assert_trains_as_one_process,
     exhaustive,
     refusals,
@@ -134,7 +135,7 @@ def test_the_check_stops_a_fault_in_a_block(ranks, fault, make, strategy, words)
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", always(1, ["bf16-mixed", "32-true"]))
 def test_a_norm_for_each_head_that_misses_its_sum_is_named_with_the_fix(ranks, precision):
     plan = {name: style for name, style in OWN_PLAN.items() if "norm" not in name}
     for said in refusals(ranks, Own, TENSOR | {"parallel_plan": plan}, precision=precision):
@@ -156,6 +157,7 @@ def test_a_later_kind_of_block_is_checked_too(ranks):
         assert "model.layers.2 (AcrossHeads) gives an output that is" in said
 
 
+@exhaustive
 def test_heads_that_the_size_does_not_divide_are_refused_and_may_be_left_whole(ranks):
     make = partial(Talk, "llama", hidden_size=12, num_attention_heads=3, num_key_value_heads=3)
     assert all("Choose a size that divides its heads" in said for said in refusals(ranks, make, TENSOR))

@@ -29,6 +29,7 @@ from tests.parallelize.splitting import (
     Own,
     OwnBlock,
     Talk,
+    always,
     assert_trains_as_one_process,
     batches_at_once,
     exhaustive,
@@ -50,14 +51,23 @@ from tests.training import (
     weights,
 )
 
-each_kind = pytest.mark.parametrize("kind", [TENSOR, EXPERT, CONTEXT], ids=["tensor", "expert", "context"])
 PLAN = {"parallel_plan": OWN_PLAN}
 RESIDENT = {"reshard_after_forward": False, "reduce_every": "step"}
 
 
+def kinds(*usual):
+    """The other kinds run under EXHAUSTIVE=1."""
+    named = {"tensor": TENSOR, "expert": EXPERT, "context": CONTEXT}
+    cases = [pytest.param(kind, id=name, marks=[] if kind in usual else exhaustive) for name, kind in named.items()]
+    return pytest.mark.parametrize("kind", cases)
+
+
+each_kind = kinds(TENSOR, EXPERT, CONTEXT)
+
+
 @each_kind
 @pytest.mark.core
-@pytest.mark.parametrize("rest", [{}, RESIDENT, {"preset": "memory"}], ids=["default", "resident", "memory"])
+@pytest.mark.parametrize("rest", always(1, [{"preset": "memory"}, {}, RESIDENT]), ids=["memory", "default", "resident"])
 def test_a_transformers_model_trains_by_its_own_plans(ranks, kind, rest):
     assert_trains_as_one_process(ranks, partial(Talk, form="packed"), kind | rest)
 
@@ -66,7 +76,7 @@ def test_a_transformers_model_trains_by_its_own_plans(ranks, kind, rest):
 @pytest.mark.core
 def test_any_model_trains_by_a_plan_that_is_passed(ranks, kind):
     plan = {**OWN_PLAN, "embedding": "embedding_rowwise", "head": "colwise_gather_output"}
-    assert_trains_as_one_process(ranks, Own, kind | {"parallel_plan": plan})
+    assert_trains_as_one_process(ranks, Own, kind | {"parallel_plan": plan} | RESIDENT)
 
 
 def test_a_module_may_carry_its_plans_and_gets_only_its_parts(ranks):
@@ -85,7 +95,7 @@ def test_a_module_may_carry_its_plans_and_gets_only_its_parts(ranks):
     ("size", "layout"),
     [
         (2, EXPERT | CONTEXT),
-        (4, TENSOR | EXPERT | CONTEXT),
+        pytest.param(4, TENSOR | EXPERT | CONTEXT, marks=pytest.mark.long),
         pytest.param(4, TENSOR, marks=exhaustive),
         pytest.param(4, {**CONTEXT, **EXPERT, "replicate_size": 2}, marks=exhaustive),
         pytest.param(4, {"context_parallel_size": 4, **EXPERT}, marks=exhaustive),
@@ -113,13 +123,13 @@ def test_the_speed_preset_compiles(ranks, kind):
     assert min(graphs) > 0
 
 
-@pytest.mark.parametrize(("size", "heads"), [(2, 1), pytest.param(4, 2, marks=exhaustive)])
+@pytest.mark.parametrize(("size", "heads"), always(0, [(2, 1), (4, 2)]))
 def test_ranks_share_a_key_head_where_there_are_too_few(ranks, size, heads):
     make = partial(Talk, "qwen3", num_key_value_heads=heads, form="packed")
     assert_trains_as_one_process(ranks, make, {"tensor_parallel_size": size}, size=size)
 
 
-@each_kind
+@kinds(TENSOR)
 def test_lora_trains_on_split_layers(ranks, kind):
     lora = {"target_modules": ["q_proj", "v_proj", "o_proj"]}
     assert_trains_as_one_process(
@@ -128,7 +138,7 @@ def test_lora_trains_on_split_layers(ranks, kind):
 
 
 @each_kind
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("precision", always(1, ["16-mixed", "bf16-mixed"]))
 def test_16_bits_follow_fp32_and_the_norm_is_the_whole_models(ranks, kind, precision):
     def run():
         plugin = {"init_scale": 256} if precision == "16-mixed" else None
@@ -160,10 +170,10 @@ OTHERS = {
 @exhaustive
 @each_kind
 @pytest.mark.parametrize("other", OTHERS)
-def test_other_features(ranks, kind, other):
+def test_other_features(ranks, tmp_path, kind, other):
     def run():
         options = OTHERS[other][0]()
-        return train(Own, kind | PLAN | options.pop("strategy", {}), texts(), **options)
+        return train(Own, kind | PLAN | options.pop("strategy", {}), texts(), default_root_dir=tmp_path, **options)
 
     assert_same_training(ranks(2, run), oracle(Own, kind, texts()), weights(Own()), share=OTHERS[other][1])
 
@@ -203,7 +213,7 @@ def test_a_quantized_base_takes_context_parallelism_and_refuses_tensor_paralleli
     assert all("it is quantized" in said for said in refusals(ranks, partial(Talk, build=build), TENSOR))
 
 
-@each_kind
+@kinds(EXPERT)
 @pytest.mark.parametrize("count", [None, lambda batch: (batch[1][:, 1:] >= 0).sum()], ids=["seen", "given"])
 def test_token_weights_give_the_gradient_of_one_batch(ranks, kind, count):
     data = texts()
@@ -252,7 +262,7 @@ def test_ranks_may_predict_different_numbers_of_batches_with_each_others_experts
         torch.testing.assert_close(found, Own().model(rows[at::2]))
 
 
-@each_kind
+@kinds(CONTEXT)
 def test_validation_generation_and_a_second_layout(ranks, kind):
     data = texts()
 
@@ -281,8 +291,8 @@ def test_validation_generation_and_a_second_layout(ranks, kind):
     ("size", "saved_on", "resumed_on"),
     [
         (2, TENSOR, EXPERT),
-        (2, EXPERT, CONTEXT),
-        (2, CONTEXT | {"checkpoint_format": "full"}, TENSOR),
+        pytest.param(2, EXPERT, CONTEXT, marks=exhaustive),
+        pytest.param(2, CONTEXT | {"checkpoint_format": "full"}, TENSOR, marks=exhaustive),
         pytest.param(4, EXPERT, {"expert_parallel_size": 4}, marks=pytest.mark.long),
         pytest.param(4, {"expert_parallel_size": 4}, TENSOR | EXPERT, marks=exhaustive),
     ],
@@ -295,7 +305,7 @@ def test_a_checkpoint_resumes_on_another_layout(ranks, tmp_path, size, saved_on,
     assert_close(found, plain_loop(make, data * 2, accumulate=2, clip=0.5))
 
 
-@pytest.mark.parametrize("kind", [TENSOR, EXPERT], ids=["tensor", "expert"])
+@pytest.mark.parametrize("kind", always(1, [EXPERT, TENSOR]), ids=["expert", "tensor"])
 def test_each_rank_reads_its_own_part_of_the_files_and_the_export_is_whole(ranks, tmp_path, kind):
     transformers = pytest.importorskip("transformers")
     make, data = partial(Talk, output_router_logits=False), texts()
@@ -352,7 +362,7 @@ def test_each_experts_share_of_all_ranks_tokens_is_logged(ranks):
     assert row["expert_share/max"] >= float(expected.max()) - 1e-6
 
 
-@each_kind
+@kinds()
 def test_the_speed_monitor_counts_each_token_and_product_once(ranks, kind):
     def per_token(strategy):
         callbacks = [SpeedMonitor(), logged := Logged()]

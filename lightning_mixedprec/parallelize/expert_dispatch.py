@@ -76,7 +76,10 @@ class Dispatch:
             group.gather()
             with computing_in(dtype, self.device.type):
                 forward(None, None, None)
-            group.register_shards() if self.runtime and self.runtime.schedule.stays_gathered(group) else group.free()
+            if group.schedule.stays_gathered(group):
+                group.register_shards()
+            else:
+                group.free()
 
 
 @never_compiled

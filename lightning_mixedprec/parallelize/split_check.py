@@ -27,7 +27,7 @@ from lightning_mixedprec.core.names import join, modules_by_path, some
 from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.core.self_check import SelfCheckError, Sketch
 from lightning_mixedprec.fsdp.sharded_model import unsharded_class
-from lightning_mixedprec.parallelize.context.attention import StandIn
+from lightning_mixedprec.parallelize.context.attention import StandIn, reach_back_ends
 from lightning_mixedprec.parallelize.context.blocks import kind_of
 from lightning_mixedprec.parallelize.twins import noise, short_inputs, twin_of, with_noise
 
@@ -80,8 +80,9 @@ class SplitCheck:
     def __init__(
         self, techniques: list[Technique], quantized: set[nn.Module], experts: Modules, device: torch.device
     ) -> None:
-        self._techniques, self._quantized, self._experts, self._device = techniques, quantized, experts, device
+        self._techniques, self._quantized, self._experts, self.device = techniques, quantized, experts, device
         self._passed: set[tuple[Technique, Hashable]] = set()
+        reach_back_ends()
 
     def install(self, path: str, block: nn.Module) -> None:
         if techniques := [technique for technique in self._techniques if path in technique.units]:
@@ -96,9 +97,9 @@ class SplitCheck:
             torch.inference_mode(False),
             torch.enable_grad(),
             saving_plainly(),
-            torch.autocast(self._device.type, enabled=False),
+            torch.autocast(self.device.type, enabled=False),
             tf32.switch_off(),
-            seeded(0, self._device),
+            seeded(0, self.device),
         ):
             _Trial(self, technique, path, block).judge(args, kwargs)
         self._passed.add(key)
@@ -109,7 +110,7 @@ class SplitCheck:
             count, elements = len(next(module.parameters())), sum(weight.numel() for weight in module.parameters())
             if elements > _MOST_EXPERT_ELEMENTS:
                 sizes[module] = min(count, max(count * _MOST_EXPERT_ELEMENTS // elements // ranks, 1) * ranks)
-        twin = twin_of(block, self._quantized, sizes, self._device)
+        twin = twin_of(block, self._quantized, sizes, self.device)
         twins = {join(path, name): module for name, module in modules_by_path(twin).items()}
         for name in (name for name, module in inside.items() if module in sizes):
             vars(twins[name])["num_experts"] = count = sizes[inside[name]]
@@ -143,7 +144,7 @@ def _check_now(check: SplitCheck, path: str, block: nn.Module, waiting: list[Tec
 class _Trial:
     def __init__(self, check: SplitCheck, technique: Technique, path: str, block: nn.Module) -> None:
         self._check, self._technique, self._path, self._block = check, technique, path, block
-        self._device, self._group = check._device, technique.group
+        self._device, self._group = check.device, technique.group
         self._stands_in = self._in_eval = False
 
     def judge(self, args: Any, kwargs: Any) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_mixedprec import FSDP2Strategy
@@ -36,9 +37,12 @@ from tests.parallelize.splitting import (
     always,
     assert_trains_as_one_process,
     exhaustive,
+    oracle,
     refusals,
     texts,
+    train,
 )
+from tests.training import assert_same_training, weights
 
 PLAN = {"parallel_plan": OWN_PLAN}
 
@@ -192,6 +196,22 @@ def test_the_check_leaves_no_trace_in_what_blocks_share(ranks, way):
             return x.square().mean()
 
     assert_trains_as_one_process(ranks, Passing, TENSOR | PLAN)
+
+
+def test_a_back_end_that_needs_16_bits_does_not_stop_the_check(ranks):
+    def narrow(module, query, key, value, mask, **kwargs):
+        assert value.itemsize == 2
+        output = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return output.transpose(1, 2), None
+
+    def run():
+        from transformers import AttentionInterface
+
+        AttentionInterface.register("narrow", narrow)
+        return train(partial(Talk, "llama", attn_implementation="narrow"), TENSOR, texts(), precision="bf16-mixed")
+
+    make = partial(Talk, "llama")
+    assert_same_training(ranks(2, run), oracle(make, TENSOR, texts()), weights(make()), share=0.2)
 
 
 def test_a_large_mixture_is_checked_with_fewer_experts(ranks):

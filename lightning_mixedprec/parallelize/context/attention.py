@@ -76,6 +76,10 @@ _RULES: dict[str, Rule] = {"scaled_dot_product_attention": _sdpa, "multi_head_at
 
 def teach_split_tensors() -> None:
     SplitTensor.rule_for = staticmethod(lambda name: _RULES.get(name) or rule_for(name))
+    reach_back_ends()
+
+
+def reach_back_ends() -> None:
     around_attention_back_ends(_back_end)
 
 

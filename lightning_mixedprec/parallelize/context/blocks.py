@@ -52,8 +52,7 @@ def exact_kind_of(module: nn.Module) -> Hashable:
 def main_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, int] | None:
     """Its place among the arguments, and the dimension of its tokens: the longest but for the features."""
     for place, value in (*enumerate(args), *kwargs.items()):
-        is_dense = type(value) in (Tensor, SplitTensor) or type(value).__name__ == "AsyncCollectiveTensor"
-        is_dense = is_dense and value.layout == torch.strided and not value.is_nested
+        is_dense = type(value) in (Tensor, SplitTensor) and value.layout == torch.strided and not value.is_nested
         if is_dense and value.is_floating_point() and value.ndim > 1:
             return place, max(reversed(range(value.ndim - 1)), key=value.size)
     return None

@@ -233,7 +233,7 @@ def _assigned(func: Any, args: Args, kwargs: Kwargs) -> Any:
     view, value = _sliced(func, args[:2], kwargs), args[2]
     if view is NotImplemented or (isinstance(value, Tensor) and value.ndim > view.ndim):
         return NotImplemented
-    view.copy_(value) if isinstance(value, Tensor) else view.fill_(value)
+    (view.copy_ if isinstance(value, Tensor) else view.fill_)(value)
     return None
 
 

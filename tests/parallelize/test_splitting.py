@@ -184,6 +184,8 @@ def test_16_bit_storage_with_masters(ranks, kind):
     make = partial(Own, optimizer=partial(MasterAdamW, lr=1e-2, eps=1e-2))
     found = ranks(2, train, make, kind | PLAN, texts(6), precision="16-true", plugin={"init_scale": 256})
     expected = oracle(partial(Own, optimizer=partial(adamw, eps=1e-2)), kind, texts(6))
+    # The keys' bias has no gradient, so it moves by less than the rounding of its working copy.
+    expected = {name: value for name, value in expected.items() if not name.endswith("k.bias")}
     assert_same_training(found, expected, weights(Own()), share=0.4)
 
 

@@ -104,6 +104,7 @@ def test_another_back_end_of_transformers_gets_all_tokens_and_some_heads(ranks):
 
 @exhaustive
 @pytest.mark.gpu_only
+@pytest.mark.not_simulated("it cannot compute the values of a compiled flex attention")
 def test_flex_attention(ranks):
     sizes = {"form": "packed", "hidden_size": 64, "head_dim": 16, "num_hidden_layers": 1}
     found = ranks(2, train, partial(Talk, "llama", attn_implementation="flex_attention", **sizes), CONTEXT, texts())

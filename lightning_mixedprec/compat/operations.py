@@ -112,6 +112,17 @@ def _is_composite(op: Any) -> bool:
     return has("CompositeImplicitAutograd") and not has("CPU") and not has("CompositeExplicitAutograd")
 
 
+def is_pointwise(name: str) -> bool:
+    """Whether torch tags an operator of this name so, and it gives tensors and draws no random numbers."""
+    packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() and not name.startswith("_") else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
+    tags = {tag for overload in overloads for tag in overload.tags}
+    return torch.Tag.pointwise in tags and not tags & {
+        torch.Tag.nondeterministic_seeded,
+        torch.Tag.data_dependent_output,
+    }
+
+
 def is_being_traced() -> bool:
     """By the compiler, at any of its stages."""
     return torch._guards.TracingContext.try_get() is not None
@@ -172,12 +183,16 @@ def measuring() -> Iterator[None]:
         yield
 
 
+def arrived(value: Any) -> Any:
+    """The result of a functional collective, outside autograd. Anything else is returned as it is."""
+    return value.trigger_wait() if isinstance(value, AsyncCollectiveTensor) else value
+
+
 def readable(value: Any) -> Tensor | None:
     """The dense tensor that holds this rank's values of `value`, if it has any. FSDP2 frees storage under tensors."""
     if isinstance(value, DTensor):
         value = value._local_tensor
-    if isinstance(value, AsyncCollectiveTensor):
-        value = value.trigger_wait()
+    value = arrived(value)
     if not isinstance(value, Tensor) or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     if value.layout != torch.strided or value.is_nested or value.is_meta or not torch._C._has_storage(value):

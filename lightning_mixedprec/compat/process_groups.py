@@ -111,7 +111,7 @@ def group_of(arguments: Sequence[Any]) -> dist.ProcessGroup:
 
 
 def sums(operation: Any) -> bool:
-    return operation.op() == dist.ReduceOp.SUM.value  # type: ignore[attr-defined]
+    return operation.op() == dist.ReduceOp.SUM.value
 
 
 def finished_work(group: dist.ProcessGroup) -> Any:

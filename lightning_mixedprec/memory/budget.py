@@ -80,6 +80,10 @@ class MemoryBudget:
         self.layouts = ladder(
             len(self.blocks), "reshard_after_forward" in left, self._recomputes, limit.has_host, parks
         )
+        # Whether a rank may recompute by itself, which repeats the collectives inside a block.
+        self._may_differ = plan.mesh.tensor * plan.mesh.expert * plan.mesh.context == 1 and not any(
+            isinstance(inner, nn.SyncBatchNorm) for inner in module.modules()
+        )
         self._order: list[int] | None = None
         self._history = History()
         self._floor: Floor | None = None
@@ -183,11 +187,7 @@ class MemoryBudget:
         self._places = {self.blocks[number]: (number, place) for place, number in enumerate(order)}
         meter = self._meter if self._measures else None
         step = Step(self._model.steered, self._places, self._copies, layout, self.layouts[-1], meter)
-        if (
-            record is not None
-            and not self._model.options.user_layout.splits
-            and self._model.options.mesh_shape.tensor == 1
-        ):
+        if record is not None and self._may_differ:
             growth, most = record.growth_to(size) * TOLERANCE, max(record.inputs.values(), default=0)
             step.allowed = [growth * record.inputs.get(number, most) for number in range(len(self.blocks))]
         if self._doubts:

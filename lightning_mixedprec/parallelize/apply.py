@@ -38,6 +38,7 @@ from lightning_mixedprec.parallelize.shard import (
     prepare_quantized_layers,
     shard,
 )
+from lightning_mixedprec.parallelize.splitting import Splitting
 from lightning_mixedprec.parallelize.user_layout import read_layout
 from lightning_mixedprec.planning.fp8 import with_fp8
 from lightning_mixedprec.planning.freeze import FreezeConfig, FreezeSource, apply_decisions, decide
@@ -55,7 +56,7 @@ def outline(root: LightningModule, options: ParallelOptions) -> Plan:
     """The plan in short, before anything is placed."""
     decisions = decide(root, _freeze_rules(root))
     apply_decisions(root, decisions)
-    return options.plan_for(root, decisions)
+    return Splitting(root, options).added_to(options.plan_for(root, decisions), options)[0]
 
 
 def _freeze_rules(root: LightningModule) -> list[FreezeConfig]:
@@ -88,7 +89,9 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         earlier.release()
 
     # Plan.
-    plan = options.user_layout.completed(options.plan_for(root, decisions))
+    splitting, asked = Splitting(root, options), options
+    plan, options = splitting.added_to(options.plan_for(root, decisions), options)
+    plan = options.user_layout.completed(plan)
     plan = replace(plan, preset=options.preset_report, exchanges=options.exchanges)
     fp8 = Fp8()
     if options.fp8:
@@ -104,13 +107,15 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         plan = apply_fused_loss(root, plan)
     patches = ExitStack() if meshes is None else prepare_quantized_layers(root, device)
     fp8.install(root, plan)
+    splitting.install_in_layers()
     install_expert_averaging(root, options.user_layout, meshes)
     install_regions(root, plan, device.type)
     watched = device.type == "cuda" and rank_group.size > 1
-    compile_blocks, how = options.compile_blocks, options.recomputation
-    if compile_blocks is not None and how == Recomputation(selective=True):  # the compiler does that by itself
-        compile_blocks, checkpointed = recomputing_cheap_operations(compile_blocks), []
-    graphs = None if compile_blocks is None else apply_compile(root, plan, compile_blocks, watched)
+    compiles, how = None if splitting.compiles_layers else options.compile_blocks, options.recomputation
+    if compiles is not None and how == Recomputation(selective=True):  # the compiler does that by itself
+        compiles, checkpointed = recomputing_cheap_operations(compiles), []
+    graphs = None if compiles is None else apply_compile(root, plan, compiles, watched)
+    splitting.install_inside_recomputation(plan)
     if how == WHOLE:
         apply_activation_checkpointing(checkpointed, fp8.checkpoint)
     else:
@@ -119,6 +124,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     if options.left_to_budget is not None:
         steered = Recomputer(WHOLE if "activation_checkpointing" in options.left_to_budget else None, fp8.checkpoint)
         steered.install(blocks_of(root, plan))
+    splitting.install_outside_recomputation(plan, watched)
 
     # Store every tensor in its storage dtype, and fill those that have no values yet.
     placed = Placed(blank=blank_names(root, rank_group))
@@ -138,9 +144,8 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
     report_device(root, device)
 
     # Hook the calls into the model.
-    model = Parallelized(
-        root, options, rank_group, AppliedPlan(root, plan, placed.seeds), fp8, patches=patches, steered=steered
-    )
+    applied = AppliedPlan(root, plan, placed.seeds)
+    model = Parallelized(root, asked, rank_group, applied, fp8, patches=patches, steered=steered)
     if meshes is None:
         model.graphs = graphs
         model.direct_calls = autocast_direct_calls(root, plan)
@@ -148,6 +153,7 @@ def parallelize(root: LightningModule, options: ParallelOptions, rank_group: Ran
         model.runtime = Runtime(root, plan, device, rank_group.group, resident)
         model.buffers = BufferSync(root, rank_group, device, model.runtime.buffers_resized)
         options.user_layout.finish(root)
+        model.splitting = splitting.attach(model.runtime, plan, model.patches)
         for handle in install_forward_hooks(root, plan, model.runtime):
             model.patches.enter_context(handle)
         model.patches.enter_context(patch_module_methods(root, model.runtime))

@@ -44,6 +44,7 @@ class ParallelOptions:
     preset_report: str = ""
     recomputation: Recomputation = WHOLE
     left_to_budget: frozenset[str] | None = None  # the arguments that a memory budget sets, if there is one
+    parallel_plan: tuple[tuple[str, str], ...] = ()
 
     def completed_by(self, layout: UserLayout) -> "ParallelOptions":
         """With what the module's own `fully_shard` calls asked for."""

@@ -31,7 +31,8 @@ _TILES, _LARGEST_TILE = 8, 32768
 
 
 class _Thread(threading.local):
-    in_block = in_tile = False
+    tiling: "Tiling | None" = None  # while a block runs with it
+    in_tile = False
 
 
 _thread = _Thread()
@@ -39,7 +40,13 @@ _thread = _Thread()
 
 def is_tiling() -> bool:
     """Whether a block that runs in tiles is running. It is not compiled then."""
-    return _thread.in_block
+    return _thread.tiling is not None
+
+
+def in_tiles_if_asked(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """For a wrapper that gives `module` a plain tensor in place of one that cannot be tiled."""
+    tiling = _thread.tiling
+    return forward(*args, **kwargs) if tiling is None else tiling.call(module, forward, *args, **kwargs)
 
 
 def tile_size(x: Tensor) -> int:
@@ -62,13 +69,13 @@ class Tiling:
         return " ".join([f"In tiles of tokens: {some(tiled) or 'nothing'}.", *refused[:2]]) if self._obstacles else ""
 
     def run(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        with Patch(_thread, "in_block", True), ExitStack() as patches:
+        with Patch(_thread, "tiling", self), ExitStack() as patches:
             for module in block.modules():
                 if module is not block and next(module.parameters(), None) is not None:
-                    patches.enter_context(Patch(module, "forward", partial(self._call, module, module.forward)))
+                    patches.enter_context(Patch(module, "forward", partial(self.call, module, module.forward)))
             return forward(*args, **kwargs)
 
-    def _call(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         tensors = [] if _thread.in_tile or torch.compiler.is_compiling() else tensors_in((args, kwargs))
         if len(tensors) != 1 or not _can_split(module, x := tensors[0]):
             return forward(*args, **kwargs)

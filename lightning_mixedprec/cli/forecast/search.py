@@ -11,7 +11,7 @@ from lightning_mixedprec.memory.limits import MemoryBudgetError
 from lightning_mixedprec.planning.plan import format_bytes
 
 _MOST_UPDATES, _MOST_GROWTH = 7, 16
-_ON_CPU = {"cpu_offload": True, "shard_single_device": True}
+_ON_CPU: dict[str, Any] = {"cpu_offload": True, "shard_single_device": True}
 _ON_CPU_IN_WORDS = "keep the shards and the update on the CPU"
 
 

@@ -1,6 +1,7 @@
 """Writes reference/api.md from the public docstrings: `python docs/make_api.py`."""
 
 import inspect
+from itertools import chain
 from pathlib import Path
 
 from docstring_parser import DocstringStyle, parse
@@ -42,7 +43,21 @@ DETAILS = {
     "export": "[Export](checkpoints.md#export)",
     "consolidate": "[Saving](checkpoints.md#saving)",
 }
-MEMBERS = {"FSDP2Strategy": ["plan", "unshard_model", "wait_for_checkpoint"], "MixedPrecisionPlugin": ["loss_scale"]}
+# The strategy's arguments by purpose, the common ones first.
+GROUPS = {
+    "Common": "preset memory_budget keep_fp32 replicate_size async_save",
+    "Speed and memory": "activation_checkpointing fused_loss compile_blocks reshard_after_forward prefetch "
+    "reduce_every cpu_offload blocks",
+    "Splitting": "expert_parallel_size context_parallel_size tensor_parallel_size parallel_plan device_mesh",
+    "Dtypes": "storage_dtype lora_dtype parts lower_frozen mp_policy autocast_dtype",
+    "Optimizers and checkpoints": "master_weights shard_optimizer checkpoint_format save_trainable_only",
+    "Processes": "timeout process_group_backend start_method shard_single_device",
+}
+FROM_THE_TRAINER = ["accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin"]
+MEMBERS = {
+    "FSDP2Strategy": ["plan", "memory_choice", "unshard_model", "wait_for_checkpoint"],
+    "MixedPrecisionPlugin": ["loss_scale"],
+}
 STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
 
 
@@ -52,15 +67,24 @@ def meanings(public):
     return {argument.arg_name: " ".join(argument.description.split()) for argument in arguments}
 
 
+def row(argument, meaning):
+    default = "" if argument.default is argument.empty else f"={argument.default!r}".replace("'", '"')
+    return f"| `{STARS.get(argument.kind, '')}{argument.name}{default}` | {meaning} |"
+
+
 def section(name):
     public = getattr(lightning_mixedprec, name)
     lines = [f"## {name}", "", inspect.getdoc(public).partition("\nArgs:")[0].strip(), ""]
-    lines += ["| Argument | Default | Meaning |", "|---|---|---|"]
-    described = meanings(public)
-    for argument in inspect.signature(public).parameters.values():
-        default = "" if argument.default is argument.empty else f"`{argument.default!r}`".replace("'", '"')
-        lines.append(f"| `{STARS.get(argument.kind, '')}{argument.name}` | {default} | {described[argument.name]} |")
-    lines.append("")
+    arguments, described = inspect.signature(public).parameters, meanings(public)
+    groups = {"Argument": list(arguments)}
+    if name == "FSDP2Strategy":
+        groups = {purpose: names.split() for purpose, names in GROUPS.items()}
+        assert sorted(chain(*groups.values(), FROM_THE_TRAINER)) == sorted(arguments), "Give each argument a group."
+    for heading, names in groups.items():
+        rows = [row(arguments[each], described[each]) for each in names]
+        lines += [f"| {heading} | Meaning |", "|---|---|", *rows, ""]
+    if name == "FSDP2Strategy":
+        lines += [f"The Trainer sets {', '.join(f'`{each}`' for each in FROM_THE_TRAINER)}.", ""]
     for member in MEMBERS.get(name, []):
         value = getattr(public, member)
         lines += [f"`.{member}{'()' if callable(value) else ''}`: {inspect.getdoc(value)}", ""]

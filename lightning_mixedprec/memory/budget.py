@@ -91,7 +91,7 @@ class MemoryBudget:
         self._levels: dict[Any, int] = {}  # the latest, for each kind of step
         self._update_peak = self._batches = self._depth = 0
         self._warm_up = BATCHES + 1 + BATCHES * (options.compile_blocks is not None)  # these check and compile
-        self._printed: set[MemoryChoice] = set()
+        self._printed: set[Any] = set()
         self._size: Size | None = None
         self._step: Step | None = None
         self.choice: MemoryChoice | None = None
@@ -255,13 +255,17 @@ class MemoryBudget:
         )
         if self.limit.on_gpu and self._batches == 2 and earlier and earlier.offloaded and not layout.offloaded:
             free_pinned_memory()
-        is_new = self.choice._replace(forecast=None) not in self._printed and len(self._printed) < _MOST_LINES
-        if forecast is not None and is_new:
-            self._printed.add(self.choice._replace(forecast=None))
+        is_exact = record is not None and (record.size, record.layout) == (size, layout)
+        if (
+            forecast is not None
+            and (line := (layout, is_exact)) not in self._printed
+            and len(self._printed) < _MOST_LINES
+        ):
+            self._printed.add(line)
             chosen = f"to {self.choice.describe(len(running))}" if len(self.layouts) > 1 else "nothing"
             rank_zero_info(
                 f"The memory_budget of {format_bytes(self.limit.total)} chose {chosen} for {size}. It forecasts a peak "
-                f"of {format_bytes(forecast)}. {self._tiles if layout.tiled else ''}".rstrip()
+                f"of {'' if is_exact else 'at most '}{format_bytes(forecast)}. {self._tiles if layout.tiled else ''}".rstrip()
             )
 
     @property
@@ -281,7 +285,7 @@ class MemoryBudget:
             if self._update is not None:
                 self._update_peak = int(peaks[0, self._update :].max()) + self._batch_bytes
             profile = step.profile(peaks[:, : self._update] - self._start)
-            record = self._history.add(Record(size, profile, step.inputs))
+            record = self._history.add(Record(size, step.layout, profile, step.inputs))
             if self._batches >= self._warm_up and record.excess <= TOLERANCE:
                 record.is_settled = record.tries >= _MOST_TRIES or self._wanted(record, size, self._level) == self._vote
             if step.layout == self.layouts[-1]:

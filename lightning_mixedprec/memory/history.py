@@ -68,6 +68,7 @@ def _shape_of(tensor: Tensor) -> tuple[int, ...]:
 @dataclass(eq=False)
 class Record:
     size: Size
+    layout: Layout
     profile: Profile
     inputs: Counter[int]  # the bytes that reached each block
     excess: float = 1.0  # how many times as much has reached them in another step

@@ -23,7 +23,7 @@ from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.core.module_state import ModuleState
 from lightning_mixedprec.core.names import some
 from lightning_mixedprec.core.overrides import Forward
-from lightning_mixedprec.core.self_check import SelfCheckError, path_of
+from lightning_mixedprec.core.self_check import FirstBatches, SelfCheckError, path_of
 from lightning_mixedprec.parallelize.activation_checkpointing import recomputed
 from lightning_mixedprec.parallelize.tile_check import Verdict, call_on_rows, judge, with_weights
 
@@ -108,13 +108,15 @@ class Tiling:
                 return call_on_rows(call, rows, dimensions)
 
         state, tiles = ModuleState(module), x.reshape(-1, x.shape[-1]).split(tile_size(x))
-        output = torch.cat([recomputed(run, module, [], self._recompute, tile) for tile in tiles])
+        outputs = [recomputed(run, module, [], self._recompute, tiles[0])]
+        with Patch(FirstBatches, "current", None):  # one tile is checked for all
+            outputs += [recomputed(run, module, [], self._recompute, tile) for tile in tiles[1:]]
         if state.has_changed:
             raise SelfCheckError(
                 f"{path_of(module)} has begun to change its own state, which in tiles it does once for each. No update "
                 "was made with it.\nPass FSDP2Strategy(activation_checkpointing=True)."
             )
-        return output.view(*x.shape[:-1], -1)
+        return torch.cat(outputs).view(*x.shape[:-1], -1)
 
 
 def _call_with(forward: Forward, arguments: dict[Any, Any], place: object, x: Tensor) -> Any:

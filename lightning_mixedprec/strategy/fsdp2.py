@@ -118,8 +118,6 @@ Modules = str | Sequence[str | type] | type | Callable[..., bool] | None
 class FSDP2Strategy(ParallelStrategy):
     """Shards an unchanged LightningModule with FSDP2, in the dtypes that `Trainer(precision=...)` and these set.
 
-    Modules are picked by class, class name, path glob, or a predicate on `(module)` or `(path, module)`.
-
     Args:
         storage_dtype: The dtype in which weights are stored. By default the precision's; "auto" keeps the model's.
         mp_policy: Torch's `MixedPrecisionPolicy`, or a mapping of its fields: `param_dtype`, `reduce_dtype`,

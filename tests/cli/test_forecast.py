@@ -56,11 +56,11 @@ def test_where_no_setting_helps_it_says_so(plan):
 
 
 def test_a_model_far_larger_than_the_machine_is_traced_as_one_rank_of_many(plan, tmp_path):
-    sizes = {**SIZES, "hidden_size": 8192, "intermediate_size": 2**20, "num_attention_heads": 64, "model_type": "llama"}
+    sizes = {**SIZES, "hidden_size": 8192, "intermediate_size": 2**17, "num_attention_heads": 64, "model_type": "llama"}
     (tmp_path / "config.json").write_text(json.dumps({**sizes, "architectures": ["LlamaForCausalLM"]}))
-    given = "--ranks=64", "--batch-shape=1x16384", "--memory=10TB", "--strategy-arg=keep_fp32=model.norm"
+    given = "--ranks=64", "--batch-shape=1x131072", "--memory=10TB", "--strategy-arg=keep_fp32=model.norm"
     forecast = plan(*given, "--json", target=tmp_path)
-    kept = 2 * 4 * 16384 * 2**20 * 4  # each of two MLPs keeps four fp32 tensors
+    kept = 2 * 4 * 131072 * 2**17 * 4  # each of two MLPs keeps four fp32 tensors
     assert kept < forecast["peak"] < 2 * kept and forecast["largest_batch"] > 1
 
 

@@ -5,6 +5,7 @@ import random
 import re
 from functools import partial
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,16 +109,25 @@ def test_ranks_with_batches_of_different_length_take_one_layout(ranks, by_hand):
 
 
 def test_kept_copies_save_gathers_and_are_counted(ranks):
+    class Counting(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+            if index == 5:
+                self.profile.start()
+
+        def on_train_end(self, *args):
+            self.profile.stop()
+            self.gathers = sum(event.name.startswith("c10d::_allgather") for event in self.profile.events())
+
     def run(**strategy):
-        make, data = partial(Sequences, partial(Tower, (64 * WIDE,) * DEPTH)), sequences([48] * 6)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            result, choices = train(data, make, 2, **strategy)
-        return result, choices[-1], sum(event.name.startswith("c10d::_allgather") for event in profile.events())
+        make, data = partial(Sequences, partial(Tower, (64 * WIDE,) * DEPTH)), sequences([WIDE] * 6)
+        result, choices = train(data, make, 2, [counting := Counting()], **strategy)
+        return result, choices[-1], counting.gathers
 
     (expected, _, gathers), _ = ranks(2, run)
     (result, roomy, fewer), _ = ranks(2, run, memory_budget="1GB")
     (other, tight, between), _ = ranks(2, run, memory_budget=round(roomy.forecast * 0.95))
-    assert roomy.kept == DEPTH > tight.kept > 0 and fewer < between < gathers
+    assert roomy.kept == DEPTH > tight.kept > 0 and (gathers - fewer, gathers - between) == (DEPTH, tight.kept)
     assert_close([result], expected)
     assert_close([other], expected)
 

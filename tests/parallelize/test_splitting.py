@@ -167,6 +167,23 @@ OTHERS = {
 }
 
 
+@each_kind
+@pytest.mark.parametrize(
+    "way",
+    always(
+        1,
+        [
+            {"memory_budget": "1GB"},
+            {"activation_checkpointing": "tiled,offload"},
+            {"activation_checkpointing": "selective"},
+        ],
+    ),
+    ids=str,
+)
+def test_a_memory_budget_and_each_way_of_recomputing(ranks, kind, way):
+    assert_trains_as_one_process(ranks, Talk, kind | way, texts(4))
+
+
 @exhaustive
 @each_kind
 @pytest.mark.parametrize("other", OTHERS)

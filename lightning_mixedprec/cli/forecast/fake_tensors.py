@@ -21,7 +21,7 @@ from lightning_mixedprec.compat.operations import InterceptionOfParts, Operation
 from lightning_mixedprec.compat.process_groups import finished_work, group_of, sums
 
 _MOST_FLOATS, _MOST_INTEGERS = 2**17, 2**24  # that keep their values
-_MOST_PROMISED = psutil.virtual_memory().total // 2  # the system may refuse more, though it is never used
+_MOST_PROMISED = psutil.virtual_memory().total * 0.9  # the system may refuse more, though it is never used
 _RANKINGS = ("topk", "sort", "argsort", "max", "argmax", "min", "argmin")
 
 
@@ -44,7 +44,7 @@ def give_memory(root: nn.Module) -> None:
     held = [value for module in root.modules() for value in vars(module).values()]
     for tensor in {id(t): t for t in (*root.parameters(), *root.buffers(), *held) if isinstance(t, Tensor)}.values():
         if tensor.is_meta:
-            values = torch.zeros_like(tensor, device="cpu")
+            values = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
             twin = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
             vars(twin).update(vars(tensor))
             torch.utils.swap_tensors(tensor, twin)

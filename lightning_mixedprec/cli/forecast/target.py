@@ -73,7 +73,9 @@ def forecast_target(target: Target, planned: Planned, arguments: argparse.Namesp
         rehearsal = _rehearsal(target, planned, arguments, batch, data, memory)
         found = forecast(rehearsal, given, strategy.memory_budget is not None, recomputes, len(planned.plan.blocks))
     except Exception as error:  # from the user's own code too
-        fix = "--batch-shape gives the step one tensor: for another batch pass --data. " * bool(shape)
+        fix = "--batch-shape gives the step one tensor: for another batch pass --data. " * bool(
+            shape and not isinstance(target.model, str)
+        )
         reason = f"Activations could not be traced: {described(error)}\n{fix}--no-activations leaves them out."
         if is_asked_for(target, arguments):
             raise ValueError(reason) from error

@@ -28,12 +28,17 @@ from race import HEATS, entries_of  # noqa: E402
 SMOKE_SECONDS = 90
 # Folders of tests, by part. The last takes all the others.
 TESTS = {
-    "tests_strategy": ("strategy", "fsdp", "parallelize", "distributed"),
+    "tests_strategy": ("strategy", "fsdp", "parallelize", "memory", "distributed"),
     "tests_precision": ("precision", "optim", "loss", "callbacks"),
     "tests_checkpoints": ("checkpoint", "weights", "released"),
 }
 TEST_LIBRARIES = ("pytest", "pytest_timeout", "xdist", "hypothesis", "cloudpickle")
-LIBRARIES = {"checkpoint_export": ("transformers", "safetensors"), "loading": ("transformers", "peft", "torchao")}
+LIBRARIES = {
+    "checkpoint_export": ("transformers", "safetensors"),
+    "loading": ("transformers", "peft", "torchao"),
+    "memory_budget": ("transformers", "peft", "diffusers"),
+    "parallel": ("transformers",),
+}
 
 
 def parts(folder, device, quick):
@@ -57,6 +62,10 @@ def parts(folder, device, quick):
     tests = {name: [f"tests/{folder}" for folder in folders] for name, folders in TESTS.items()}
     others = [f"--ignore={path}" for paths in tests.values() for path in paths]
     racing = [*step, *(["--model=tiny"] * quick), "--race"]
+    on_gpu_only = {
+        "memory_budget": ["benchmarks/memory_budget.py", *(["--only=ViT", "--layers=1"] if quick else [])],
+        "parallel": ["benchmarks/parallel.py", *(["--layers=2"] if quick else [])],
+    }
     return {
         **{name: [*pytest, *paths] for name, paths in (tests | {"tests_others": others}).items()},
         **{
@@ -73,6 +82,7 @@ def parts(folder, device, quick):
             *(["--steps=20"] if quick else ["--steps=500"]),
         ],
         "fake_70b": ["benchmarks/fake_70b.py", "--only=B", *(["--layers=1"] if quick else [])],
+        **(on_gpu_only if device == "cuda" else {}),
         "checkpoint": ["benchmarks/checkpoint.py"],
         "checkpoint_export": ["benchmarks/checkpoint_export.py"],
         "loading": ["benchmarks/loading.py"],

@@ -15,6 +15,7 @@ import subprocess
 import sys
 from contextlib import redirect_stdout
 from io import StringIO
+from types import SimpleNamespace
 
 os.environ.setdefault("SIMULATED_GPU_LARGEST", str(2**11))
 
@@ -29,6 +30,7 @@ from torch.utils.data import DataLoader
 from lightning_mixedprec import FSDP2Strategy
 from lightning_mixedprec.cli import main as command
 from lightning_mixedprec.core.self_check import Sketch
+from lightning_mixedprec.parallelize import fused_loss
 
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 2**20}
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, **HEADS}
@@ -119,7 +121,7 @@ def train(make, shapes, ranks=1, **strategy):
     trainer = quiet_trainer(strategy=FSDP2Strategy(**strategy), precision="bf16-mixed", **options)
     trainer.strategy.teardown = lambda: trainer.strategy._until_teardown.close()  # it would copy the model to the host
     trainer.fit(make(), DataLoader(shapes, batch_size=None, collate_fn=batch))
-    return peaks
+    return SimpleNamespace(allocated=peaks.allocated, reserved=peaks.reserved, choices=peaks.choices)  # not the module
 
 
 def forecasts(name, options):
@@ -136,7 +138,7 @@ def forecasts(name, options):
     yield f"{name}: plan's forecast off the peak of {peak / 1e9:.1f} GB", verdict(abs(planned / peak - 1), 0.05)
     chosen = f"{run.choices[-1].recomputed} recomputed, {run.allocated[-1] / 1e9:.1f} of {budget} GB"
     yield f"{name}: the run's forecast off its peak ({chosen})", verdict(abs(errors[1]), 0.05)
-    yield f"{name}: its first forecast, from the smallest layout", f"{errors[0]:+.3f}"
+    yield f"{name}: its first bound, from the smallest layout", f"{errors[0]:+.3f}"
     yield f"{name}: most reserved, to the budget", verdict(max(run.reserved) / budget / 1e9, 1)
 
 
@@ -174,15 +176,16 @@ def fewest_blocks(unused, options):
 
 
 def longest(unused, options):
-    def make():
-        return Task("lora", options.layers)
-
-    run = train(make, [(1, LONGEST)] * 2, memory_budget="80GB")
+    run = train(lambda: Task("lora", options.layers), [(1, LONGEST)] * 2, memory_budget="80GB")
     what = f"Llama 8 B with LoRA on {LONGEST:,} tokens, {run.choices[-1].offloaded} blocks offloaded"
     yield f"{what}: most reserved, to 80 GB", verdict(max(run.reserved) / 80e9, 1)
-    # The peak is a line in the length.
-    lengths = 32768, 65536
-    short, long = train(make, [(1, length) for length in (lengths[0], *lengths)], preset="memory").allocated[1:]
+
+
+def longest_with_preset(unused, options):
+    """The peak is a line in the length. The first two batches are checked, which takes more."""
+    lengths = 65536, 98304
+    shapes = [(1, length) for length in (lengths[0], lengths[0], *lengths)]
+    short, long = train(lambda: Task("lora", options.layers), shapes, preset="memory").allocated[2:]
     reach = lengths[1] + (80e9 - long) / (long - short) * (lengths[1] - lengths[0])
     yield 'The length at which preset="memory" reaches 80 GB, from two shorter ones', f"{round(reach, -3):,.0f}"
 
@@ -192,7 +195,12 @@ def only_memory_of_sketch(tensor):
     return Sketch(torch.Size(), tensor.dtype, torch.zeros(2, 0))
 
 
-PARTS = dict.fromkeys(CASES, forecasts) | {"random": random_lengths, "fewest": fewest_blocks, "longest": longest}
+PARTS = dict.fromkeys(CASES, forecasts) | {
+    "random": random_lengths,
+    "fewest": fewest_blocks,
+    "longest": longest,
+    "preset": longest_with_preset,
+}
 
 
 def main():
@@ -204,7 +212,7 @@ def main():
     options = parser.parse_args()
     be_quiet()
     if SIMULATED:  # the self-checks have no values to compare
-        Sketch.of = only_memory_of_sketch
+        Sketch.of, fused_loss.is_due = only_memory_of_sketch, lambda *unused: False
     if options.part:
         missed = False
         for what, found in PARTS[options.part](options.part, options):

@@ -67,9 +67,9 @@ def meanings(public):
     return {argument.arg_name: " ".join(argument.description.split()) for argument in arguments}
 
 
-def row(argument, meaning):
+def spelled(argument):
     default = "" if argument.default is argument.empty else f"={argument.default!r}".replace("'", '"')
-    return f"| `{STARS.get(argument.kind, '')}{argument.name}{default}` | {meaning} |"
+    return f"`{STARS.get(argument.kind, '')}{argument.name}{default}`"
 
 
 def section(name):
@@ -81,7 +81,12 @@ def section(name):
         groups = {purpose: names.split() for purpose, names in GROUPS.items()}
         assert sorted(chain(*groups.values(), FROM_THE_TRAINER)) == sorted(arguments), "Give each argument a group."
     for heading, names in groups.items():
-        rows = [row(arguments[each], described[each]) for each in names]
+        alike = {
+            meaning: [each for each in names if described[each] == meaning] for meaning in map(described.get, names)
+        }
+        rows = [
+            f"| {', '.join(spelled(arguments[each]) for each in same)} | {meaning} |" for meaning, same in alike.items()
+        ]
         lines += [f"| {heading} | Meaning |", "|---|---|", *rows, ""]
     if name == "FSDP2Strategy":
         lines += [f"The Trainer sets {', '.join(f'`{each}`' for each in FROM_THE_TRAINER)}.", ""]

@@ -2,10 +2,9 @@
 
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -23,9 +22,9 @@ from lightning_mixedprec.compat.trainer import (
     logs_step,
     still_logged,
 )
-from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
 from lightning_mixedprec.core.flops import FlopCounter, peak_flops
+from lightning_mixedprec.core.input_size import InputSize, size_of
 from lightning_mixedprec.core.parsing import is_unset, parse_float
 from lightning_mixedprec.core.self_check import BATCHES
 from lightning_mixedprec.core.transfers import Download, upload
@@ -57,9 +56,6 @@ class _Sums(NamedTuple):
 
 class SpeedMonitor(CheckedCallback):
     """Logs `tokens_per_second`, `samples_per_second`, `tflops`, `mfu`, `peak_memory` and `data_wait` in training.
-
-    The rates are the whole job's, `tflops` is for one device, `peak_memory` is the fullest rank's in bytes, and
-    `data_wait` is the share of the time that the slowest rank waited for its loader.
 
     Args:
         peak_tflops: One device's peak, for `mfu`. By default that of a known GPU, if the run computes in 16 bits.
@@ -171,7 +167,7 @@ class _Run:
         for name, move in (("start", self.clock.enter), ("stop", self.clock.leave)):
             self._timing.enter_context(MethodPatch(profiler, name, self.clock.on_action, move))
         self._timing.enter_context(MethodPatch(trainer.strategy, "on_train_batch_start", self._begin_batch))
-        self._size, self._trained = _Size(0, 0, 1, 1), ""
+        self._size, self._trained = InputSize(0, 0, 1, 1), ""
         self._window: dict[str, Any] = Counter()
         self._seen = self.clock.read()
         self._arriving: deque[tuple[Download, bool]] = deque()
@@ -182,7 +178,7 @@ class _Run:
     def _begin_batch(self, method: Callable[..., None], batch: Any, *args: Any) -> None:
         """The strategy's hook comes after those that may freeze or thaw."""
         method(batch, *args)
-        self._size = _size_of(batch)
+        self._size = size_of(batch)
         with without_torch_function():
             self._trained = f"{sum([weight.requires_grad for weight in self._weights])} of {self._elements}"
         self._counting.close()  # the last batch may have ended early
@@ -220,7 +216,7 @@ class _Run:
     def end_batch(self, batch: Any) -> None:
         self._counting.close()
         if self._fetches:  # only now is the batch known
-            self._size = _size_of(batch)
+            self._size = size_of(batch)
         size, window, counter = self._size, self._window, self._counter
         if counter is not None and counter.saw_backward:  # a step may do nothing at first
             self._costs[self._trained] = counter.linear / size.elements, counter.attention / size.pairs
@@ -307,46 +303,6 @@ class _Run:
     def close(self) -> None:
         self._counting.close()
         self._timing.close()
-
-
-class _Size(NamedTuple):
-    samples: int
-    tokens: int
-    elements: int  # of the input
-    pairs: int  # of elements within a sample
-    length: int = 0  # of a row of tokens
-    mask: Tensor | None = None
-
-    def without_padding(self) -> tuple[Any, Any, Any]:
-        """Tokens, elements and pairs. With a mask they stay on its device."""
-        if self.mask is None:
-            return self.tokens, self.elements, self.pairs
-        lengths = (self.mask != 0).sum(1, dtype=torch.float32)
-        share, squares = lengths.sum() / self.mask.numel(), lengths.square().mean() / self.mask.shape[1] ** 2
-        return share * self.tokens, share * self.elements, squares * self.pairs
-
-
-def _size_of(batch: Any) -> _Size:
-    """The input is `input_ids`, or the first tensor. Rows of integers are tokens."""
-    main, mask = _named(batch, "input_ids"), _named(batch, "attention_mask")
-    if main is None:
-        tensors = [tensor for tensor in tensors_in(dict(batch) if isinstance(batch, Mapping) else batch) if tensor.ndim]
-        main = next((tensor for tensor in tensors if tensor.ndim > 1), next(iter(tensors), None))
-    if main is None or main.is_nested or not main.numel():
-        return _Size(0, 0, 1, 1)
-    is_text = main.ndim == 2 and main.dtype in (torch.int64, torch.int32)
-    mask = mask if mask is not None and mask.ndim == 2 and mask.shape == main.shape[:2] else None
-    pairs, length = main.numel() ** 2 // len(main), main.shape[1] if is_text or main.ndim == 3 else 0
-    return _Size(len(main), main.numel() * is_text, main.numel(), pairs, length, mask)
-
-
-def _named(batch: Any, name: str) -> Tensor | None:
-    """The first tensor of that name, at any depth."""
-    found = batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
-    if isinstance(found, Tensor):
-        return found
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
-    return next((found for part in islice(parts, 16) if (found := _named(part, name)) is not None), None)
 
 
 def _default_peak(trainer: Trainer) -> float | None:

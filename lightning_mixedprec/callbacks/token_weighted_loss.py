@@ -26,7 +26,7 @@ class TokenWeightedLoss(CheckedCallback):
 
     Args:
         count: A function of the batch that gives that number of tokens. By default it is what the loss is a mean
-            over. Where that is hidden, as in compiled code, the batch's `labels` other than -100 count.
+            over.
     """
 
     def __init__(self, count: Callable[[Any], Tensor | float] | None = None) -> None:

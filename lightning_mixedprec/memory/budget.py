@@ -73,7 +73,8 @@ class MemoryBudget:
         self._copies = [gathered_bytes(plan, plan.groups.get(paths[block], [])) for block in self.blocks]
         self._state = ParkedState(model.optimizers, device)
         self._meter = Allocator(device) if limit.on_gpu else LiveTensors(self._lasting_tensors, limit.has_host)
-        if isinstance(self._meter, LiveTensors) and limit.has_host and options.cpu_offload:
+        self._state_is_on_host = limit.has_host and options.cpu_offload
+        if isinstance(self._meter, LiveTensors) and self._state_is_on_host:
             self._meter.keep_on_host(self._weights)
         parks = "cpu_offload" in left and module.automatic_optimization and not options.cpu_offload
         self._recomputes = "activation_checkpointing" in left
@@ -263,9 +264,10 @@ class MemoryBudget:
         ):
             self._printed.add(line)
             chosen = f"to {self.choice.describe(len(running))}" if len(self.layouts) > 1 else "nothing"
+            peak = f"{'' if is_exact else 'at most '}{format_bytes(forecast)}"
             rank_zero_info(
                 f"The memory_budget of {format_bytes(self.limit.total)} chose {chosen} for {size}. It forecasts a peak "
-                f"of {'' if is_exact else 'at most '}{format_bytes(forecast)}. {self._tiles if layout.tiled else ''}".rstrip()
+                f"of {peak}. {self._tiles if layout.tiled else ''}".rstrip()
             )
 
     @property
@@ -291,7 +293,11 @@ class MemoryBudget:
             if step.layout == self.layouts[-1]:
                 self._floor = Floor.of(size, profile, step, fixed_in_head(self._model))
                 # The next step also has the state that this update has made.
-                made = 0 if step.layout.parked else self._state.movable_bytes - self._state_before
+                made = (
+                    0
+                    if step.layout.parked or self._state_is_on_host
+                    else self._state.movable_bytes - self._state_before
+                )
                 in_step = self._start + self._batch_bytes + profile.peaks[0].max() + made * (self._update is not None)
                 need = max(in_step, self._update_peak)
         if self._doubts:

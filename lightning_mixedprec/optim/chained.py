@@ -14,8 +14,7 @@ MEMBERS = "chained_optimizers"
 class ChainedOptimizer(Optimizer):
     """Steps several optimizers, each over parameters of its own, as one: Muon for matrices and AdamW for the rest.
 
-    Its parameter groups are theirs, in order, so one scheduler drives them all. Gradients are clipped together, and
-    a step is skipped for all or for none. `add_param_group` adds to the last optimizer.
+    Its parameter groups are theirs, in order, so one scheduler drives them all.
 
     Args:
         optimizers: The members, in the order in which they step.

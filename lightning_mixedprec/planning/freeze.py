@@ -84,9 +84,6 @@ Names = Sequence[str] | str | None
 class FreezeConfig:
     """Freeze rules. Names are paths from the LightningModule.
 
-    They apply in this order, each later one winning: the model's own `requires_grad`, `freeze_modules`,
-    `unfreeze_modules`, `unfreeze_parameters`, `freeze_parameters`.
-
     Args:
         freeze_modules: Modules to freeze, each a `ModuleSelector`, a mapping of its fields, or a string.
         unfreeze_modules: Modules to train all the same.

@@ -73,8 +73,8 @@ def full_precision() -> _FullPrecision: ...
 def full_precision(function: Callable[..., Any] | None = None) -> Any:
     """Compute in fp32: autocast and TF32 are off, and 16-bit operands, weights too, are widened. Results stay fp32.
 
-    Use it as `@full_precision`, as `@full_precision()` or as `with full_precision():`. Weights that were gathered or
-    stored in 16 bits keep that rounding; `keep_fp32` protects the weights too.
+    Use it as `@full_precision`, as `@full_precision()` or as `with full_precision():`. It cannot undo the rounding
+    of a weight, which `keep_fp32` prevents.
 
     Args:
         function: The function to decorate.

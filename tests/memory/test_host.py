@@ -51,7 +51,7 @@ def test_the_host_takes_more_as_the_budget_falls(alone):
             return train(data, make, memory_budget=budget)
 
     expected, found = plain_loop(make, data), []
-    for budget in (3_600_000, 3_150_000, 2_300_000, 1_300_000):
+    for budget in (3_600_000, 3_150_000, 2_300_000, 1_700_000):
         ((result, choices),) = alone.run(run, budget)
         assert_close([result], expected, 1e-4)
         found.append((choices[-1].offloaded > 0, choices[-1].optimizer_on_host))

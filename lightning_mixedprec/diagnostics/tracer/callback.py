@@ -59,9 +59,7 @@ _RECENT_STEPS = 100
 class NonFiniteTracer(CheckedCallback):
     """When a step's gradients are not finite, names the module, the data, the weight or the learning rate at fault.
 
-    Each finding is a warning, and an entry of `culprits` on every rank. Its fix has been tried on the batch, where a
-    replay can do that. An fp16 overflow that a smaller loss scale would have avoided is not a finding. Spikes of the
-    norm and NaN in validation are warnings too, and entries of `notices`; they never stop the run.
+    Each finding is a warning, and an entry of `culprits` on every rank.
 
     Args:
         watch: Record every step as it runs, which is slow. By default only a bad step is looked at, by running its

@@ -21,10 +21,15 @@ def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.P
     return _AllToAll.apply(rows, sent, received, group)
 
 
+def moves_rows(node: object) -> bool:
+    """Whether a node of a graph is that of `all_to_all`."""
+    return getattr(node, "moves_rows", False)
+
+
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.back = received, sent, group
+        ctx.back, ctx.moves_rows = (received, sent, group), True
         result = rows.new_empty(sum(received), *rows.shape[1:])
         width = math.prod(rows.shape[1:]) * rows.itemsize  # as bytes, because the backends lack some dtypes
         into, out_of = (tensor.contiguous().view(-1).view(torch.uint8) for tensor in (result, rows))

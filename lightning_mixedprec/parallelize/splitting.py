@@ -1,5 +1,6 @@
 """Applying tensor, expert and context parallelism to a model that splits nothing itself, each with its check."""
 
+from lightning_mixedprec.parallelize.side_losses import refusing_side_losses
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
 from lightning_mixedprec.compat.modules import parameter_table
-from lightning_mixedprec.compat.patch import Patch
+from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.compat.process_groups import backend_for
 from lightning_mixedprec.core.containers import replace_tensors
 from lightning_mixedprec.core.names import lineage, modules_by_path, some
@@ -154,6 +155,8 @@ class Splitting:
         """Itself, if steps need it."""
         if self._by_hand and plan.mesh.expert > 1:
             runtime.sent_tokens = SentTokens(None)
+        if self._layouts:
+            patches.enter_context(MethodPatch(runtime, "backward", refusing_side_losses))
         if self.dispatch is not None:
             patches.enter_context(self.dispatch.attach(runtime, self._expert_forwards, plan.forward_dtype))
         for block in runtime.blocks.values() if self._context is not None else ():

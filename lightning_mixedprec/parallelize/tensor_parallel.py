@@ -1,5 +1,6 @@
 """Tensor parallelism from a plan. Sharding splits the weights, and these make each layer run on its part."""
 
+from lightning_mixedprec.parallelize.side_losses import mark_as_own
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,6 +25,11 @@ _TORCHS = {
     styles.ROWS: RowwiseParallel(),
     styles.SPLIT_ROWS: RowwiseParallel(input_layouts=Replicate()),
 }
+_SIDE_LOSS = (
+    "Under tensor_parallel_size={size}, the loss reads the output of {path} before a rowwise layer has, so it sees "
+    "only this rank's features. No update was made from it.\nCompute that term from a whole activation, or give this "
+    'layer and its partners the style "replicate" in FSDP2Strategy(parallel_plan=...).'
+)
 
 
 def tensor_layouts(splits: Splits, mesh: DeviceMesh) -> dict[str, Split]:
@@ -49,6 +55,12 @@ def install_styles(modules: Mapping[str, nn.Module], splits: Splits, mesh: Devic
             own = [name for name, _ in module.named_parameters(recurse=False)]
             names = own if style == styles.SUMMED else [name for name in own if f"{path}.{name}" in splits.weights]
             override_forward(module, _lending, module, tuple(names), mesh if style == styles.SUMMED else None)
+        if style == styles.COLUMNS:
+            override_forward(module, _marking, _SIDE_LOSS.format(size=mesh.size(), path=path))
+
+
+def _marking(forward: Forward, complaint: str, /, input: Tensor) -> Tensor:
+    return mark_as_own(forward(input), complaint)
 
 
 def _hooks_of(style: str, mesh: DeviceMesh) -> tuple[Any, Any]:

@@ -182,7 +182,28 @@ def edited(block, x):
     return y + alias.sum(-1, keepdim=True)
 
 
+def viewed(block, x):
+    y = block.linear(x)
+    stretch, turned = y[:, 3:20], y.mT
+    y.mul_(2)
+    y.transpose(0, 1)[5].zero_()
+    stretch[:, 0] += 1
+    y.data.clamp_(-1, 1)
+    with torch.inference_mode():
+        z = x * 2
+        scale = z.mean().item() + z.add_(1).mean().item()
+    return turned.mT * scale
+
+
+def viewed_before_an_edit(block, x):
+    y = block.linear(x)
+    stretch = y[:, 3:20]
+    y.mT.mul_(2)
+    return viewed(block, x) + y * stretch.mean(1, keepdim=True)
+
+
 HABITS = {
+    "views and edits": viewed_before_an_edit,
     "a custom function": lambda block, x: Running.apply(x.tanh(), block.linear.bias, block.linear(x)).sin() / 9,
     "edits in place": edited,
     "a recurrence": lambda block, x: block.recurrence(x)[0],
@@ -195,7 +216,7 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", always(5, HABITS))
+@pytest.mark.parametrize("habit", always(6, HABITS))
 @pytest.mark.parametrize("recomputes", [False, pytest.param(True, marks=exhaustive)], ids=["", "recomputed"])
 def test_whatever_mixes_tokens_gets_the_whole_sequence(ranks, habit, recomputes):
     class Habitual(nn.Module):

@@ -26,11 +26,13 @@ from lightning_mixedprec.parallelize import expert_parallel, split_check, splitt
 from lightning_mixedprec.parallelize.context import attention
 from lightning_mixedprec.parallelize.context.split_tensor import SplitTensor
 from lightning_mixedprec.precision import grad_norm
+from tests.parallelize.models import Dealt
 from tests.parallelize.splitting import (
     CONTEXT,
     EXPERT,
     OWN_PLAN,
     TENSOR,
+    Experts,
     Own,
     OwnBlock,
     Talk,
@@ -42,7 +44,7 @@ from tests.parallelize.splitting import (
     texts,
     train,
 )
-from tests.training import assert_same_training, weights
+from tests.training import assert_same_training, make_trainer, weights
 
 PLAN = {"parallel_plan": OWN_PLAN}
 
@@ -145,6 +147,42 @@ def test_a_norm_for_each_head_that_misses_its_sum_is_named_with_the_fix(ranks, p
     for said in refusals(ranks, Own, TENSOR | {"parallel_plan": plan}, precision=precision):
         assert said.startswith("Under tensor_parallel_size=2, model.layers.0 (OwnBlock) gives model.layers.0.head_norm")
         assert "parallel_plan={'model.layers.*.head_norm': 'replicated_with_grad_allreduce'}" in said
+
+
+class ReturningQueries(OwnBlock):
+    def forward(self, x):
+        return super().forward(x), self.q(x).square().mean()
+
+
+class KeepingOutputs(Experts):
+    def forward(self, *routing):
+        self.kept = super().forward(*routing)
+        return self.kept
+
+
+@pytest.mark.parametrize(
+    ("strategy", "words"),
+    [(TENSOR, "the output of model.layers.0.q before"), (EXPERT, "a value from inside model.layers.0.experts")],
+    ids=["tensor", "expert"],
+)
+def test_a_side_loss_on_one_ranks_values_is_stopped_whenever_it_begins(ranks, strategy, words):
+    class Penalized(Own):
+        def __init__(self):
+            super().__init__(ReturningQueries)
+            self.model.layers[0].experts = KeepingOutputs()
+
+        def loss(self, tokens, labels, index):
+            x, queries = self.model.layers[0](self.model.embedding(tokens))
+            side = queries if "tensor_parallel_size" in strategy else self.model.layers[0].experts.kept.mean()
+            return self.model.layers[1](x)[0].square().mean() + (side if index == 5 else 0)
+
+    def run():
+        trainer = make_trainer(strategy=strategy | PLAN)
+        with pytest.raises(RuntimeError, match=words):
+            trainer.fit(Penalized(), Dealt(texts(6, length=5)))
+        return trainer.global_step
+
+    assert ranks(2, run) == [5, 5]
 
 
 def test_a_later_kind_of_block_is_checked_too(ranks):

@@ -272,6 +272,7 @@ def _einsum(func: Any, args: Args, kwargs: Kwargs) -> Any:
 RULES: dict[str, Rule] = {
     **{name: partial(_along, *where) for where, names in _ALONG.items() for name in names.split()},
     **dict.fromkeys(("to", "type", "type_as"), _cast),
+    "data": lambda func, args, kwargs: args[0].apart_from_autograd(),
     "dropout": _dropout,
     "linear": partial(_on_last, lambda *_: 1),
     "one_hot": partial(_on_last, _classes),

@@ -53,6 +53,32 @@ def note_mixing() -> None:
         Trace.current.mixing += 1
 
 
+class _Joined:
+    """A whole tensor, and the part that it was joined from. An edit of either must reach the other."""
+
+    def __init__(self, part: Tensor, cut: Cut) -> None:
+        self._part, self._cut, self.is_viewed = part, cut, False
+        # Whoever reads first may want no gradient, and a later reader may. And edits must be counted.
+        with torch.inference_mode(False), torch.enable_grad():
+            self.whole = cut.join(part)
+        self._versions = times_written(self.whole), times_written(part)
+
+    def settle(self, may_be_edited: bool = False) -> bool:
+        """False if it is out of date, and nothing else can read it."""
+        if times_written(self.whole) != self._versions[0]:
+            self._part.copy_(self._cut.part(self.whole))
+        elif times_written(self._part) != self._versions[1] or may_be_edited:
+            if not self.is_viewed:
+                return False
+            self.whole.copy_(self._cut.join(self._part))
+        self._versions = times_written(self.whole), times_written(self._part)
+        return True
+
+
+def _shares_memory(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.untyped_storage() is other.untyped_storage()
+
+
 class SplitTensor(Tensor):
     """See Note [Split tensors]."""
 
@@ -61,29 +87,45 @@ class SplitTensor(Tensor):
     _local_tensor: Tensor  # as a DTensor calls it, so that whatever measures tensors finds it
     _first_version: int
     _is_recomputed: bool
-    _joined: tuple[Tensor, int, int] | None = None  # with its version and the part's
+    _joined: _Joined | None = None
+    _viewed: list[_Joined]  # the wholes of which the model has a view. All views of one part share this list.
     _stays_whole = False
 
     @property
     def part(self) -> Tensor:
-        if self._joined is not None:
-            whole, written, part_written = self._joined
-            if times_written(whole) != written:
-                self._local_tensor.copy_(self.cut.part(whole))  # where views of the part see it too
-                self._joined = whole, times_written(whole), times_written(self._local_tensor)
-            elif times_written(self._local_tensor) != part_written:
-                self._joined = None
+        self._settle()
         return self._local_tensor
+
+    def _settle(self, may_be_edited: bool = False) -> None:
+        for joined in self._viewed:
+            joined.settle(may_be_edited)
+        if self._joined is not None and not self._joined.is_viewed and not self._joined.settle(may_be_edited):
+            self._joined = None
 
     def whole(self) -> Tensor:
         part = self.part
         note_mixing()
         if self._joined is None:
-            # Whoever reads first may want no gradient, and a later reader may. And edits must be counted.
-            with torch.inference_mode(False), torch.enable_grad():
-                whole = self.cut.join(part)
-            self._joined = whole, times_written(whole), times_written(part)
-        return self._joined[0]
+            self._joined = _Joined(part, self.cut)
+        return self._joined.whole
+
+    def apart_from_autograd(self) -> "SplitTensor":
+        """As `data`, whose edits are not counted."""
+        part = self.part
+        if self._joined is not None and not self._joined.is_viewed:
+            self._joined = None
+        return split(part.data, self.cut)
+
+    def _follow(self, result: Any, on_part: bool) -> None:
+        """After an operation on it, which may have edited it or given a view."""
+        for tensor in tensors_in(result):
+            if isinstance(tensor, SplitTensor):
+                if _shares_memory(tensor._local_tensor, self._local_tensor):
+                    tensor._viewed = self._viewed
+            elif (joined := self._joined) and not joined.is_viewed and _shares_memory(tensor, joined.whole):
+                joined.is_viewed = True
+                self._viewed.append(joined)
+        self._settle(may_be_edited=on_part and self._local_tensor.is_inference())  # which counts no edits
 
     @classmethod
     @never_compiled
@@ -107,6 +149,8 @@ class SplitTensor(Tensor):
                 tensor._keep_whole()
         rule = None if "out" in kwargs or any(t._stays_whole for t in operands) else cls.rule_for(name)
         if rule is not None and args and (result := rule(func, args, kwargs)) is not NotImplemented:
+            if isinstance(args[0], SplitTensor):
+                args[0]._follow(result, on_part=True)
             return result
         if Trace.current is not None:
             Trace.current.joined_for[name.strip("_")] = None
@@ -114,7 +158,7 @@ class SplitTensor(Tensor):
         with nullcontext() if operands else without_torch_function():  # or they are in an object that nothing can open
             result = func(*args, **kwargs)
         for tensor in operands:
-            tensor.part  # noqa: B018  (it takes any edits)
+            tensor._follow(result, on_part=False)
         return result
 
     @classmethod
@@ -153,7 +197,7 @@ def split(part: Tensor, cut: Cut) -> SplitTensor:
 def _around(part: Tensor, cut: Cut) -> SplitTensor:
     tensor = tensor_without_storage(SplitTensor, cut.whole_shape(part.shape), part.dtype, part.device)
     tensor._local_tensor, tensor.cut, tensor._first_version = part, cut, times_written(part)
-    tensor._is_recomputed = in_backward()
+    tensor._is_recomputed, tensor._viewed = in_backward(), []
     return tensor
 
 

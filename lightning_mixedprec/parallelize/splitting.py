@@ -1,5 +1,6 @@
 """Applying tensor, expert and context parallelism to a model that splits nothing itself, each with its check."""
 
+from lightning_mixedprec.core.module_state import ModuleState
 from lightning_mixedprec.parallelize.side_losses import refusing_side_losses
 import re
 from collections.abc import Iterator, Mapping
@@ -295,7 +296,7 @@ class _Tokens(Technique):
         verdicts: dict[tuple[str, int, int], bool] = {}
         for name, layer in layers:
             if _is_callable(layer):
-                override_forward(layer, _noting, name, trace, verdicts)
+                override_forward(layer, _noting, name, layer, trace, verdicts)
         with Patch(Trace, "current", trace):
             yield
         for (name, *form), is_token_wise in verdicts.items():
@@ -316,16 +317,16 @@ class _Tokens(Technique):
         return "Leave the argument out, or leave that module out of FSDP2Strategy(blocks=...)."
 
 
-def _noting(forward: Forward, name: str, trace: Trace, verdicts: dict[Any, bool], /, *args: Any, **kwargs: Any) -> Any:
-    """It is token-wise if nothing in it has mixed tokens, or has kept an activation that others may read."""
+def _noting(forward: Forward, name: str, layer: nn.Module, trace: Trace, verdicts: dict[Any, bool], /, *args: Any, **kwargs: Any) -> Any:
+    """It is token-wise if nothing in it has mixed tokens, kept an activation that others may read, or changed state."""
     if not (args and is_split(args[0])):
         return forward(*args, **kwargs)
-    mixing, made = trace.mixing, len(trace.made)
+    mixing, made, state = trace.mixing, len(trace.made), ModuleState(layer)
     output = forward(*args, **kwargs)
     kept = any(tensor is not None and tensor is not output for tensor in (alive() for alive in trace.made[made:]))
     is_alike = is_split(output) and output.cut == args[0].cut
     key = name, args[0].ndim, args[0].cut.dim
-    verdicts[key] = verdicts.get(key, True) and is_alike and trace.mixing == mixing and not kept
+    verdicts[key] = verdicts.get(key, True) and is_alike and trace.mixing == mixing and not (kept or state.has_changed)
     return output
 
 

@@ -31,6 +31,7 @@ from tests.parallelize.splitting import (
     assert_trains_as_one_process,
     exhaustive,
     oracle,
+    refusals,
     texts,
     train,
 )
@@ -186,13 +187,14 @@ def viewed(block, x):
     y = block.linear(x)
     stretch, turned = y[:, 3:20], y.mT
     y.mul_(2)
-    y.transpose(0, 1)[5].zero_()
-    stretch[:, 0] += 1
+    y.transpose(0, 1)[5] = 0
+    stretch[:, 2] += 1
     y.data.clamp_(-1, 1)
     with torch.inference_mode():
         z = x * 2
         scale = z.mean().item() + z.add_(1).mean().item()
-    return turned.mT * scale
+    (w := x * 2).transpose(0, 1)[5].zero_()
+    return turned.mT * scale + stretch.sum(1, keepdim=True) / 9 + w
 
 
 def viewed_before_an_edit(block, x):
@@ -229,6 +231,51 @@ def test_whatever_mixes_tokens_gets_the_whole_sequence(ranks, habit, recomputes)
             return x + HABITS[habit](self, x)
 
     assert_trains_as_one_process(ranks, partial(Own, Habitual), CONTEXT | {"activation_checkpointing": recomputes})
+
+
+def test_edits_through_two_slicings_of_one_tensor_are_refused(ranks):
+    class Twice(nn.Linear):
+        def forward(self, x):
+            first = (y := super().forward(x))[:, 0]
+            y.transpose(0, 1)[0].zero_()
+            return y + first[:, None]
+
+    for said in refusals(ranks, partial(Own, partial(Twice, 8, 8)), CONTEXT | {"blocks": ["Twice"]}):
+        assert "edited in place, and another view" in said
+
+
+class Warming(nn.Linear):
+    """It begins to mix tokens after the check has seen it."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("calls", torch.zeros(()))
+        self.is_warm = False
+
+    def mixes(self):
+        return {"a global": lambda: Warming.index > 0, "a flag": lambda: self.is_warm}.get(Warming.by, self.counted)()
+
+    def counted(self):
+        return self.calls.add_(1) > 1
+
+    def forward(self, x):
+        return super().forward(x.roll(1, 1) if self.mixes() else x)
+
+
+@pytest.mark.parametrize("by", always(1, ["a global", "a flag", "a buffer"]))
+def test_a_layer_may_begin_to_mix_tokens_later(ranks, by):
+    class Warmed(Own):
+        def __init__(self):
+            super().__init__(lambda: nn.Sequential(Warming(), nn.Tanh()))
+
+        def loss(self, tokens, labels, index):
+            Warming.by, Warming.index = by, index
+            for layer in self.model.layers:
+                layer[0].is_warm = index > 0
+            return super().loss(tokens, labels, index)
+
+    compiling = {} if by == "a global" else {"compile_blocks": {"backend": "aot_eager"}}
+    assert_trains_as_one_process(ranks, Warmed, CONTEXT | compiling | {"blocks": ["Sequential"]})
 
 
 def test_a_penalty_on_the_inputs_gradient_and_on_hooked_activations(ranks):

@@ -1,7 +1,7 @@
 """Splitting the tokens at the first block of a list, and joining them after the last.
 
 Whatever surrounds a block, such as FSDP2's hooks and recomputation, gets plain parts. So do the layers in it that take
-each token by itself, which can then be compiled, tiled or tensor-parallel.
+each token by itself, where they are linear, compiled or tiled.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -27,7 +27,7 @@ from lightning_mixedprec.parallelize.activation_checkpointing import is_cache
 from lightning_mixedprec.parallelize.context.attention import teach_split_tensors
 from lightning_mixedprec.parallelize.context.rules import own_draws
 from lightning_mixedprec.parallelize.context.split_tensor import SplitTensor, is_split, part_of, split, whole_of
-from lightning_mixedprec.parallelize.tiling import in_tiles_if_asked
+from lightning_mixedprec.parallelize.tiling import in_tiles_if_asked, is_tiling
 
 Cuts = dict[Any, Cut]  # by a value's place among arguments or outputs
 
@@ -101,7 +101,7 @@ class Context:
                 if layer in declared or type(layer).forward is nn.Linear.forward:
                     override_forward(layer, _on_parts)
                 else:
-                    override_forward(layer, _on_parts_if_token_wise, _Layer(layer), self)
+                    override_forward(layer, _on_parts_if_token_wise, layer, self)
 
     def install_outside(self, blocks: Mapping[nn.Module, bool], holders: Iterable[nn.Module]) -> None:
         """`blocks` says of each whether it is the last of its list, and `holders` are the modules that call them."""
@@ -192,26 +192,19 @@ def _on_parts(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-class _Layer:
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self._inner = module, list(module.modules())
-        self._known: dict[tuple[bool, ...], tuple[Hashable, bool]] = {}
-
-    def describe(self) -> tuple[Hashable, bool] | None:
-        """Its kind and whether it has dropout. None if a hook inside it would see only a part."""
-        if any(any(forward_hooks(inner)) for inner in self._inner[1:]):
-            return None
-        if (modes := tuple(inner.training for inner in self._inner)) not in self._known:
-            self._known[modes] = exact_kind_of(self.module), any(modes) and bool(dropout_rates(self.module))
-        return self._known[modes]
-
-
-def _on_parts_if_token_wise(forward: Forward, layer: _Layer, context: Context, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or not (args and is_split(tensor := args[0])) or tensors_in((args[1:], kwargs)):
+def _on_parts_if_token_wise(
+    forward: Forward, layer: nn.Module, context: Context, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Only the compiler and tiles need a plain tensor. A split one is right even if the layer mixes tokens later."""
+    if torch.compiler.is_compiling() or (context.compiled is None and not is_tiling()):
         return forward(*args, **kwargs)
-    described = layer.describe()
-    if described is None or (described[0], tensor.ndim, tensor.cut.dim) not in context.token_wise:
+    if not (args and is_split(tensor := args[0])) or tensors_in((args[1:], kwargs)):
         return forward(*args, **kwargs)
-    run = forward if context.compiled is None else partial(context.compiled, forward, layer.module)
-    with own_draws(tensor.cut, tensor.device) if described[1] else nullcontext():
-        return split(in_tiles_if_asked(layer.module, run, tensor.part, *args[1:], **kwargs), tensor.cut)
+    inside = list(layer.modules())
+    has_hooks = any(any(forward_hooks(inner)) for inner in inside[1:])  # which would see only a part
+    if has_hooks or (exact_kind_of(layer), tensor.ndim, tensor.cut.dim) not in context.token_wise:
+        return forward(*args, **kwargs)
+    run = forward if context.compiled is None else partial(context.compiled, forward, layer)
+    draws = any(inner.training for inner in inside) and dropout_rates(layer)
+    with own_draws(tensor.cut, tensor.device) if draws else nullcontext():
+        return split(in_tiles_if_asked(layer, run, tensor.part, *args[1:], **kwargs), tensor.cut)

@@ -63,14 +63,20 @@ class _Joined:
             self.whole = cut.join(part)
         self._versions = times_written(self.whole), times_written(part)
 
-    def settle(self, may_be_edited: bool = False) -> bool:
-        """False if it is out of date, and nothing else can read it."""
-        if times_written(self.whole) != self._versions[0]:
+    @property
+    def is_edited(self) -> bool:
+        return times_written(self.whole) != self._versions[0]
+
+    def settle(self, uncounted: bool) -> bool:
+        """False if it is out of date, and nothing else can read it. `uncounted` if the part may have such edits."""
+        is_behind = times_written(self._part) != self._versions[1]
+        if self.is_edited:
             self._part.copy_(self._cut.part(self.whole))
-        elif times_written(self._part) != self._versions[1] or may_be_edited:
+        elif is_behind or uncounted:
             if not self.is_viewed:
                 return False
-            self.whole.copy_(self._cut.join(self._part))
+            part = self._part if is_behind else self._part.detach()
+            (self.whole if is_behind else self.whole.data).copy_(self._cut.join(part))
         self._versions = times_written(self.whole), times_written(self._part)
         return True
 
@@ -89,18 +95,23 @@ class SplitTensor(Tensor):
     _is_recomputed: bool
     _joined: _Joined | None = None
     _viewed: list[_Joined]  # the wholes of which the model has a view. All views of one part share this list.
-    _stays_whole = False
+    _stays_whole = _is_data = False
 
     @property
     def part(self) -> Tensor:
-        self._settle()
+        if len(self._viewed) > 1 and any(joined.is_edited for joined in self._viewed):
+            raise RuntimeError(
+                "Under context_parallel_size, some tokens of a tensor were edited in place, and another view of it has "
+                "been sliced along the tokens too. Slice a clone, or assign to the tensor, as in x[:, 0] = 0."
+            )
+        self._settle(uncounted=False)
         return self._local_tensor
 
-    def _settle(self, may_be_edited: bool = False) -> None:
-        for joined in self._viewed:
-            joined.settle(may_be_edited)
-        if self._joined is not None and not self._joined.is_viewed and not self._joined.settle(may_be_edited):
-            self._joined = None
+    def _settle(self, uncounted: bool) -> None:
+        own = [] if self._joined is None or self._joined.is_viewed else [self._joined]
+        for joined in sorted(own + self._viewed, key=lambda joined: not joined.is_edited):
+            if not joined.settle(uncounted):
+                self._joined = None
 
     def whole(self) -> Tensor:
         part = self.part
@@ -114,7 +125,8 @@ class SplitTensor(Tensor):
         part = self.part
         if self._joined is not None and not self._joined.is_viewed:
             self._joined = None
-        return split(part.data, self.cut)
+        (data := split(part.data, self.cut))._is_data = True
+        return data
 
     def _follow(self, result: Any, on_part: bool) -> None:
         """After an operation on it, which may have edited it or given a view."""
@@ -122,10 +134,11 @@ class SplitTensor(Tensor):
             if isinstance(tensor, SplitTensor):
                 if _shares_memory(tensor._local_tensor, self._local_tensor):
                     tensor._viewed = self._viewed
+                    tensor._is_data |= self._is_data
             elif (joined := self._joined) and not joined.is_viewed and _shares_memory(tensor, joined.whole):
                 joined.is_viewed = True
                 self._viewed.append(joined)
-        self._settle(may_be_edited=on_part and self._local_tensor.is_inference())  # which counts no edits
+        self._settle(uncounted=self._is_data or (on_part and self._local_tensor.is_inference()))
 
     @classmethod
     @never_compiled

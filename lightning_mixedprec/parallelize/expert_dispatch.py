@@ -3,7 +3,6 @@
 A module of experts takes tokens (n, width), their experts' numbers (n, k) and weights (n, k), and gives (n, width).
 """
 
-from lightning_mixedprec.parallelize.side_losses import mark_as_own
 import inspect
 import zlib
 from collections.abc import Mapping
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from lightning_mixedprec.compat.autograd import in_backward
 from lightning_mixedprec.compat.modules import never_compiled
 from lightning_mixedprec.compat.patch import Patch, do_nothing
+from lightning_mixedprec.compat.process_groups import backend_for
 from lightning_mixedprec.core.autocast import computing_in
 from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.distributed.collective_log import OutOfStepError
@@ -28,6 +28,7 @@ from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.fsdp.param_group import PlannedGroup
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.fsdp.step_state import Caller, SentTokens
+from lightning_mixedprec.parallelize.side_losses import mark_as_own
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SIDE_LOSS = (
@@ -47,6 +48,9 @@ class Dispatch:
     runtime: Runtime | None = None
     counts: dict[str, np.ndarray] = field(default_factory=dict)  # of this rank's tokens for each expert, in training
     turns: dict[str, PlannedGroup] = field(default_factory=dict)  # where an exchange must ask for a turn of its own
+
+    def __post_init__(self) -> None:
+        self.has_peers = backend_for(self.device.type, self.group) != "fake"
 
     def install(self, experts: Mapping[str, nn.Module]) -> None:
         for path, module in experts.items():
@@ -104,6 +108,8 @@ def _dispatched(
         runtime.agreement.wait_for_turn(dispatch.turns[path])
     tokens, choices, weights = args
     choices = torch.zeros(0, 1, dtype=torch.int64, device=dispatch.device) if tokens is None else choices.long()
+    if not dispatch.has_peers:  # the others are taken to choose as this rank does, which would load it with all or none
+        choices = torch.arange(choices.numel(), device=choices.device).remainder_(total).view_as(choices)
     arriving, leaving, arrived, like = _count(tokens, choices, weights, path, total, dispatch)
     if like is None:
         return None  # no rank of this group has tokens

@@ -1,8 +1,8 @@
 """Stopping a loss that reads what is only this rank's: its heads and features, or the tokens sent to its experts.
 
-Such a term, kept by a block or by a hook, is no part of the block's output, so the check of blocks cannot see it. It may
-also begin at any step. Whatever makes such a value whole again is a custom `Function`. So the loss has read one if its
-graph leads there by plain operations.
+Such a term, kept by a block or by a hook, is no part of the block's output, so the check of blocks cannot see it. It
+may also begin at any step. Whatever makes such a value whole again is a custom `Function`. So the loss has read one if
+its graph leads there by plain operations.
 """
 
 from collections.abc import Callable

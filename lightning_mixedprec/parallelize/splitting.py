@@ -1,7 +1,5 @@
 """Applying tensor, expert and context parallelism to a model that splits nothing itself, each with its check."""
 
-from lightning_mixedprec.core.module_state import ModuleState
-from lightning_mixedprec.parallelize.side_losses import refusing_side_losses
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -20,6 +18,7 @@ from lightning_mixedprec.compat.modules import parameter_table
 from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.compat.process_groups import backend_for
 from lightning_mixedprec.core.containers import replace_tensors
+from lightning_mixedprec.core.module_state import ModuleState
 from lightning_mixedprec.core.names import lineage, modules_by_path, some
 from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.distributed.cuts import Cut, summed
@@ -33,6 +32,7 @@ from lightning_mixedprec.parallelize.context.split_tensor import Trace, is_split
 from lightning_mixedprec.parallelize.expert_dispatch import Dispatch
 from lightning_mixedprec.parallelize.expert_parallel import average_experts
 from lightning_mixedprec.parallelize.options import ParallelOptions
+from lightning_mixedprec.parallelize.side_losses import refusing_side_losses
 from lightning_mixedprec.parallelize.split_check import Modules, SplitCheck, Technique
 from lightning_mixedprec.parallelize.tensor_parallel import install_styles, tensor_layouts
 from lightning_mixedprec.parallelize.user_layout import Split
@@ -317,7 +317,9 @@ class _Tokens(Technique):
         return "Leave the argument out, or leave that module out of FSDP2Strategy(blocks=...)."
 
 
-def _noting(forward: Forward, name: str, layer: nn.Module, trace: Trace, verdicts: dict[Any, bool], /, *args: Any, **kwargs: Any) -> Any:
+def _noting(
+    forward: Forward, name: str, layer: nn.Module, trace: Trace, verdicts: dict[Any, bool], /, *args: Any, **kwargs: Any
+) -> Any:
     """It is token-wise if nothing in it has mixed tokens, kept an activation that others may read, or changed state."""
     if not (args and is_split(args[0])):
         return forward(*args, **kwargs)

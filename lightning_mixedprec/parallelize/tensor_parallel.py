@@ -1,6 +1,5 @@
 """Tensor parallelism from a plan. Sharding splits the weights, and these make each layer run on its part."""
 
-from lightning_mixedprec.parallelize.side_losses import mark_as_own
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from lightning_mixedprec.compat.dtensor import as_own_result
 from lightning_mixedprec.compat.modules import forward_hooks
 from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.core.overrides import Forward, override_forward
+from lightning_mixedprec.parallelize.side_losses import mark_as_own
 from lightning_mixedprec.parallelize.user_layout import Split
 from lightning_mixedprec.planning import splits as styles
 from lightning_mixedprec.planning.splits import Splits

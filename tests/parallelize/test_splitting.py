@@ -1,5 +1,6 @@
 """Tensor, expert and context parallelism of unchanged models, alone and with the rest, against one process."""
 
+import json
 import re
 from functools import partial
 
@@ -18,6 +19,7 @@ from lightning_mixedprec import (
     export,
     from_pretrained,
 )
+from lightning_mixedprec.cli import main
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.weights.file_tensors import InSafetensors
 from tests.parallelize.models import Dealt, ExpertParallel, TensorParallel
@@ -444,3 +446,17 @@ def test_an_unknown_style_in_a_models_own_plan_is_refused_by_name(ranks):
 def test_bad_arguments_are_refused_before_any_process_starts(arguments, words):
     with pytest.raises(ValueError, match=words):
         make_trainer(strategy=arguments, devices=4)
+
+
+@exhaustive
+@pytest.mark.cpu_only
+def test_plan_sends_tokens_to_all_experts_alike_where_the_router_would_not(tmp_path, capsys):
+    config = language_model(hidden_size=256, moe_intermediate_size=256, output_router_logits=False).config
+    config.architectures = ["Qwen3MoeForCausalLM"]
+    config.save_pretrained(tmp_path)
+
+    def peak(*arguments):
+        assert main(["plan", str(tmp_path), "--ranks=4", "--batch-shape=1,4097", "--json", *arguments]) == 0
+        return json.loads(capsys.readouterr().out)["forecast"]["peak"]
+
+    assert peak("--strategy-arg=expert_parallel_size=2") == pytest.approx(peak(), rel=0.25)

@@ -192,9 +192,7 @@ def _on_parts(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _on_parts_if_token_wise(
-    forward: Forward, layer: nn.Module, context: Context, /, *args: Any, **kwargs: Any
-) -> Any:
+def _on_parts_if_token_wise(forward: Forward, layer: nn.Module, context: Context, /, *args: Any, **kwargs: Any) -> Any:
     """Only the compiler and tiles need a plain tensor. A split one is right even if the layer mixes tokens later."""
     if torch.compiler.is_compiling() or (context.compiled is None and not is_tiling()):
         return forward(*args, **kwargs)

@@ -15,9 +15,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from lightning_mixedprec.compat.lightning import rank_zero_info, rank_zero_warn
 from lightning_mixedprec.compat.modules import parameter_table
-from lightning_mixedprec.compat.patch import Patch
+from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.compat.process_groups import backend_for
 from lightning_mixedprec.core.containers import replace_tensors
+from lightning_mixedprec.core.module_state import ModuleState
 from lightning_mixedprec.core.names import lineage, modules_by_path, some
 from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.distributed.cuts import Cut, summed
@@ -31,6 +32,7 @@ from lightning_mixedprec.parallelize.context.split_tensor import Trace, is_split
 from lightning_mixedprec.parallelize.expert_dispatch import Dispatch
 from lightning_mixedprec.parallelize.expert_parallel import average_experts
 from lightning_mixedprec.parallelize.options import ParallelOptions
+from lightning_mixedprec.parallelize.side_losses import refusing_side_losses
 from lightning_mixedprec.parallelize.split_check import Modules, SplitCheck, Technique
 from lightning_mixedprec.parallelize.tensor_parallel import install_styles, tensor_layouts
 from lightning_mixedprec.parallelize.user_layout import Split
@@ -154,6 +156,8 @@ class Splitting:
         """Itself, if steps need it."""
         if self._by_hand and plan.mesh.expert > 1:
             runtime.sent_tokens = SentTokens(None)
+        if self._layouts:
+            patches.enter_context(MethodPatch(runtime, "backward", refusing_side_losses))
         if self.dispatch is not None:
             patches.enter_context(self.dispatch.attach(runtime, self._expert_forwards, plan.forward_dtype))
         for block in runtime.blocks.values() if self._context is not None else ():
@@ -292,7 +296,7 @@ class _Tokens(Technique):
         verdicts: dict[tuple[str, int, int], bool] = {}
         for name, layer in layers:
             if _is_callable(layer):
-                override_forward(layer, _noting, name, trace, verdicts)
+                override_forward(layer, _noting, name, layer, trace, verdicts)
         with Patch(Trace, "current", trace):
             yield
         for (name, *form), is_token_wise in verdicts.items():
@@ -313,16 +317,18 @@ class _Tokens(Technique):
         return "Leave the argument out, or leave that module out of FSDP2Strategy(blocks=...)."
 
 
-def _noting(forward: Forward, name: str, trace: Trace, verdicts: dict[Any, bool], /, *args: Any, **kwargs: Any) -> Any:
-    """It is token-wise if nothing in it has mixed tokens, or has kept an activation that others may read."""
+def _noting(
+    forward: Forward, name: str, layer: nn.Module, trace: Trace, verdicts: dict[Any, bool], /, *args: Any, **kwargs: Any
+) -> Any:
+    """It is token-wise if nothing in it has mixed tokens, kept an activation that others may read, or changed state."""
     if not (args and is_split(args[0])):
         return forward(*args, **kwargs)
-    mixing, made = trace.mixing, len(trace.made)
+    mixing, made, state = trace.mixing, len(trace.made), ModuleState(layer)
     output = forward(*args, **kwargs)
     kept = any(tensor is not None and tensor is not output for tensor in (alive() for alive in trace.made[made:]))
     is_alike = is_split(output) and output.cut == args[0].cut
     key = name, args[0].ndim, args[0].cut.dim
-    verdicts[key] = verdicts.get(key, True) and is_alike and trace.mixing == mixing and not kept
+    verdicts[key] = verdicts.get(key, True) and is_alike and trace.mixing == mixing and not (kept or state.has_changed)
     return output
 
 

@@ -13,6 +13,7 @@ from lightning_mixedprec.compat.dtensor import as_own_result
 from lightning_mixedprec.compat.modules import forward_hooks
 from lightning_mixedprec.core.names import lineage
 from lightning_mixedprec.core.overrides import Forward, override_forward
+from lightning_mixedprec.parallelize.side_losses import mark_as_own
 from lightning_mixedprec.parallelize.user_layout import Split
 from lightning_mixedprec.planning import splits as styles
 from lightning_mixedprec.planning.splits import Splits
@@ -24,6 +25,11 @@ _TORCHS = {
     styles.ROWS: RowwiseParallel(),
     styles.SPLIT_ROWS: RowwiseParallel(input_layouts=Replicate()),
 }
+_SIDE_LOSS = (
+    "Under tensor_parallel_size={size}, the loss reads the output of {path} before a rowwise layer has, so it sees "
+    "only this rank's features. No update was made from it.\nCompute that term from a whole activation, or give this "
+    'layer and its partners the style "replicate" in FSDP2Strategy(parallel_plan=...).'
+)
 
 
 def tensor_layouts(splits: Splits, mesh: DeviceMesh) -> dict[str, Split]:
@@ -49,6 +55,12 @@ def install_styles(modules: Mapping[str, nn.Module], splits: Splits, mesh: Devic
             own = [name for name, _ in module.named_parameters(recurse=False)]
             names = own if style == styles.SUMMED else [name for name in own if f"{path}.{name}" in splits.weights]
             override_forward(module, _lending, module, tuple(names), mesh if style == styles.SUMMED else None)
+        if style == styles.COLUMNS:
+            override_forward(module, _marking, _SIDE_LOSS.format(size=mesh.size(), path=path))
+
+
+def _marking(forward: Forward, complaint: str, /, input: Tensor) -> Tensor:
+    return mark_as_own(forward(input), complaint)
 
 
 def _hooks_of(style: str, mesh: DeviceMesh) -> tuple[Any, Any]:

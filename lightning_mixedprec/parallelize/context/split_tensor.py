@@ -53,6 +53,38 @@ def note_mixing() -> None:
         Trace.current.mixing += 1
 
 
+class _Joined:
+    """A whole tensor, and the part that it was joined from. An edit of either must reach the other."""
+
+    def __init__(self, part: Tensor, cut: Cut) -> None:
+        self._part, self._cut, self.is_viewed = part, cut, False
+        # Whoever reads first may want no gradient, and a later reader may. And edits must be counted.
+        with torch.inference_mode(False), torch.enable_grad():
+            self.whole = cut.join(part)
+        self._versions = times_written(self.whole), times_written(part)
+
+    @property
+    def is_edited(self) -> bool:
+        return times_written(self.whole) != self._versions[0]
+
+    def settle(self, uncounted: bool) -> bool:
+        """False if it is out of date, and nothing else can read it. `uncounted` if the part may have such edits."""
+        is_behind = times_written(self._part) != self._versions[1]
+        if self.is_edited:
+            self._part.copy_(self._cut.part(self.whole))
+        elif is_behind or uncounted:
+            if not self.is_viewed:
+                return False
+            part = self._part if is_behind else self._part.detach()
+            (self.whole if is_behind else self.whole.data).copy_(self._cut.join(part))
+        self._versions = times_written(self.whole), times_written(self._part)
+        return True
+
+
+def _shares_memory(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.untyped_storage() is other.untyped_storage()
+
+
 class SplitTensor(Tensor):
     """See Note [Split tensors]."""
 
@@ -61,29 +93,52 @@ class SplitTensor(Tensor):
     _local_tensor: Tensor  # as a DTensor calls it, so that whatever measures tensors finds it
     _first_version: int
     _is_recomputed: bool
-    _joined: tuple[Tensor, int, int] | None = None  # with its version and the part's
-    _stays_whole = False
+    _joined: _Joined | None = None
+    _viewed: list[_Joined]  # the wholes of which the model has a view. All views of one part share this list.
+    _stays_whole = _is_data = False
 
     @property
     def part(self) -> Tensor:
-        if self._joined is not None:
-            whole, written, part_written = self._joined
-            if times_written(whole) != written:
-                self._local_tensor.copy_(self.cut.part(whole))  # where views of the part see it too
-                self._joined = whole, times_written(whole), times_written(self._local_tensor)
-            elif times_written(self._local_tensor) != part_written:
-                self._joined = None
+        if len(self._viewed) > 1 and any(joined.is_edited for joined in self._viewed):
+            raise RuntimeError(
+                "Under context_parallel_size, some tokens of a tensor were edited in place, and another view of it has "
+                "been sliced along the tokens too. Slice a clone, or assign to the tensor, as in x[:, 0] = 0."
+            )
+        self._settle(uncounted=False)
         return self._local_tensor
+
+    def _settle(self, uncounted: bool) -> None:
+        own = [] if self._joined is None or self._joined.is_viewed else [self._joined]
+        for joined in sorted(own + self._viewed, key=lambda joined: not joined.is_edited):
+            if not joined.settle(uncounted):
+                self._joined = None
 
     def whole(self) -> Tensor:
         part = self.part
         note_mixing()
         if self._joined is None:
-            # Whoever reads first may want no gradient, and a later reader may. And edits must be counted.
-            with torch.inference_mode(False), torch.enable_grad():
-                whole = self.cut.join(part)
-            self._joined = whole, times_written(whole), times_written(part)
-        return self._joined[0]
+            self._joined = _Joined(part, self.cut)
+        return self._joined.whole
+
+    def apart_from_autograd(self) -> "SplitTensor":
+        """As `data`, whose edits are not counted."""
+        part = self.part
+        if self._joined is not None and not self._joined.is_viewed:
+            self._joined = None
+        (data := split(part.data, self.cut))._is_data = True
+        return data
+
+    def _follow(self, result: Any, on_part: bool) -> None:
+        """After an operation on it, which may have edited it or given a view."""
+        for tensor in tensors_in(result):
+            if isinstance(tensor, SplitTensor):
+                if _shares_memory(tensor._local_tensor, self._local_tensor):
+                    tensor._viewed = self._viewed
+                    tensor._is_data |= self._is_data
+            elif (joined := self._joined) and not joined.is_viewed and _shares_memory(tensor, joined.whole):
+                joined.is_viewed = True
+                self._viewed.append(joined)
+        self._settle(uncounted=self._is_data or (on_part and self._local_tensor.is_inference()))
 
     @classmethod
     @never_compiled
@@ -107,6 +162,8 @@ class SplitTensor(Tensor):
                 tensor._keep_whole()
         rule = None if "out" in kwargs or any(t._stays_whole for t in operands) else cls.rule_for(name)
         if rule is not None and args and (result := rule(func, args, kwargs)) is not NotImplemented:
+            if isinstance(args[0], SplitTensor):
+                args[0]._follow(result, on_part=True)
             return result
         if Trace.current is not None:
             Trace.current.joined_for[name.strip("_")] = None
@@ -114,7 +171,7 @@ class SplitTensor(Tensor):
         with nullcontext() if operands else without_torch_function():  # or they are in an object that nothing can open
             result = func(*args, **kwargs)
         for tensor in operands:
-            tensor.part  # noqa: B018  (it takes any edits)
+            tensor._follow(result, on_part=False)
         return result
 
     @classmethod
@@ -153,7 +210,7 @@ def split(part: Tensor, cut: Cut) -> SplitTensor:
 def _around(part: Tensor, cut: Cut) -> SplitTensor:
     tensor = tensor_without_storage(SplitTensor, cut.whole_shape(part.shape), part.dtype, part.device)
     tensor._local_tensor, tensor.cut, tensor._first_version = part, cut, times_written(part)
-    tensor._is_recomputed = in_backward()
+    tensor._is_recomputed, tensor._viewed = in_backward(), []
     return tensor
 
 

@@ -41,6 +41,22 @@ def reachable_nodes(loss: Tensor) -> set[Node]:
     return found
 
 
+def path_taken(outputs: Iterable[Tensor], start: int) -> frozenset[tuple[type, type]]:
+    """Which kinds of node follow which, among those from the number `start` on. Sizes and repeats do not change it."""
+    stack = [
+        output.grad_fn for output in outputs if output.grad_fn is not None and node_number(output.grad_fn) >= start
+    ]
+    seen, pairs = set(stack), set[tuple[type, type]]((type(None), type(node)) for node in stack)
+    while stack:
+        for earlier, _ in (node := stack.pop()).next_functions:
+            if earlier is not None and node_number(earlier) >= start:
+                pairs.add((type(node), type(earlier)))
+                if earlier not in seen:
+                    seen.add(earlier)
+                    stack.append(earlier)
+    return frozenset(pairs)
+
+
 def earliest_first(loss: Tensor) -> Iterator[tuple[int, Node]]:
     """Each node that `loss` depends on, with its number. The walk goes on from the earliest that it has seen."""
     seen = set() if loss.grad_fn is None else {loss.grad_fn}

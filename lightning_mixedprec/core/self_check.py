@@ -3,7 +3,8 @@
 Note [Self-checks]
     Whatever reruns, compiles or fuses the user's code asks `is_due`, which holds in the first training batches in
     which it asks. It then compares `Sketch`es, which take two numbers for each row of a tensor, and falls back or
-    raises `SelfCheckError`. That is before the update. Later batches pay for one lookup.
+    raises `SelfCheckError`. That is before the update. Later batches pay for one lookup. What cuts a module's input
+    into parts also checks again when a call takes a new path through the module's code, which its graph shows.
 """
 
 from collections.abc import Hashable, Iterator, Sequence

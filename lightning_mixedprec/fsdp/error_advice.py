@@ -6,7 +6,7 @@ _READ_SHARD = (
     "A block's weight is gathered when a step passes it to a torch operation. In hooks, in compiled code outside its "
     "block, and for the `apply` of an autograd.Function that was looked up before the step, it is a shard.\n"
     "Use it in the step, pass weight.clone() to the function, leave its module out of FSDP2Strategy(blocks=...), or "
-    "call weight.full_tensor() on every rank."
+    "call weight.full_tensor() on every rank. For a penalty on experts that are split over ranks, use weight_decay."
 )
 SHARD_IN_LOSS = f"The loss was computed from a sharded weight. {_READ_SHARD}"
 

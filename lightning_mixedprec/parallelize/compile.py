@@ -1,6 +1,7 @@
 """Per-block `torch.compile`. It sits inside our hooks, so they cause no graph break."""
 
 import inspect
+import threading
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from types import FunctionType
@@ -12,6 +13,7 @@ from torch import nn
 from lightning_mixedprec.compat.compiler import compiling_blocks, launching_without_gil
 from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.compat.modules import map_tensors
+from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.names import modules_by_path
 from lightning_mixedprec.core.overrides import Forward, make_methods, override_forward
 from lightning_mixedprec.core.parsing import parse_bool, parse_fields, parse_float
@@ -91,8 +93,24 @@ def compiled_call(plan: Plan, options: Mapping[str, Any], watched: bool, modules
     )
 
 
+class _Thread(threading.local):
+    is_off = False
+
+
+_thread = _Thread()
+
+
+def uncompiled() -> Patch:
+    """Meanwhile this thread's blocks run plainly."""
+    return Patch(_thread, "is_off", True)
+
+
+def _is_off() -> bool:
+    return _thread.is_off or is_tiling()
+
+
 def _checked(forward: Forward, block: nn.Module | None, compiled: "_Compiled", /, *args: Any, **kwargs: Any) -> Any:
-    if block is None or torch.compiler.is_compiling() or is_tiling() or not is_due("compilation", block):
+    if block is None or torch.compiler.is_compiling() or _is_off() or not is_due("compilation", block):
         return compiled(forward, *args, **kwargs)
     run = partial(compiled, forward)
     return checked_call(block, run, run, forward, args, kwargs)
@@ -110,7 +128,7 @@ def _as_graph(
     **kwargs: Any,
 ) -> Any:
     """See Note [Memory of CUDA graphs]."""
-    if torch.compiler.is_compiling() or is_tiling() or not (steps.in_step and shapes.admits(args, kwargs)):
+    if torch.compiler.is_compiling() or _is_off() or not (steps.in_step and shapes.admits(args, kwargs)):
         return _checked(forward, block, compiled, *args, **kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -138,7 +156,7 @@ class _Compiled:
         return _Compiled, (self._options, self._blocks, self._as_graph)
 
     def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_tiling():
+        if torch.compiler.is_compiling() or _is_off():
             return forward(*args, **kwargs)
         # Each block has its own place in a key-value cache, so each would be compiled, for every stage of generation.
         if any(map(is_cache, (*args, *kwargs.values()))):

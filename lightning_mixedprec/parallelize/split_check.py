@@ -6,15 +6,23 @@ Each argument is tried by itself, so that an error can name it.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_mixedprec.compat.autograd import in_backward, in_transform, leaves_of, reachable_nodes, saving_plainly
+from lightning_mixedprec.compat.autograd import (
+    in_backward,
+    in_transform,
+    leaves_of,
+    next_node_number,
+    path_taken,
+    reachable_nodes,
+    saving_plainly,
+)
 from lightning_mixedprec.compat.modules import never_compiled
 from lightning_mixedprec.compat.operations import without_dispatch_modes
 from lightning_mixedprec.compat.patch import Patch
@@ -28,13 +36,14 @@ from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.core.self_check import SelfCheckError, Sketch
 from lightning_mixedprec.fsdp.sharded_model import unsharded_class
 from lightning_mixedprec.parallelize.context.attention import StandIn, reach_back_ends
-from lightning_mixedprec.parallelize.context.blocks import kind_of
-from lightning_mixedprec.parallelize.twins import noise, short_inputs, twin_of, with_noise
+from lightning_mixedprec.parallelize.context.blocks import kind_of, main_input
+from lightning_mixedprec.parallelize.twins import noise, on_meta, short_inputs, twin_of, with_noise
 
 # Right gradients have stayed below 1e-4, and the smallest faults were 0.07.
 _LIMIT = 2e-3
 _FLOOR = 1e-3  # of the largest gradient. Some, such as that of the keys' bias, are nothing but rounding.
 _MOST_EXPERT_ELEMENTS = 2**28
+_SMALL_INPUT = 2**20  # elements
 _INPUT = "its input"
 
 Modules = Mapping[str, nn.Module]
@@ -48,6 +57,7 @@ class Technique(ABC):
     group: dist.ProcessGroup
     units: set[str]  # the paths of the modules to check
     ranks_share_input = True
+    checks_new_paths = False  # its ranks all build the same graph, and so agree on what is new
     outputs: int | None = None  # how many of a block's are compared, if not all
 
     def is_due(self) -> bool:
@@ -82,16 +92,41 @@ class SplitCheck:
     ) -> None:
         self._techniques, self._quantized, self._experts, self.device = techniques, quantized, experts, device
         self._passed: set[tuple[Technique, Hashable]] = set()
+        self.paths: set[Hashable] = set()  # that calls have taken
         reach_back_ends()
+
+    @property
+    def passed(self) -> int:
+        return len(self._passed)
 
     def install(self, path: str, block: nn.Module) -> None:
         if techniques := [technique for technique in self._techniques if path in technique.units]:
             waiting = {training: list(techniques) for training in (False, True)}
             override_forward(block, _checked_first, self, path, block, waiting)
+            for technique in techniques:
+                if technique.checks_new_paths:
+                    override_forward(block, _checked_if_new, self, technique, path, block)
 
     def run(self, technique: Technique, path: str, block: nn.Module, args: Any, kwargs: Any) -> None:
-        if (key := (technique, kind_of(block))) in self._passed:
-            return
+        if (key := (technique, kind_of(block))) not in self._passed:
+            with self._apart():
+                _Trial(self, technique, path, block).judge(args, kwargs)
+            self._passed.add(key)
+
+    @never_compiled
+    def run_again(
+        self, technique: Technique, path: str, block: nn.Module, args: Any, kwargs: Any, is_first: bool
+    ) -> None:
+        """At the call's own length, if a short input would take another path."""
+        with self._apart():
+            trial = _Trial(self, technique, path, block)
+            if trial.depends_on_length(args, kwargs):
+                trial.judge(args, kwargs, whole_length=True)
+            elif not is_first:
+                trial.judge(args, kwargs)
+
+    @contextmanager
+    def _apart(self) -> Iterator[None]:
         with (
             without_dispatch_modes(),
             torch.inference_mode(False),
@@ -101,8 +136,7 @@ class SplitCheck:
             tf32.switch_off(),
             seeded(0, self.device),
         ):
-            _Trial(self, technique, path, block).judge(args, kwargs)
-        self._passed.add(key)
+            yield
 
     def twins(self, path: str, block: nn.Module, ranks: int) -> dict[str, nn.Module]:
         inside, sizes = {join(path, name): module for name, module in modules_by_path(block).items()}, {}
@@ -133,6 +167,19 @@ def _checked_first(
     return forward(*args, **kwargs)
 
 
+def _checked_if_new(
+    forward: Forward, check: SplitCheck, technique: Technique, path: str, block: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or in_backward() or in_transform():
+        return forward(*args, **kwargs)
+    start, passed = next_node_number(), check.passed
+    output = forward(*args, **kwargs)
+    if (taken := path_taken(tensors_in(output), start)) not in check.paths:
+        check.paths.add(taken)
+        check.run_again(technique, path, block, args, kwargs, is_first=check.passed > passed)
+    return output
+
+
 @never_compiled
 def _check_now(check: SplitCheck, path: str, block: nn.Module, waiting: list[Technique], *call: Any) -> None:
     for technique in [] if in_backward() or in_transform() else list(waiting):
@@ -147,8 +194,25 @@ class _Trial:
         self._device, self._group = check.device, technique.group
         self._stands_in = self._in_eval = False
 
-    def judge(self, args: Any, kwargs: Any) -> None:
-        call, given = self._input(args, kwargs)
+    def depends_on_length(self, args: Any, kwargs: Any) -> bool:
+        """Told on the meta device. Where the block needs values, it is taken to if its input is small."""
+        main = main_input(args, kwargs)
+        short, _ = self._input(args, kwargs)
+        if main is None or (hidden := _at(main[0], args, kwargs)).shape == _at(main[0], *short).shape:
+            return False
+        try:
+            twin, paths = self._twins()[self._path].to("meta"), []
+            for call in (short, (args, kwargs)):
+                positional, named, _ = with_noise(on_meta(call), 0)
+                with Patch(StandIn, "is_on", self._stands_in):
+                    start = next_node_number()
+                    paths.append(path_taken(tensors_in(twin(*positional, **named)), start))
+        except Exception:
+            return hidden.numel() <= _SMALL_INPUT
+        return paths[0] != paths[1]
+
+    def judge(self, args: Any, kwargs: Any, whole_length: bool = False) -> None:
+        call, given = self._input(args, kwargs, whole_length)
         # Rounding may send a token to another expert, but not on two inputs.
         for attempt in range(2):
             number = attempt * self._group.size() + (0 if self._technique.ranks_share_input else self._group.rank())
@@ -174,12 +238,12 @@ class _Trial:
         argument, advice = self._technique.argument, self._technique.advice(names)
         return SelfCheckError(f"Under {argument}, {block} {found}. No update was made with it.\n{advice}")
 
-    def _input(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _input(self, args: Any, kwargs: Any, whole_length: bool = False) -> tuple[Any, Any]:
         """The first short call that the whole block takes, as it takes it and as it was given."""
         ranks, failure = self._group.size(), None
         ways = (
-            short_inputs(args, kwargs, ranks, self._technique.input_for_whole),
-            short_inputs(args, kwargs, ranks, _same),
+            short_inputs(args, kwargs, ranks, self._technique.input_for_whole, whole_length),
+            short_inputs(args, kwargs, ranks, _same, whole_length),
         )
         names = {str(getattr(vars(m).get("config"), "_attn_implementation", "")) for m in self._block.modules()}
         needs_stand_in = any(re.search("flash|flex", name) for name in names)
@@ -248,6 +312,10 @@ def _differentiate(ends: list[Tensor], own: list[Tensor]) -> None:
     reached = {id(leaf) for end in ends for leaf in leaves_of(reachable_nodes(end))}
     gradients = [noise(end.shape, 99, end.device).to(end.dtype) for end in ends]
     torch.autograd.backward(ends, gradients, inputs=None if reached <= set(map(id, own)) else own)
+
+
+def _at(place: Any, args: Any, kwargs: Any) -> Tensor:
+    return kwargs[place] if isinstance(place, str) else args[place]
 
 
 def _same(tensor: Tensor) -> Tensor:

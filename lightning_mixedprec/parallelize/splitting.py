@@ -32,7 +32,7 @@ from lightning_mixedprec.parallelize.context.split_tensor import Trace, is_split
 from lightning_mixedprec.parallelize.expert_dispatch import Dispatch
 from lightning_mixedprec.parallelize.expert_parallel import average_experts
 from lightning_mixedprec.parallelize.options import ParallelOptions
-from lightning_mixedprec.parallelize.side_losses import refusing_side_losses
+from lightning_mixedprec.parallelize.side_losses import refusing_side_losses, show_inside_compiled
 from lightning_mixedprec.parallelize.split_check import Modules, SplitCheck, Technique
 from lightning_mixedprec.parallelize.tensor_parallel import install_styles, tensor_layouts
 from lightning_mixedprec.parallelize.user_layout import Split
@@ -95,8 +95,11 @@ class Splitting:
             self.dispatch.install(self._experts)
 
     def install_inside_recomputation(self, plan: Plan) -> None:
+        blocks = dict.fromkeys(self._modules[path] for path in plan.blocks)
+        if self._splits.layers and self._options.compile_blocks is not None:
+            show_inside_compiled(blocks)
         if self._context is not None:
-            self._context.install_inside(dict.fromkeys(self._modules[path] for path in plan.blocks))
+            self._context.install_inside(blocks)
 
     def install_outside_recomputation(self, plan: Plan, watched: bool) -> None:
         modules, options, meshes = self._modules, self._options, self._options.meshes
@@ -211,6 +214,7 @@ def _distribute(twins: Modules, layouts: Mapping[str, Split]) -> None:
 
 
 class _Tensor(Technique):
+    checks_new_paths = True
     outputs = 1  # the others may rightly be a rank's own, as the attention's weights are
 
     def __init__(self, splits: Splits, mesh: DeviceMesh, units: set[str]) -> None:

@@ -52,13 +52,13 @@ def with_weights(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Itera
             table[name] = weight
 
 
-def judge(module: nn.Module, path: str, call: Call, x: Tensor, may_draw: bool) -> Verdict:
-    """`call(x)` runs `module`. It leaves no trace."""
+def judge(module: nn.Module, path: str, call: Call, x: Tensor, may_draw: bool, is_tiled: bool = False) -> Verdict:
+    """`call(x)` runs `module`. It leaves no trace. If it `is_tiled` already, only whether that is right counts."""
     state, watch = ModuleState(module, thorough=False), _Watch(may_draw)
     devices = [] if x.is_cpu else [x.device]
     with without_dispatch_modes(), torch.random.fork_rng(devices), without_cast_cache(), state.restored():
         try:
-            verdict = Verdict(None, _try(module, call, x, watch))
+            verdict = Verdict(None, _try(module, call, x, watch, is_tiled))
         except _Unfit as unfit:
             verdict = Verdict(str(unfit))
         except Exception as error:
@@ -74,7 +74,7 @@ def judge(module: nn.Module, path: str, call: Call, x: Tensor, may_draw: bool) -
     return verdict
 
 
-def _try(module: nn.Module, call: Call, x: Tensor, watch: "_Watch") -> float:
+def _try(module: nn.Module, call: Call, x: Tensor, watch: "_Watch", is_tiled: bool) -> float:
     shape = (*[1] * (x.ndim - 3), _ROWS, _LENGTH) if x.ndim > 2 else (_TOKENS,)
     rows = pattern(x, (_TOKENS, x.shape[-1])).to(x.dtype).requires_grad_()
     state, saved = ModuleState(module), dict[Any, int]()
@@ -91,7 +91,7 @@ def _try(module: nn.Module, call: Call, x: Tensor, watch: "_Watch") -> float:
         raise _Unfit("gives something else than a row for each token")
     if state.has_changed:
         raise _Unfit("changes its own state")
-    if sum(saved.values()) < rows.nbytes:
+    if not (is_tiled or sum(saved.values()) >= rows.nbytes):
         raise _Unfit("keeps little more than its input")
     for inner in module.modules() if watch.has_drawn else ():
         inner.training = False

@@ -5,7 +5,7 @@ recomputed blocks, with its checks. The tiles' shares of a 16-bit weight's gradi
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from lightning_mixedprec.compat.autograd import in_backward, next_node_number, path_taken
 from lightning_mixedprec.compat.modules import has_hooks
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.core.autocast import without_cast_cache
@@ -60,6 +61,7 @@ class Tiling:
     def __init__(self, recompute: Callable[..., Any], may_draw: bool) -> None:
         self._recompute, self._may_draw = recompute, may_draw
         self._verdicts: dict[tuple[nn.Module, bool], Verdict] = {}
+        self._paths: dict[tuple[nn.Module, bool], set[Hashable]] = {}  # that their tiles have taken
         self._obstacles: dict[str, str | None] = {}  # by the modules' classes
         self.hidden = 0  # a running sum of the bytes that tiles have not kept
 
@@ -96,6 +98,16 @@ class Tiling:
                 self._obstacles.setdefault(type(module).__name__, verdict.obstacle)
         return self._verdicts[key]
 
+    def _check_path(self, module: nn.Module, call: Callable[[Tensor], Any], x: Tensor, taken: Hashable) -> None:
+        paths = self._paths.setdefault((module, module.training), {taken})
+        if taken not in paths:
+            paths.add(taken)
+            if obstacle := judge(module, path_of(module), call, x, may_draw=True, is_tiled=True).obstacle:
+                raise SelfCheckError(
+                    f"{path_of(module)} has run in tiles so far, but now it {obstacle}. No update was made with it.\n"
+                    "Pass FSDP2Strategy(activation_checkpointing=True)."
+                )
+
     def _in_tiles(self, module: nn.Module, call: Callable[[Tensor], Any], x: Tensor) -> Tensor:
         narrow = [weight for weight in module.parameters() if weight.requires_grad and weight.dtype in HALF_DTYPES]
         sums, dimensions = {id(weight): _Sum.apply(weight) for weight in narrow}, x.ndim
@@ -108,7 +120,10 @@ class Tiling:
                 return call_on_rows(call, rows, dimensions)
 
         state, tiles = ModuleState(module), x.reshape(-1, x.shape[-1]).split(tile_size(x))
+        start = next_node_number()
         outputs = [recomputed(run, module, [], self._recompute, tiles[0])]
+        if not in_backward():
+            self._check_path(module, call, x, path_taken(outputs, start))
         with Patch(FirstBatches, "current", None):  # one tile is checked for all
             outputs += [recomputed(run, module, [], self._recompute, tile) for tile in tiles[1:]]
         if state.has_changed:

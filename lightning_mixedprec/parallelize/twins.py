@@ -120,7 +120,9 @@ def _apart(change: Callable[[Tensor], Tensor], value: Any, depth: int = _DEEPEST
     return value
 
 
-def short_inputs(args: Any, kwargs: Any, ranks: int, change: Callable[[Tensor], Tensor]) -> Iterator[tuple[Any, Any]]:
+def short_inputs(
+    args: Any, kwargs: Any, ranks: int, change: Callable[[Tensor], Tensor], whole_length: bool = False
+) -> Iterator[tuple[Any, Any]]:
     """Ways to shorten a call, of which the first that the block takes will do. `change` gets each other tensor.
 
     The length is odd, so that it is split unevenly.
@@ -130,8 +132,8 @@ def short_inputs(args: Any, kwargs: Any, ranks: int, change: Callable[[Tensor], 
     hidden = None if main is None else kwargs[place] if isinstance(place, str) else args[place]
     length = 0 if hidden is None else hidden.shape[dim]
     short = max(_TOKENS, 2 * ranks) + 1
-    ways = [(short, squares) for squares in (False, True) if length > short]
-    for kept, squares in ways + [(length, False)] * (length <= _LONGEST_UNCUT):
+    ways = [(short, squares) for squares in (False, True) if length > short and not whole_length]
+    for kept, squares in ways + [(length, False)] * (whole_length or length <= _LONGEST_UNCUT):
 
         def cut(tensor: Tensor, kept: int = kept, squares: bool = squares) -> Tensor:
             if tensor is hidden:  # only its shape counts
@@ -145,6 +147,13 @@ def short_inputs(args: Any, kwargs: Any, ranks: int, change: Callable[[Tensor], 
             return change(widened(tensor))
 
         yield _apart(cut, (args, kwargs))
+
+
+def on_meta(call: tuple[Any, Any]) -> tuple[Any, Any]:
+    def moved(tensor: Tensor) -> Tensor:
+        return widened(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
+    return _apart(moved, call)
 
 
 def with_noise(call: tuple[Any, Any], number: int) -> tuple[Any, Any, list[Tensor]]:

@@ -149,6 +149,67 @@ def test_a_norm_for_each_head_that_misses_its_sum_is_named_with_the_fix(ranks, p
         assert "parallel_plan={'model.layers.*.head_norm': 'replicated_with_grad_allreduce'}" in said
 
 
+SWITCH = {"step": 0}
+
+
+class Stepping(Own):
+    def on_train_batch_start(self, batch, index):
+        SWITCH["step"] = self.global_step
+
+
+class MixingHeadsLater(OwnBlock):
+    def mixes(self, length):
+        return SWITCH["step"] >= 2
+
+    def attend(self, q, k, v):
+        output = super().attend(q, k, v)
+        return output + output.mean(1, keepdim=True) if self.mixes(q.shape[2]) else output
+
+
+class MixingHeadsWhenLong(MixingHeadsLater):
+    def mixes(self, length):
+        return length > 28
+
+
+class MixingTokens(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(8, 32), torch.nn.GELU(), torch.nn.Linear(32, 8))
+
+    def forward(self, x):
+        return super().forward(x.cumsum(-2) if SWITCH["step"] >= 2 else x)
+
+
+class MixingTokensLater(OwnBlock):
+    def __init__(self):
+        super().__init__()
+        self.mlp = MixingTokens()
+
+    def forward(self, x):
+        return super().forward(x + self.mlp(x))
+
+
+@pytest.mark.parametrize(
+    ("block", "strategy", "step", "words"),
+    [
+        (MixingHeadsLater, TENSOR | PLAN, 2, "gives an output"),
+        (MixingHeadsWhenLong, TENSOR | PLAN, 0, "gives an output"),
+        (MixingTokensLater, {"activation_checkpointing": "tiled"}, 2, "in tiles so far"),
+        pytest.param(
+            *(MixingTokensLater, CONTEXT | {"compile_blocks": {"backend": "aot_eager"}}, 2, "begun to mix tokens"),
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_a_path_that_the_first_check_did_not_take_is_checked_before_its_update(ranks, block, strategy, step, words):
+    def run():
+        trainer = make_trainer(strategy=strategy)
+        with pytest.raises(RuntimeError, match=words):
+            trainer.fit(Stepping(block), Dealt(texts(4)))
+        return trainer.global_step
+
+    assert ranks(2, run) == [step, step]
+
+
 class ReturningQueries(OwnBlock):
     def forward(self, x):
         return super().forward(x), self.q(x).square().mean()
@@ -183,6 +244,22 @@ def test_a_side_loss_on_one_ranks_values_is_stopped_whenever_it_begins(ranks, st
         return trainer.global_step
 
     assert ranks(2, run) == [5, 5]
+
+
+@pytest.mark.long
+def test_a_side_loss_from_inside_a_compiled_block_is_stopped(ranks):
+    class Penalized(Own):
+        def loss(self, tokens, labels, index):
+            x, queries = self.model.layers[0](self.model.embedding(tokens))
+            return self.model.layers[1](x)[0].square().mean() + queries
+
+    def run():
+        trainer = make_trainer(strategy=TENSOR | PLAN | {"compile_blocks": {"backend": "aot_eager"}})
+        with pytest.raises(RuntimeError, match=r"the output of model\.layers\.0\.q before"):
+            trainer.fit(Penalized(ReturningQueries), Dealt(texts(3, length=5)))
+        return trainer.global_step
+
+    assert ranks(2, run) == [0, 0]
 
 
 def test_a_later_kind_of_block_is_checked_too(ranks):

@@ -14,19 +14,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_mixedprec.compat.autograd import in_custom_function
+from lightning_mixedprec.compat.autograd import in_backward, in_custom_function, next_node_number, path_taken
 from lightning_mixedprec.compat.modules import forward_hooks, map_tensors, never_compiled, own_attributes
 from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.core.containers import replace_tensors, tensors_in
-from lightning_mixedprec.core.draws import dropout_rates
+from lightning_mixedprec.core.draws import dropout_rates, seeded
+from lightning_mixedprec.core.module_state import ModuleState
 from lightning_mixedprec.core.overrides import Forward, override_forward
+from lightning_mixedprec.core.self_check import SelfCheckError, path_of
 from lightning_mixedprec.distributed.cuts import Cut
 from lightning_mixedprec.fsdp.block import Block
 from lightning_mixedprec.fsdp.sharded_model import unsharded_class
 from lightning_mixedprec.parallelize.activation_checkpointing import is_cache
 from lightning_mixedprec.parallelize.context.attention import teach_split_tensors
 from lightning_mixedprec.parallelize.context.rules import own_draws
-from lightning_mixedprec.parallelize.context.split_tensor import SplitTensor, is_split, part_of, split, whole_of
+from lightning_mixedprec.parallelize.context.split_tensor import SplitTensor, Trace, is_split, part_of, split, whole_of
 from lightning_mixedprec.parallelize.tiling import in_tiles_if_asked, is_tiling
 
 Cuts = dict[Any, Cut]  # by a value's place among arguments or outputs
@@ -73,6 +75,7 @@ class Context:
     # The exact kinds of layer that the check saw take each token by itself, with their input's dimensions and cut one.
     token_wise: set[tuple[Hashable, int, int]] = field(default_factory=set)
     compiled: Callable[..., Any] | None = None
+    paths: dict[nn.Module, set[Hashable]] = field(default_factory=dict)  # that compiled layers have taken
 
     def __post_init__(self) -> None:
         teach_split_tensors()
@@ -204,5 +207,24 @@ def _on_parts_if_token_wise(forward: Forward, layer: nn.Module, context: Context
         return forward(*args, **kwargs)
     run = forward if context.compiled is None else partial(context.compiled, forward, layer)
     draws = any(inner.training for inner in inside) and dropout_rates(layer)
+    start = next_node_number()
     with own_draws(tensor.cut, tensor.device) if draws else nullcontext():
-        return split(in_tiles_if_asked(layer, run, tensor.part, *args[1:], **kwargs), tensor.cut)
+        output = in_tiles_if_asked(layer, run, tensor.part, *args[1:], **kwargs)
+    # A layer that is compiled anew may have taken a new path. Tiles check that themselves.
+    if not (is_tiling() or in_backward()) and (taken := path_taken([output], start)):
+        paths = context.paths.setdefault(layer, {taken})
+        if taken not in paths:
+            paths.add(taken)
+            _stop_if_mixing(layer, partial(forward, *args, **kwargs), tensor.device)
+    return split(output, tensor.cut)
+
+
+def _stop_if_mixing(layer: nn.Module, run: Callable[[], Any], device: torch.device) -> None:
+    trace = Trace()
+    with torch.no_grad(), seeded(0, device), ModuleState(layer).restored(), Patch(Trace, "current", trace):
+        run()
+    if trace.mixing:
+        raise SelfCheckError(
+            f"Under context_parallel_size, {path_of(layer)} has begun to mix tokens, and compiled it sees only this "
+            "rank's. No update was made with it.\nPass FSDP2Strategy(compile_blocks=False)."
+        )

@@ -189,7 +189,10 @@ class MemoryBudget:
         step = Step(self._model.steered, self._places, self._copies, layout, self.layouts[-1], meter)
         if record is not None and self._may_differ:
             growth, most = record.growth_to(size) * TOLERANCE, max(record.inputs.values(), default=0)
-            step.allowed = [growth * record.inputs.get(number, most) for number in range(len(self.blocks))]
+            step.allowed = [
+                growth * record.inputs.get(number, 0 if number in record.profile.idle else most)
+                for number in range(len(self.blocks))
+            ]
         if self._doubts:
             step.before_first = self._check_first_block
         self._report(size, layout, record)

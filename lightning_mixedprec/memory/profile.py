@@ -53,6 +53,7 @@ class Call:
     start: int = 0
     end: int = 0
     backward: int | None = None
+    has_graph: bool = False  # its backward pass made one, which holds what it saved to the end
 
 
 @dataclass
@@ -61,7 +62,8 @@ class Profile:
 
     peaks: np.ndarray
     calls: list[Call]
-    unseen: int = 0  # what blocks that did not run would add, though recomputed
+    unseen: int = 0  # what blocks that did not run with gradients would add, though recomputed
+    idle: frozenset[int] = frozenset()  # blocks that ran without, so that nothing says what they would save
 
     def forecasts(self, layouts: Sequence[Layout], order: Sequence[int]) -> np.ndarray:
         """The peak in each layout, in the same two rows. See Note [Forecasts]."""
@@ -95,8 +97,9 @@ class Profile:
 
         segments = np.arange(self.peaks.shape[1])
         start, end, backward = (column(name)[:, None] for name in ("start", "end", "backward"))
-        reached = (segments >= end) & (segments < backward)
-        waiting = np.where(backward > 0, reached, segments >= end)
+        is_freed = (backward > 0) & (column("has_graph")[:, None] == 0)
+        reached = is_freed & (segments >= end) & (segments < backward)
+        waiting = np.where(is_freed, reached, segments >= end)
         before_prefetch = reached & (segments < backward - 1)
         own = (segments == start) | ((segments == backward) & (backward > 0))
 

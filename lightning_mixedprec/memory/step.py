@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,7 @@ class Step:
         self.inputs: Counter[int] = Counter()
         self.calls: list[Call] = []
         self.others: set[int] = set()  # blocks that ran with nothing to choose
+        self._idle: Counter[int] = Counter()  # as `inputs`, for the calls that give no gradient
         self.could_tile = False  # a longer batch would be tiled where this one is too short
 
     def steer(self, forward: Forward, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -51,13 +53,20 @@ class Step:
         # Under a checkpoint of the module's own, the block is taken care of.
         if not torch.is_grad_enabled() or in_backward() or in_transform() or has_saving_hooks():
             self.others.add(number)
+            if in_backward():  # a reentrant checkpoint, whose first run has no gradients
+                self._idle.pop(number, None)
+            elif not torch.is_grad_enabled():
+                self._idle[number] = sum(tensor.nbytes for tensor in movable_inputs(args, kwargs))
             return forward(*args, **kwargs)
         inputs = movable_inputs(args, kwargs)
         size = sum(tensor.nbytes for tensor in inputs)
         if (before_first := self.before_first) is not None:
             self.before_first = None
             before_first(number, size)
-        self.inputs[number] += size
+        if any(tensor.requires_grad for tensor in chain(inputs, block.parameters(), tensors_in((args, kwargs)))):
+            self.inputs[number] += size
+        else:
+            self._idle[number] = size
         surprises = self.allowed is not None and self.inputs[number] > self.allowed[number]
         layout = self._smallest if surprises else self.layout
         how = None
@@ -69,7 +78,7 @@ class Step:
                 return recomputer.run(forward, block, how, args, kwargs)
             call = Call(number, size, how is not None, bool(how and how.tiled), bool(how and how.offload))
             call.has_copy = place >= len(self._places) - self.layout.kept
-            call.copy = self._copies[number] if self.inputs[number] == size else 0
+            call.copy = self._copies[number] if all(other.block != number for other in self.calls) else 0
             self.could_tile |= any(x.shape[:-1].numel() <= x.shape[-1] for x in inputs[:1] if x.ndim)
             return self._measure(call, forward, block, how, args, kwargs)
 
@@ -96,19 +105,28 @@ class Step:
         return 2 * sum(weight.numel() for weight in block.parameters() if weight.itemsize > 2)
 
     def profile(self, peaks: np.ndarray) -> Profile:
-        """A block that did not run may do so next time, and is taken to be like the largest that did."""
-        absent = set(range(len(self._places))) - self.others - self.inputs.keys()
-        if not (self.calls and absent):
-            return Profile(peaks, self.calls)
+        """A block that gave no gradient may do so next time, and is taken to be like the largest that did."""
+        blocks, steered = {number: block for block, (number, _) in self._places.items()}, {c.block for c in self.calls}
+        first_kept = len(blocks) - self.layout.kept
+        # A copy that is kept stays, whether or not there is a backward pass.
+        calls = self.calls + [
+            Call(number, 0, copy=self._copies[number], has_copy=self._places[blocks[number]][1] >= first_kept)
+            for number in sorted(self.others - steered)
+        ]
+        idle, absent = frozenset(self._idle.keys() - self.inputs.keys()), blocks.keys() - self.others - steered
+        waking = [self._idle[n] for n in idle if any(weight.requires_grad for weight in blocks[n].parameters())]
+        if not (self.calls and (absent or waking)):
+            return Profile(peaks, calls, idle=idle)
         like = max(self.calls, key=lambda call: call.saved + call.hidden)
         saved = like.saved + like.hidden
-        calls = [Call(number, 0, copy=self._copies[number], saved=saved) for number in sorted(absent)]
-        return Profile(peaks, self.calls + calls, saved + len(absent) * like.inputs)
+        calls += [Call(number, 0, copy=self._copies[number], saved=saved) for number in sorted(absent)]
+        return Profile(peaks, calls, saved + len(absent) * like.inputs + sum(waking), idle)
 
 
 def _note_backward(reference: "weakref.ref[Step]", call: Call, *unused: Any) -> None:
     if (step := reference()) is not None and step.meter is not None:
         call.backward = step.meter.mark()
+        call.has_graph |= torch.is_grad_enabled()
 
 
 class _NotingFirstRun:

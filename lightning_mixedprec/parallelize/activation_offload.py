@@ -4,6 +4,9 @@ Note [Offloaded inputs]
     The copies run on a stream of their own. A block's inputs go down while it runs, and come up during the backward
     pass of the block after it. Device memory is always the compute stream's, and is let go only once that has waited
     for the copy. So its use does not depend on how far the host is ahead.
+
+    A block may change its input in place, as `ReLU(inplace=True)` does. So in its first call it waits for the copy, and
+    if it has done so, in every later one.
 """
 
 import weakref
@@ -12,14 +15,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_mixedprec.compat.modules import storage_of, times_written
 from lightning_mixedprec.core.overrides import Forward
 
 _EDITED = (
     "An input of a recomputed block was changed in place, so the block cannot run again. Change a clone of it, or "
-    "name only other modules in FSDP2Strategy(activation_checkpointing=...)."
+    "pass FSDP2Strategy(activation_checkpointing=False), or name only other modules there."
 )
 
 
@@ -40,6 +43,7 @@ class _OnHost:
         place = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
         self.source = weakref.ref(storage_of(tensor)), times_written(tensor), place
         self.values: Tensor
+        self.original: tuple[Tensor, int] | None = None  # in place of a copy that was not needed
 
 
 class Offloader:
@@ -49,9 +53,19 @@ class Offloader:
         self._streams: dict[torch.device, Any] = {}
         self._latest: list[weakref.ref[_OnHost]] = []
         self._arriving: dict[_OnHost, Tensor] = {}
+        self._edits: dict[nn.Module, bool] = {}
 
-    def call(self, recompute: Callable[..., Any], forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        """`recompute(forward, *args, **kwargs)`, which must save the positional tensors and hold no others of them."""
+    def may_edit(self, block: nn.Module) -> bool:
+        """Whether its inputs need a copy from before it runs."""
+        return self._edits.get(block, True)
+
+    def call(
+        self, recompute: Callable[..., Any], forward: Forward, block: nn.Module, args: Any, kwargs: Any, moves: bool
+    ) -> Any:
+        """`recompute(forward, *args, **kwargs)`, which must save the positional tensors and hold no others of them.
+
+        Unless `moves`, the copies are kept only if the block changes its inputs.
+        """
         moved = movable_inputs(args, kwargs)
         if not moved:
             return recompute(forward, *args, **kwargs)
@@ -77,6 +91,9 @@ class Offloader:
                     known = shared.get(saved.source)
                     saved.values = tensor.detach().to("cpu", non_blocking=True, copy=True) if known is None else known
         self._latest, writes = list(map(weakref.ref, waiting.values())), list(map(times_written, moved))
+        copies = list(waiting.items())
+        if waits := self.may_edit(block):
+            self._wait_for_copies(device)
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
                 named = {name: slots.get(id(value), value) for name, value in kwargs.items()}
@@ -85,11 +102,20 @@ class Offloader:
             self._wait_for_copies(device)
             self._arriving.clear()  # of a backward pass that did not reach them
             waiting.clear()
-        if writes != list(map(times_written, moved)):
+        has_edited = writes != list(map(times_written, moved))
+        self._edits[block] = has_edited or self._edits.get(block, False)
+        if has_edited and not waits:
             raise RuntimeError(_EDITED)
+        if not (moves or has_edited):
+            self._latest = []
+            for key, saved in copies:
+                saved.original = tensors[key], times_written(tensors[key])
+                del saved.values
         return output
 
     def _unpack(self, saved: Any) -> Tensor:
+        if isinstance(saved, _OnHost) and saved.original is not None:
+            saved = saved.original
         if not isinstance(saved, _OnHost):
             if times_written(saved[0]) != saved[1]:
                 raise RuntimeError(_EDITED)

@@ -1,5 +1,7 @@
 """Recomputing a block in any of its ways, which a memory budget may choose anew for each call."""
 
+from lightning_mixedprec.compat.autograd import in_transform
+from lightning_mixedprec.core.self_check import path_of
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -40,6 +42,12 @@ class Recomputer:
     def run(self, forward: Forward, block: nn.Module, how: Recomputation | None, args: Any, kwargs: Any) -> Any:
         if how is None or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        is_compiling = torch.compiler.is_compiling()
+        if not is_compiling and in_transform():
+            raise RuntimeError(
+                f"{path_of(block)} runs under torch.func or forward-mode differentiation, where it cannot be "
+                "recomputed. Name only other modules in FSDP2Strategy(activation_checkpointing=...)."
+            )
         if how.tiled:
             forward = partial(self.tiling.run, block, forward)
         elif how.selective:
@@ -48,8 +56,9 @@ class Recomputer:
         def recompute(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
             return recomputed(function, block, [], self._recompute, *args, **kwargs)
 
-        if how.offload:
-            output = self._offloader.call(recompute, forward, args, kwargs)
+        # Nobody has asked a budget to recompute this block, so it must cope with one that changes its input.
+        if how.offload or (self.steer is not None and not is_compiling and self._offloader.may_edit(block)):
+            output = self._offloader.call(recompute, forward, block, args, kwargs, how.offload)
         else:
             output = recompute(forward, *args, **kwargs)
         if not self._has_reported and (report := self.tiling.describe()):

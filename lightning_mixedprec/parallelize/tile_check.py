@@ -1,12 +1,14 @@
 """Finding out whether a module treats each token alone, by running it on a few. See Note [Self-checks].
 
 A router or a statistic is stopped at its first operation that has no row for each token, which is before it can add
-to a loss that is collected elsewhere. What passes is then compared, whole against in tiles, with its gradients.
+to a loss that is collected elsewhere. What passes is then compared, whole against in tiles, with its gradients: on
+those few, and along each axis of the real input, which shows what mixes frames, or tokens that lie far apart.
 """
 
 import gc
+import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from operator import mul
@@ -24,6 +26,7 @@ from lightning_mixedprec.core.self_check import SelfCheckError, Sketch, differen
 
 _ROWS, _LENGTH = 2, 11  # a product that no width has
 _TOKENS = _ROWS * _LENGTH
+_LONGEST_LINE = 512  # of tokens
 _ROUNDINGS, _LEAST = 8, 1e-4
 Call = Callable[[Tensor], Any]
 
@@ -52,13 +55,13 @@ def with_weights(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Itera
             table[name] = weight
 
 
-def judge(module: nn.Module, path: str, call: Call, x: Tensor, may_draw: bool) -> Verdict:
-    """`call(x)` runs `module`. It leaves no trace."""
+def judge(module: nn.Module, path: str, call: Call, x: Tensor, tile: int, may_draw: bool) -> Verdict:
+    """`call(x)` runs `module`. It leaves no trace, and takes no more memory than a tile of that many tokens."""
     state, watch = ModuleState(module, thorough=False), _Watch(may_draw)
     devices = [] if x.is_cpu else [x.device]
     with without_dispatch_modes(), torch.random.fork_rng(devices), without_cast_cache(), state.restored():
         try:
-            verdict = Verdict(None, _try(module, call, x, watch))
+            verdict = Verdict(None, _try(module, call, x, tile, watch))
         except _Unfit as unfit:
             verdict = Verdict(str(unfit))
         except Exception as error:
@@ -74,7 +77,7 @@ def judge(module: nn.Module, path: str, call: Call, x: Tensor, may_draw: bool) -
     return verdict
 
 
-def _try(module: nn.Module, call: Call, x: Tensor, watch: "_Watch") -> float:
+def _try(module: nn.Module, call: Call, x: Tensor, tile: int, watch: "_Watch") -> float:
     shape = (*[1] * (x.ndim - 3), _ROWS, _LENGTH) if x.ndim > 2 else (_TOKENS,)
     rows = pattern(x, (_TOKENS, x.shape[-1])).to(x.dtype).requires_grad_()
     state, saved = ModuleState(module), dict[Any, int]()
@@ -95,15 +98,25 @@ def _try(module: nn.Module, call: Call, x: Tensor, watch: "_Watch") -> float:
         raise _Unfit("keeps little more than its input")
     for inner in module.modules() if watch.has_drawn else ():
         inner.training = False
+    _compare(module, call, x, shape)
+    for axis, length in enumerate(x.shape[:-1]):
+        if length > shape[axis]:
+            line = min(length, max(tile, _TOKENS), _LONGEST_LINE)
+            _compare(module, call, x, [line if at == axis else 1 for at in range(x.ndim - 1)])
+    return sum(saved.values()) / _TOKENS
+
+
+def _compare(module: nn.Module, call: Call, x: Tensor, shape: Sequence[int]) -> None:
+    count = math.prod(shape)
+    rows = pattern(x, (count, x.shape[-1])).to(x.dtype).requires_grad_()
 
     def in_tiles() -> Tensor:
-        return torch.cat([call_on_rows(call, tile, x.ndim) for tile in rows.split(_TOKENS // 3)])
+        return torch.cat([call_on_rows(call, tile, x.ndim) for tile in rows.split(max(count // 3, 1))])
 
-    whole = _results(module, rows, lambda: call(rows.view(*shape, -1)).reshape(_TOKENS, -1))
+    whole = _results(module, rows, lambda: call(rows.view(*shape, -1)).reshape(count, -1))
     limit = max(_ROUNDINGS * rounding(x.device.type, x, *module.parameters()), _LEAST)
     if difference(_results(module, rows, in_tiles), whole) > limit:
         raise _Unfit("computes something else in tiles")
-    return sum(saved.values()) / _TOKENS
 
 
 def call_on_rows(call: Call, rows: Tensor, dimensions: int) -> Tensor:

@@ -5,7 +5,7 @@ recomputed blocks, with its checks. The tiles' shares of a 16-bit weight's gradi
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -59,7 +59,7 @@ class Tiling:
 
     def __init__(self, recompute: Callable[..., Any], may_draw: bool) -> None:
         self._recompute, self._may_draw = recompute, may_draw
-        self._verdicts: dict[tuple[nn.Module, bool], Verdict] = {}
+        self._verdicts: dict[tuple[nn.Module, Hashable], Verdict] = {}
         self._obstacles: dict[str, str | None] = {}  # by the modules' classes
         self.hidden = 0  # a running sum of the bytes that tiles have not kept
 
@@ -84,14 +84,14 @@ class Tiling:
             return forward(*args, **kwargs)
         # It outlives the block, so it must not hold the input.
         call = partial(_call_with, forward, {**dict(enumerate(args)), **kwargs, place: None}, place)
-        if (verdict := self._verdict(module, call, x)).obstacle:
+        if (verdict := self._verdict(module, call, x, (*args, *kwargs.values()))).obstacle:
             return forward(*args, **kwargs)
         self.hidden += round(verdict.saved * x.shape[:-1].numel())
         return self._in_tiles(module, call, x)
 
-    def _verdict(self, module: nn.Module, call: Callable[[Tensor], Any], x: Tensor) -> Verdict:
-        if (key := (module, module.training)) not in self._verdicts:
-            self._verdicts[key] = verdict = judge(module, path_of(module), call, x, self._may_draw)
+    def _verdict(self, module: nn.Module, call: Callable[[Tensor], Any], x: Tensor, given: Iterable[Any]) -> Verdict:
+        if (key := (module, _circumstances(module, x, given))) not in self._verdicts:
+            self._verdicts[key] = verdict = judge(module, path_of(module), call, x, tile_size(x), self._may_draw)
             if verdict.obstacle is None or sum(weight.ndim > 1 for weight in module.parameters()) > 1:
                 self._obstacles.setdefault(type(module).__name__, verdict.obstacle)
         return self._verdicts[key]
@@ -124,6 +124,14 @@ def _call_with(forward: Forward, arguments: dict[Any, Any], place: object, x: Te
     with Patch(_thread, "in_tile", True):
         positional = [given.pop(at) for at in list(given) if isinstance(at, int)]
         return forward(*positional, **given)
+
+
+def _circumstances(module: nn.Module, x: Tensor, given: Iterable[Any]) -> Hashable:
+    """What a verdict rests on. Of a setting only whether it is on counts, since it may change in every step."""
+    attributes = [value for inner in module.modules() for name, value in vars(inner).items() if name[0] != "_"]
+    settings = [bool(value) for value in (*given, *attributes) if value is None or type(value) in (bool, int, float)]
+    scales = [min(length.bit_length() // 2, 5) for length in x.shape[:-1]]
+    return tuple(settings), tuple(scales), tuple(weight.requires_grad for weight in module.parameters())
 
 
 def _can_split(module: nn.Module, x: Tensor) -> bool:

@@ -243,3 +243,57 @@ def test_an_amount_is_read_as_people_type_it(typed, amount):
 def test_what_is_no_amount_is_refused(typed):
     with pytest.raises(SetupError, match="with its unit"):
         FSDP2Strategy(memory_budget=typed)
+
+
+class Penalised(Sequences):
+    def loss(self, x, y, index):
+        (slope,) = torch.autograd.grad(self.model(x := x.clone().requires_grad_()).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+
+def test_a_gradient_penalty_stays_under_it():
+    make, data = partial(Penalised, partial(Tower, (4 * WIDE,) * 4)), sequences([WIDE] * 3)
+    budget = round(with_peaks(data[:2], make=make)[2][-1] * 0.93)
+    assert max(with_peaks(data, make=make, memory_budget=budget)[2]) <= budget
+
+
+class Alternating(Sequences):
+    """As a GAN whose generator trains in every fifth batch."""
+
+    def __init__(self, toggles):
+        super().__init__(small := partial(Tower, (4 * WIDE,) * 3))
+        self.generator, self.toggles = small(), toggles
+
+    def loss(self, x, y, index):
+        self.generator.requires_grad_(index == 4 or not self.toggles)
+        with torch.set_grad_enabled(index == 4 or self.toggles):
+            x = x + self.generator(x)
+        self.generator.requires_grad_(True)
+        return F.mse_loss(self.model(x), y)
+
+
+@pytest.mark.parametrize("toggles", [False, True], ids=["no_grad", "frozen"])
+def test_blocks_that_get_gradients_only_in_some_steps_stay_under_it(by_hand, toggles):
+    budget = round(by_hand[0] * 0.7)
+    assert max(with_peaks(STEADY[:5], make=partial(Alternating, toggles), memory_budget=budget)[2]) <= budget
+
+
+class Editing(nn.Module):
+    """Its skip connection sees what the blocks do to their inputs."""
+
+    def __init__(self):
+        super().__init__()
+        blocks = (nn.Sequential(nn.LeakyReLU(0.1, inplace=True), nn.Linear(WIDE, WIDE)) for _ in range(3))
+        self.stem, self.layers, self.head = nn.Linear(4, WIDE), nn.ModuleList(blocks), nn.Linear(WIDE, 1)
+
+    def forward(self, x):
+        x = skip = self.stem(x)
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x + skip)
+
+
+@pytest.mark.parametrize("strategy", [{"memory_budget": "1GB"}, {"activation_checkpointing": "offload"}])
+def test_a_block_that_changes_its_input_trains_as_a_plain_loop(strategy):
+    make, data = partial(Sequences, Editing), sequences([WIDE] * 3)
+    assert_close([train(data, make, **strategy)[0]], plain_loop(make, data))

@@ -168,6 +168,49 @@ def test_a_module_that_does_not_treat_each_token_alone_runs_whole(mlp):
     assert_close([result], plain_loop(make, sequences(3)))
 
 
+class Distant(Mlp):
+    def middle(self, hidden):
+        return hidden + F.pad(hidden, (0, 0, 12, 0))[..., :-12, :]
+
+
+class Temporal(Mlp):
+    def middle(self, hidden):
+        return hidden.cumsum(-4)
+
+
+class Warming(Mlp):
+    share = 0.0
+
+    def middle(self, hidden):
+        return hidden + self.share * hidden.roll(1, -2)
+
+
+class Shaped(Task):
+    def __init__(self, mlp, shape):
+        super().__init__(lambda: nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), mlp()) for _ in range(2))))
+        self.shape = shape
+
+    def loss(self, x, y, index):
+        self.model[1][1].share = float(index > 2)
+        return self.model(x.view(*self.shape, WIDTH)).square().mean()
+
+
+@pytest.mark.parametrize(("mlp", "shape"), [(Distant, (8, 24)), (Temporal, (2, 4, 4, 6)), (Warming, (8, 24))])
+def test_a_module_that_mixes_tokens_far_apart_or_later_runs_whole(mlp, shape):
+    make, data = partial(Shaped, mlp, shape), batches(4, shape=(24, WIDTH))
+    assert_close([fit(make, data, strategy={"activation_checkpointing": "tiled"})], plain_loop(make, data))
+
+
+@pytest.mark.parametrize("way", ["selective", "tiled,offload"])
+def test_a_block_under_torch_func_is_refused_with_the_fix(way):
+    class Differentiating(Task):
+        def loss(self, x, y, index):
+            return torch.func.grad(lambda x: self.model(x).sum())(x).square().mean()
+
+    with pytest.raises(RuntimeError, match="layers.0 runs under torch.func.*only other modules"):
+        fit(Differentiating, batches(1), strategy={"activation_checkpointing": way})
+
+
 class Leaking(Mlp):
     def middle(self, hidden):
         ELSEWHERE.append(hidden)
@@ -175,17 +218,17 @@ class Leaking(Mlp):
 
 
 class Late(Mlp):
-    keeps = False
+    step = 1
 
     def middle(self, hidden):
-        if self.keeps:
+        if self.step > 2:
             self.last = hidden
         return hidden
 
 
 class Switching(Task):
     def on_train_batch_end(self, *args):
-        self.model.layers[1].mlp.keeps = self.global_step > 2
+        self.model.layers[1].mlp.step = self.global_step
 
 
 class Drifting(Mlp):

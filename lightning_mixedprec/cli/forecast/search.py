@@ -169,7 +169,8 @@ def _described(update: Update, blocks: int) -> str:
 
 
 def _amount(count: int, space: str = "") -> str:
-    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= unit)
+    units = (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
+    unit, name = next((unit, name) for unit, name in units if count >= unit)
     return f"{count / unit:.4g}{space}{name}"
 
 

@@ -5,10 +5,11 @@ Note [Offloaded inputs]
     pass of the block after it. Device memory is always the compute stream's, and is let go only once that has waited
     for the copy. So its use does not depend on how far the host is ahead.
 
-    A block may change its input in place, as `ReLU(inplace=True)` does. So in its first call it waits for the copy, and
-    if it has done so, in every later one.
+    A block may change its input in place, as `ReLU(inplace=True)` does, and so may its caller, as in `x += block(x)`.
+    So a block waits for the copy until a backward pass has shown that neither does.
 """
 
+from lightning_mixedprec.core.containers import tensors_in
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,12 +39,17 @@ class _Slot(int):
 
 
 class _OnHost:
-    def __init__(self, tensor: Tensor, earlier: "list[weakref.ref[_OnHost]]") -> None:
-        self.device, self.earlier = tensor.device, earlier  # those of the call before
+    def __init__(self, tensor: Tensor, block: nn.Module, earlier: "list[weakref.ref[_OnHost]]") -> None:
+        self.device, self.block, self.earlier = tensor.device, block, earlier  # those of the call before
+        self._witness, self._writes = tensor.detach(), times_written(tensor)
+        self._witness.data = tensor.new_empty(0)  # it still counts the tensor's writes
         place = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
         self.source = weakref.ref(storage_of(tensor)), times_written(tensor), place
         self.values: Tensor
-        self.original: tuple[Tensor, int] | None = None  # in place of a copy that was not needed
+
+    @property
+    def was_edited(self) -> bool:
+        return times_written(self._witness) != self._writes
 
 
 class Offloader:
@@ -59,18 +65,13 @@ class Offloader:
         """Whether its inputs need a copy from before it runs."""
         return self._edits.get(block, True)
 
-    def call(
-        self, recompute: Callable[..., Any], forward: Forward, block: nn.Module, args: Any, kwargs: Any, moves: bool
-    ) -> Any:
-        """`recompute(forward, *args, **kwargs)`, which must save the positional tensors and hold no others of them.
-
-        Unless `moves`, the copies are kept only if the block changes its inputs.
-        """
+    def call(self, recompute: Callable[..., Any], forward: Forward, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        """`recompute(forward, *args, **kwargs)`, which must save the positional tensors and hold no others of them."""
         moved = movable_inputs(args, kwargs)
         if not moved:
             return recompute(forward, *args, **kwargs)
         device = moved[0].device
-        waiting = {id(tensor): _OnHost(tensor, self._latest) for tensor in moved if tensor.device == device}
+        waiting = {id(tensor): _OnHost(tensor, block, self._latest) for tensor in moved if tensor.device == device}
         # Each tensor is saved once, or `query is key` would not hold in the second run.
         tensors = {id(value): value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}
         slots = {key: _Slot(at - len(tensors)) for at, key in enumerate(tensors)}
@@ -91,7 +92,6 @@ class Offloader:
                     known = shared.get(saved.source)
                     saved.values = tensor.detach().to("cpu", non_blocking=True, copy=True) if known is None else known
         self._latest, writes = list(map(weakref.ref, waiting.values())), list(map(times_written, moved))
-        copies = list(waiting.items())
         if waits := self.may_edit(block):
             self._wait_for_copies(device)
         try:
@@ -102,24 +102,18 @@ class Offloader:
             self._wait_for_copies(device)
             self._arriving.clear()  # of a backward pass that did not reach them
             waiting.clear()
-        has_edited = writes != list(map(times_written, moved))
-        self._edits[block] = has_edited or self._edits.get(block, False)
-        if has_edited and not waits:
+        if not waits and writes != list(map(times_written, moved)):
             raise RuntimeError(_EDITED)
-        if not (moves or has_edited):
-            self._latest = []
-            for key, saved in copies:
-                saved.original = tensors[key], times_written(tensors[key])
-                del saved.values
+        if not any(tensor.requires_grad for tensor in tensors_in(output)):  # it will not run again
+            self._edits.setdefault(block, False)
         return output
 
     def _unpack(self, saved: Any) -> Tensor:
-        if isinstance(saved, _OnHost) and saved.original is not None:
-            saved = saved.original
         if not isinstance(saved, _OnHost):
             if times_written(saved[0]) != saved[1]:
                 raise RuntimeError(_EDITED)
             return saved[0]
+        self._edits[saved.block] = saved.was_edited or self._edits.get(saved.block, False)
         if saved not in self._arriving:
             self._upload(saved)
         self._wait_for_copies(saved.device)

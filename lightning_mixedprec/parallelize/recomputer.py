@@ -56,9 +56,9 @@ class Recomputer:
         def recompute(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
             return recomputed(function, block, [], self._recompute, *args, **kwargs)
 
-        # Nobody has asked a budget to recompute this block, so it must cope with one that changes its input.
+        # Nobody has asked a budget to recompute this block, so it must cope with an input that is changed in place.
         if how.offload or (self.steer is not None and not is_compiling and self._offloader.may_edit(block)):
-            output = self._offloader.call(recompute, forward, block, args, kwargs, how.offload)
+            output = self._offloader.call(recompute, forward, block, args, kwargs)
         else:
             output = recompute(forward, *args, **kwargs)
         if not self._has_reported and (report := self.tiling.describe()):

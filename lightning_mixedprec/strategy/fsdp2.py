@@ -174,6 +174,7 @@ class FSDP2Strategy(ParallelStrategy):
     _left_to_budget: frozenset[str] | None = None
     _limit: Limit | None = None  # this and the next in a `fit` with a budget
     _budget: MemoryBudget | None = None
+    _last_choice: MemoryChoice | None = None
     parallel_plan: Entries = ()  # which an older pickle lacks
 
     @translating
@@ -305,7 +306,7 @@ class FSDP2Strategy(ParallelStrategy):
     @property
     def memory_choice(self) -> MemoryChoice | None:
         """What `memory_budget` chose for the latest training batch, and its forecast."""
-        return self._budget.choice if self._budget else None
+        return self._budget.choice if self._budget else self._last_choice
 
     @property
     @override
@@ -527,6 +528,7 @@ class FSDP2Strategy(ParallelStrategy):
             poll = self._connection.collective_check.poll if self._connection else lambda _, value: [value]
             budget = MemoryBudget(self._module, self._prepared, self._limit, poll)
             self._until_teardown.enter_context(Patch(self, "_budget", budget))
+            self._until_teardown.callback(lambda: setattr(self, "_last_choice", budget.choice))
             self._until_teardown.enter_context(hook_budget(self, self._prepared, budget))
 
     def prepare_model(self) -> None:

@@ -78,3 +78,9 @@ def test_a_model_far_larger_than_the_machine_is_traced_as_one_rank_of_many(plan,
 )
 def test_bad_options_are_refused_with_the_fix(plan, arguments, message):
     assert message in plan(*arguments, status=1)
+
+
+def test_experts_are_traced_in_a_dtype_that_their_meta_kernel_lacks(plan, tmp_path):
+    sizes = {**SIZES, "model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(sizes))
+    assert "It fits in 100 MB" in plan("--batch-shape=8,512", "--memory=100MB", target=tmp_path)

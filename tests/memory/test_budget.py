@@ -1,5 +1,6 @@
 """`memory_budget` on a CPU, where torch's profiler sees every allocation."""
 
+from lightning_mixedprec.memory.budget import MemoryBudget
 import logging
 import random
 import re
@@ -15,7 +16,7 @@ from lightning_mixedprec import FSDP2Strategy
 from lightning_mixedprec.errors import SetupError
 from tests.memory.runs import DEPTH, WIDE, Sequences, Tower, sequences, train, with_peaks
 from tests.ranks import rank
-from tests.training import assert_close, plain_loop
+from tests.training import Task, assert_close, batches, loader, make_trainer, plain_loop
 
 pytestmark = pytest.mark.cpu_only
 LENGTH = 512
@@ -293,7 +294,28 @@ class Editing(nn.Module):
         return self.head(x + skip)
 
 
+class Adding(Editing):
+    def __init__(self):
+        super().__init__()
+        for layer in self.layers:
+            layer[0] = nn.Tanh()
+
+    def forward(self, x):
+        x = self.stem(x)
+        for layer in self.layers:
+            x += layer(x)
+        return self.head(x)
+
+
+@pytest.mark.parametrize("model", [Editing, Adding])
 @pytest.mark.parametrize("strategy", [{"memory_budget": "1GB"}, {"activation_checkpointing": "offload"}])
-def test_a_block_that_changes_its_input_trains_as_a_plain_loop(strategy):
-    make, data = partial(Sequences, Editing), sequences([WIDE] * 3)
+def test_a_block_whose_input_is_changed_in_place_trains_as_a_plain_loop(model, strategy, monkeypatch):
+    monkeypatch.setattr(MemoryBudget, "_wanted", lambda budget, *unused: len(budget.layouts) - 2)  # all are recomputed
+    make, data = partial(Sequences, model), sequences([WIDE] * 3)
     assert_close([train(data, make, **strategy)[0]], plain_loop(make, data))
+
+
+def test_the_last_choice_can_be_read_after_the_run():
+    trainer = make_trainer(strategy={"memory_budget": "1GB"})
+    trainer.fit(Task(), loader(batches(2)))
+    assert trainer.strategy.memory_choice.forecast > 0

@@ -101,7 +101,13 @@ class _Skipping:
     def _results_of(self, operation: Operation) -> Any:
         key = operation.kernel, _key(operation.args), _key(list(operation.kwargs.items()))
         if key not in self._results:
-            self._results[key] = _ask_meta_kernel(operation)
+            try:
+                self._results[key] = _ask_meta_kernel(operation)
+            except RuntimeError as error:  # some take only the dtype of their fastest kernel, as a grouped matmul does
+                try:
+                    self._results[key] = _ask_meta_kernel(operation, torch.bfloat16)
+                except RuntimeError:
+                    raise error from None
         return self._results[key]
 
 
@@ -115,12 +121,16 @@ def _key(value: Any) -> Any:
     return tuple(map(_key, value)) if isinstance(value, (list, tuple)) else (type(value), value)
 
 
-def _ask_meta_kernel(operation: Operation) -> Any:
+def _ask_meta_kernel(operation: Operation, stand_in: torch.dtype | None = None) -> Any:
+    """`stand_in` takes the place of the first floating-point dtype among the arguments."""
     sources: list[Any] = []
+    floats = (value.dtype for value in operation.operands if isinstance(value, Tensor) and value.is_floating_point())
+    there = {real: stand_in} if stand_in and (real := next(floats, None)) else {}
+    back = {fake: real for real, fake in there.items()}
 
     def on_meta(value: Any) -> Any:
         if isinstance(value, Tensor):
-            twin = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+            twin = torch.empty_strided(value.shape, value.stride(), dtype=there.get(value.dtype, value.dtype), device="meta")
             sources.append(storage_of(twin))
             return twin
         return torch.device("meta") if isinstance(value, torch.device) else value
@@ -132,7 +142,8 @@ def _ask_meta_kernel(operation: Operation) -> Any:
             return found
         source = next((at for at, storage in enumerate(sources) if storage is storage_of(found)), None)
         layout = found.shape, found.stride(), int(found.storage_offset())
-        return _Result(*layout, found.dtype, storage_of(found).nbytes(), source)
+        dtype = back.get(found.dtype, found.dtype)
+        return _Result(*layout, dtype, storage_of(found).nbytes() // found.itemsize * dtype.itemsize, source)
 
     twin = operation.mapped(on_meta)
     if twin.takes("device"):

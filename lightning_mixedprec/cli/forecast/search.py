@@ -82,6 +82,7 @@ def _forecast(
         if chosen is None:
             settings = _ON_CPU if peak <= memory else None
             return Forecast(shape, memory, max(peak, memory + 1), largest, settings, _ON_CPU_IN_WORDS, peak, largest)
+        largest = None if largest is None else max(largest, shape[0])  # a budget has one more layout
         return Forecast(shape, memory, chosen.peak, largest, {}, _described(chosen, blocks))
     found = Forecast(shape, memory, *_measured(rehearsal, given), settings={})
     if found.fits and not recomputes:

@@ -58,7 +58,7 @@ def test_it_recomputes_the_blocks_that_free_most():
 
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_batches_of_random_length_stay_under_it_and_short_ones_are_spared(by_hand, accumulate):
-    lengths = [40, 50, *random.Random(0).choices(range(32, LENGTH), k=22), LENGTH, 40]
+    lengths = [40, 50, *random.Random(0).choices(range(32, LENGTH), k=23), LENGTH, 40]  # whole windows
     budget, data = round(by_hand[4] * 1.1), sequences(lengths)
     result, choices, peaks = with_peaks(data, memory_budget=budget, accumulate_grad_batches=accumulate)
     assert max(peaks) <= budget

@@ -9,7 +9,6 @@ Note [Offloaded inputs]
     So a block waits for the copy until a backward pass has shown that neither does.
 """
 
-from lightning_mixedprec.core.containers import tensors_in
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mixedprec.compat.modules import storage_of, times_written
+from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.overrides import Forward
 
 _EDITED = (

@@ -1,7 +1,5 @@
 """Recomputing a block in any of its ways, which a memory budget may choose anew for each call."""
 
-from lightning_mixedprec.compat.autograd import in_transform
-from lightning_mixedprec.core.self_check import path_of
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -9,8 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_mixedprec.compat.autograd import in_transform
 from lightning_mixedprec.compat.lightning import rank_zero_info
 from lightning_mixedprec.core.overrides import Forward, override_forward
+from lightning_mixedprec.core.self_check import path_of
 from lightning_mixedprec.parallelize.activation_checkpointing import recomputed
 from lightning_mixedprec.parallelize.activation_offload import Offloader
 from lightning_mixedprec.parallelize.selective import KeepingCostlyResults

@@ -1,6 +1,5 @@
 """`memory_budget` on a CPU, where torch's profiler sees every allocation."""
 
-from lightning_mixedprec.memory.budget import MemoryBudget
 import logging
 import random
 import re
@@ -14,6 +13,7 @@ from torch import nn
 
 from lightning_mixedprec import FSDP2Strategy
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.memory.budget import MemoryBudget
 from tests.memory.runs import DEPTH, WIDE, Sequences, Tower, sequences, train, with_peaks
 from tests.ranks import rank
 from tests.training import Task, assert_close, batches, loader, make_trainer, plain_loop

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_mixedprec import FSDP2Strategy
 from lightning_mixedprec.errors import SetupError
@@ -170,7 +171,7 @@ def test_a_module_that_does_not_treat_each_token_alone_runs_whole(mlp):
 
 class Distant(Mlp):
     def middle(self, hidden):
-        return hidden + F.pad(hidden, (0, 0, 12, 0))[..., :-12, :]
+        return hidden + hidden.roll(16, -2) if hidden.shape[-2] > 16 else hidden
 
 
 class Temporal(Mlp):
@@ -182,7 +183,7 @@ class Warming(Mlp):
     share = 0.0
 
     def middle(self, hidden):
-        return hidden + self.share * hidden.roll(1, -2)
+        return hidden + self.share * hidden.cumsum(-2)
 
 
 class Shaped(Task):
@@ -195,7 +196,7 @@ class Shaped(Task):
         return self.model(x.view(*self.shape, WIDTH)).square().mean()
 
 
-@pytest.mark.parametrize(("mlp", "shape"), [(Distant, (8, 24)), (Temporal, (2, 4, 4, 6)), (Warming, (8, 24))])
+@pytest.mark.parametrize(("mlp", "shape"), [(Distant, (4, 48)), (Temporal, (2, 4, 4, 6)), (Warming, (4, 48))])
 def test_a_module_that_mixes_tokens_far_apart_or_later_runs_whole(mlp, shape):
     make, data = partial(Shaped, mlp, shape), batches(4, shape=(24, WIDTH))
     assert_close([fit(make, data, strategy={"activation_checkpointing": "tiled"})], plain_loop(make, data))
@@ -267,7 +268,7 @@ def test_tiles_sum_a_16_bit_weights_gradient_in_fp32(alone):
 
     def run():
         strategy = {"activation_checkpointing": "tiled", "shard_single_device": True}
-        make_trainer("bf16-mixed", strategy).fit(module := Summing(), [torch.randn(64, WIDTH)])
+        make_trainer("bf16-mixed", strategy).fit(module := Summing(), DataLoader(torch.randn(64, WIDTH), 64))
         return module.found
 
     assert alone.run(run) == [[torch.tensor(256.0 + 7).bfloat16().item()] * WIDTH]

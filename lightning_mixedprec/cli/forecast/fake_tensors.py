@@ -130,7 +130,9 @@ def _ask_meta_kernel(operation: Operation, stand_in: torch.dtype | None = None) 
 
     def on_meta(value: Any) -> Any:
         if isinstance(value, Tensor):
-            twin = torch.empty_strided(value.shape, value.stride(), dtype=there.get(value.dtype, value.dtype), device="meta")
+            twin = torch.empty_strided(
+                value.shape, value.stride(), dtype=there.get(value.dtype, value.dtype), device="meta"
+            )
             sources.append(storage_of(twin))
             return twin
         return torch.device("meta") if isinstance(value, torch.device) else value

@@ -4,6 +4,9 @@ Note [Offloaded inputs]
     The copies run on a stream of their own. A block's inputs go down while it runs, and come up during the backward
     pass of the block after it. Device memory is always the compute stream's, and is let go only once that has waited
     for the copy. So its use does not depend on how far the host is ahead.
+
+    A block may change its input in place, as `ReLU(inplace=True)` does, and so may its caller, as in `x += block(x)`.
+    So a block waits for the copy until a backward pass has shown that neither does.
 """
 
 import weakref
@@ -12,14 +15,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_mixedprec.compat.modules import storage_of, times_written
+from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.overrides import Forward
 
 _EDITED = (
     "An input of a recomputed block was changed in place, so the block cannot run again. Change a clone of it, or "
-    "name only other modules in FSDP2Strategy(activation_checkpointing=...)."
+    "pass FSDP2Strategy(activation_checkpointing=False), or name only other modules there."
 )
 
 
@@ -35,11 +39,17 @@ class _Slot(int):
 
 
 class _OnHost:
-    def __init__(self, tensor: Tensor, earlier: "list[weakref.ref[_OnHost]]") -> None:
-        self.device, self.earlier = tensor.device, earlier  # those of the call before
+    def __init__(self, tensor: Tensor, block: nn.Module, earlier: "list[weakref.ref[_OnHost]]") -> None:
+        self.device, self.block, self.earlier = tensor.device, block, earlier  # those of the call before
+        self._witness, self._writes = tensor.detach(), times_written(tensor)
+        self._witness.data = tensor.new_empty(0)  # it still counts the tensor's writes
         place = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
         self.source = weakref.ref(storage_of(tensor)), times_written(tensor), place
         self.values: Tensor
+
+    @property
+    def was_edited(self) -> bool:
+        return times_written(self._witness) != self._writes
 
 
 class Offloader:
@@ -49,14 +59,19 @@ class Offloader:
         self._streams: dict[torch.device, Any] = {}
         self._latest: list[weakref.ref[_OnHost]] = []
         self._arriving: dict[_OnHost, Tensor] = {}
+        self._edits: dict[nn.Module, bool] = {}
 
-    def call(self, recompute: Callable[..., Any], forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+    def may_edit(self, block: nn.Module) -> bool:
+        """Whether its inputs need a copy from before it runs."""
+        return self._edits.get(block, True)
+
+    def call(self, recompute: Callable[..., Any], forward: Forward, block: nn.Module, args: Any, kwargs: Any) -> Any:
         """`recompute(forward, *args, **kwargs)`, which must save the positional tensors and hold no others of them."""
         moved = movable_inputs(args, kwargs)
         if not moved:
             return recompute(forward, *args, **kwargs)
         device = moved[0].device
-        waiting = {id(tensor): _OnHost(tensor, self._latest) for tensor in moved if tensor.device == device}
+        waiting = {id(tensor): _OnHost(tensor, block, self._latest) for tensor in moved if tensor.device == device}
         # Each tensor is saved once, or `query is key` would not hold in the second run.
         tensors = {id(value): value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}
         slots = {key: _Slot(at - len(tensors)) for at, key in enumerate(tensors)}
@@ -77,6 +92,8 @@ class Offloader:
                     known = shared.get(saved.source)
                     saved.values = tensor.detach().to("cpu", non_blocking=True, copy=True) if known is None else known
         self._latest, writes = list(map(weakref.ref, waiting.values())), list(map(times_written, moved))
+        if waits := self.may_edit(block):
+            self._wait_for_copies(device)
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
                 named = {name: slots.get(id(value), value) for name, value in kwargs.items()}
@@ -85,8 +102,10 @@ class Offloader:
             self._wait_for_copies(device)
             self._arriving.clear()  # of a backward pass that did not reach them
             waiting.clear()
-        if writes != list(map(times_written, moved)):
+        if not waits and writes != list(map(times_written, moved)):
             raise RuntimeError(_EDITED)
+        if not any(tensor.requires_grad for tensor in tensors_in(output)):  # it will not run again
+            self._edits.setdefault(block, False)
         return output
 
     def _unpack(self, saved: Any) -> Tensor:
@@ -94,6 +113,7 @@ class Offloader:
             if times_written(saved[0]) != saved[1]:
                 raise RuntimeError(_EDITED)
             return saved[0]
+        self._edits[saved.block] = saved.was_edited or self._edits.get(saved.block, False)
         if saved not in self._arriving:
             self._upload(saved)
         self._wait_for_copies(saved.device)

@@ -13,9 +13,10 @@ from torch import nn
 
 from lightning_mixedprec import FSDP2Strategy
 from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.memory.budget import MemoryBudget
 from tests.memory.runs import DEPTH, WIDE, Sequences, Tower, sequences, train, with_peaks
 from tests.ranks import rank
-from tests.training import assert_close, plain_loop
+from tests.training import Task, assert_close, batches, loader, make_trainer, plain_loop
 
 pytestmark = pytest.mark.cpu_only
 LENGTH = 512
@@ -57,7 +58,7 @@ def test_it_recomputes_the_blocks_that_free_most():
 
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_batches_of_random_length_stay_under_it_and_short_ones_are_spared(by_hand, accumulate):
-    lengths = [40, 50, *random.Random(0).choices(range(32, LENGTH), k=22), LENGTH, 40]
+    lengths = [40, 50, *random.Random(0).choices(range(32, LENGTH), k=23), LENGTH, 40]  # whole windows
     budget, data = round(by_hand[4] * 1.1), sequences(lengths)
     result, choices, peaks = with_peaks(data, memory_budget=budget, accumulate_grad_batches=accumulate)
     assert max(peaks) <= budget
@@ -243,3 +244,78 @@ def test_an_amount_is_read_as_people_type_it(typed, amount):
 def test_what_is_no_amount_is_refused(typed):
     with pytest.raises(SetupError, match="with its unit"):
         FSDP2Strategy(memory_budget=typed)
+
+
+class Penalised(Sequences):
+    def loss(self, x, y, index):
+        (slope,) = torch.autograd.grad(self.model(x := x.clone().requires_grad_()).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+
+def test_a_gradient_penalty_stays_under_it():
+    make, data = partial(Penalised, partial(Tower, (4 * WIDE,) * 4)), sequences([WIDE] * 3)
+    budget = round(with_peaks(data[:2], make=make)[2][-1] * 0.93)
+    assert max(with_peaks(data, make=make, memory_budget=budget)[2]) <= budget
+
+
+class Alternating(Sequences):
+    """As a GAN whose generator trains in every fifth batch."""
+
+    def __init__(self, toggles):
+        super().__init__(small := partial(Tower, (4 * WIDE,) * 3))
+        self.generator, self.toggles = small(), toggles
+
+    def loss(self, x, y, index):
+        self.generator.requires_grad_(index == 4 or not self.toggles)
+        with torch.set_grad_enabled(index == 4 or self.toggles):
+            x = x + self.generator(x)
+        self.generator.requires_grad_(True)
+        return F.mse_loss(self.model(x), y)
+
+
+@pytest.mark.parametrize("toggles", [False, True], ids=["no_grad", "frozen"])
+def test_blocks_that_get_gradients_only_in_some_steps_stay_under_it(by_hand, toggles):
+    budget = round(by_hand[0] * 0.7)
+    assert max(with_peaks(STEADY[:5], make=partial(Alternating, toggles), memory_budget=budget)[2]) <= budget
+
+
+class Editing(nn.Module):
+    """Its skip connection sees what the blocks do to their inputs."""
+
+    def __init__(self):
+        super().__init__()
+        blocks = (nn.Sequential(nn.LeakyReLU(0.1, inplace=True), nn.Linear(WIDE, WIDE)) for _ in range(3))
+        self.stem, self.layers, self.head = nn.Linear(4, WIDE), nn.ModuleList(blocks), nn.Linear(WIDE, 1)
+
+    def forward(self, x):
+        x = skip = self.stem(x)
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x + skip)
+
+
+class Adding(Editing):
+    def __init__(self):
+        super().__init__()
+        for layer in self.layers:
+            layer[0] = nn.Tanh()
+
+    def forward(self, x):
+        x = self.stem(x)
+        for layer in self.layers:
+            x += layer(x)
+        return self.head(x)
+
+
+@pytest.mark.parametrize("model", [Editing, Adding])
+@pytest.mark.parametrize("strategy", [{"memory_budget": "1GB"}, {"activation_checkpointing": "offload"}])
+def test_a_block_whose_input_is_changed_in_place_trains_as_a_plain_loop(model, strategy, monkeypatch):
+    monkeypatch.setattr(MemoryBudget, "_wanted", lambda budget, *unused: len(budget.layouts) - 2)  # all are recomputed
+    make, data = partial(Sequences, model), sequences([WIDE] * 3)
+    assert_close([train(data, make, **strategy)[0]], plain_loop(make, data))
+
+
+def test_the_last_choice_can_be_read_after_the_run():
+    trainer = make_trainer(strategy={"memory_budget": "1GB"})
+    trainer.fit(Task(), loader(batches(2)))
+    assert trainer.strategy.memory_choice.forecast > 0

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_mixedprec import FSDP2Strategy
 from lightning_mixedprec.errors import SetupError
@@ -168,6 +169,49 @@ def test_a_module_that_does_not_treat_each_token_alone_runs_whole(mlp):
     assert_close([result], plain_loop(make, sequences(3)))
 
 
+class Distant(Mlp):
+    def middle(self, hidden):
+        return hidden + hidden.roll(16, -2) if hidden.shape[-2] > 16 else hidden
+
+
+class Temporal(Mlp):
+    def middle(self, hidden):
+        return hidden.cumsum(-4)
+
+
+class Warming(Mlp):
+    share = 0.0
+
+    def middle(self, hidden):
+        return hidden + self.share * hidden.cumsum(-2)
+
+
+class Shaped(Task):
+    def __init__(self, mlp, shape):
+        super().__init__(lambda: nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), mlp()) for _ in range(2))))
+        self.shape = shape
+
+    def loss(self, x, y, index):
+        self.model[1][1].share = float(index > 2)
+        return self.model(x.view(*self.shape, WIDTH)).square().mean()
+
+
+@pytest.mark.parametrize(("mlp", "shape"), [(Distant, (4, 48)), (Temporal, (2, 4, 4, 6)), (Warming, (4, 48))])
+def test_a_module_that_mixes_tokens_far_apart_or_later_runs_whole(mlp, shape):
+    make, data = partial(Shaped, mlp, shape), batches(4, shape=(24, WIDTH))
+    assert_close([fit(make, data, strategy={"activation_checkpointing": "tiled"})], plain_loop(make, data))
+
+
+@pytest.mark.parametrize("way", ["selective", "tiled,offload"])
+def test_a_block_under_torch_func_is_refused_with_the_fix(way):
+    class Differentiating(Task):
+        def loss(self, x, y, index):
+            return torch.func.grad(lambda x: self.model(x).sum())(x).square().mean()
+
+    with pytest.raises(RuntimeError, match="layers.0 runs under torch.func.*only other modules"):
+        fit(Differentiating, batches(1), strategy={"activation_checkpointing": way})
+
+
 class Leaking(Mlp):
     def middle(self, hidden):
         ELSEWHERE.append(hidden)
@@ -175,17 +219,17 @@ class Leaking(Mlp):
 
 
 class Late(Mlp):
-    keeps = False
+    step = 1
 
     def middle(self, hidden):
-        if self.keeps:
+        if self.step > 2:
             self.last = hidden
         return hidden
 
 
 class Switching(Task):
     def on_train_batch_end(self, *args):
-        self.model.layers[1].mlp.keeps = self.global_step > 2
+        self.model.layers[1].mlp.step = self.global_step
 
 
 class Drifting(Mlp):
@@ -224,7 +268,7 @@ def test_tiles_sum_a_16_bit_weights_gradient_in_fp32(alone):
 
     def run():
         strategy = {"activation_checkpointing": "tiled", "shard_single_device": True}
-        make_trainer("bf16-mixed", strategy).fit(module := Summing(), [torch.randn(64, WIDTH)])
+        make_trainer("bf16-mixed", strategy).fit(module := Summing(), DataLoader(torch.randn(64, WIDTH), 64))
         return module.found
 
     assert alone.run(run) == [[torch.tensor(256.0 + 7).bfloat16().item()] * WIDTH]

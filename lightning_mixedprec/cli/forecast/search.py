@@ -82,6 +82,7 @@ def _forecast(
         if chosen is None:
             settings = _ON_CPU if peak <= memory else None
             return Forecast(shape, memory, max(peak, memory + 1), largest, settings, _ON_CPU_IN_WORDS, peak, largest)
+        largest = None if largest is None else max(largest, shape[0])  # a budget has one more layout
         return Forecast(shape, memory, chosen.peak, largest, {}, _described(chosen, blocks))
     found = Forecast(shape, memory, *_measured(rehearsal, given), settings={})
     if found.fits and not recomputes:
@@ -169,7 +170,8 @@ def _described(update: Update, blocks: int) -> str:
 
 
 def _amount(count: int, space: str = "") -> str:
-    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= unit)
+    units = (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
+    unit, name = next((unit, name) for unit, name in units if count >= unit)
     return f"{count / unit:.4g}{space}{name}"
 
 

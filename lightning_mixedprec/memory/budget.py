@@ -6,55 +6,35 @@ Note [Agreeing on a layout]
     poll twice more: at the first block, whose input shows the true size, and after the step. All then stop together.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from lightning_mixedprec.compat.lightning import LightningModule, rank_zero_info
+from lightning_mixedprec.compat.lightning import LightningModule
 from lightning_mixedprec.compat.modules import free_pinned_memory, without_torch_function
 from lightning_mixedprec.compat.patch import Patch
 from lightning_mixedprec.compat.trainer import ends_accumulation_window, place_in_window
 from lightning_mixedprec.core.names import first_paths
 from lightning_mixedprec.core.self_check import BATCHES
+from lightning_mixedprec.memory.choice import Announcer, MemoryChoice
 from lightning_mixedprec.memory.history import TOLERANCE, History, Record, Size, tensors_of
 from lightning_mixedprec.memory.limits import Limit
 from lightning_mixedprec.memory.meters import Allocator, LiveTensors
 from lightning_mixedprec.memory.optimizer_state import ParkedState
 from lightning_mixedprec.memory.profile import Layout, ladder
-from lightning_mixedprec.memory.shortfall import Floor, fixed_in_head
-from lightning_mixedprec.memory.state_size import LESS_STATE
+from lightning_mixedprec.memory.shortfall import Floor, fixed_in_head, fixes_for
 from lightning_mixedprec.memory.step import Step
 from lightning_mixedprec.parallelize.activation_checkpointing import blocks_of
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.planning.budget import gathered_bytes
 from lightning_mixedprec.planning.plan import format_bytes
 
-_MOST_TRIES, _MOST_LINES = 6, 6
-
-
-class MemoryChoice(NamedTuple):
-    """What a budget chose for a batch. The first three count blocks."""
-
-    recomputed: int
-    offloaded: int
-    kept: int
-    tiled: bool
-    optimizer_on_host: bool
-    forecast: int | None  # of this rank's peak, in bytes; None until such a batch has been measured
-
-    def describe(self, blocks: int) -> str:
-        parts = [f"recompute {self.recomputed} of {blocks} blocks" if self.recomputed else "recompute no block"]
-        parts += ["run them in tiles"] * self.tiled
-        parts += [f"offload the inputs of {self.offloaded}"] * (self.offloaded > 0)
-        parts += [f"keep the working copies of {self.kept}"] * (self.kept > 0)
-        parts += ["keep the optimizer's state on the host between updates"] * self.optimizer_on_host
-        return ", ".join(parts)
+_MOST_TRIES = 6
 
 
 class MemoryBudget:
@@ -77,9 +57,8 @@ class MemoryBudget:
         if isinstance(self._meter, LiveTensors) and self._state_is_on_host:
             self._meter.keep_on_host(self._weights)
         parks = "cpu_offload" in left and module.automatic_optimization and not options.cpu_offload
-        self._recomputes = "activation_checkpointing" in left
         self.layouts = ladder(
-            len(self.blocks), "reshard_after_forward" in left, self._recomputes, limit.has_host, parks
+            len(self.blocks), "reshard_after_forward" in left, "activation_checkpointing" in left, limit.has_host, parks
         )
         # Whether a rank may recompute by itself, which repeats the collectives inside a block.
         self._may_differ = plan.mesh.tensor * plan.mesh.expert * plan.mesh.context == 1 and not any(
@@ -92,7 +71,8 @@ class MemoryBudget:
         self._levels: dict[Any, int] = {}  # the latest, for each kind of step
         self._update_peak = self._batches = self._depth = 0
         self._warm_up = BATCHES + 1 + BATCHES * (options.compile_blocks is not None)  # these check and compile
-        self._printed: set[Any] = set()
+        assert model.steered is not None
+        self._announcer = Announcer(limit.total, len(self.layouts) > 1, model.steered.tiling.describe)
         self._size: Size | None = None
         self._step: Step | None = None
         self.choice: MemoryChoice | None = None
@@ -240,43 +220,17 @@ class MemoryBudget:
 
     def _report(self, size: Size, layout: Layout, record: Record | None) -> None:
         """Blocks that do not run with gradients are not counted."""
-        forecast, count = None, len(self.blocks)
+        forecast = None
         running = [place for number, place in self._places.values() if record is None or number in record.inputs]
         if record is not None and record.growth_to(size) <= TOLERANCE:
             forecast = round(
                 max(self._forecasts(record, size, self._level)[0, self.layouts.index(layout)], self._update_peak)
             )
-        earlier, self.choice = (
-            self.choice,
-            MemoryChoice(
-                sum(place < layout.recomputed for place in running),
-                sum(place < layout.offloaded for place in running),
-                sum(place >= count - layout.kept for place in running),
-                layout.tiled,
-                layout.parked,
-                forecast,
-            ),
-        )
+        earlier, self.choice = self.choice, MemoryChoice.of(layout, running, len(self.blocks), forecast)
         if self.limit.on_gpu and self._batches == 2 and earlier and earlier.offloaded and not layout.offloaded:
             free_pinned_memory()
         is_exact = record is not None and (record.size, record.layout) == (size, layout)
-        if (
-            forecast is not None
-            and (line := (layout, is_exact)) not in self._printed
-            and len(self._printed) < _MOST_LINES
-        ):
-            self._printed.add(line)
-            chosen = f"to {self.choice.describe(len(running))}" if len(self.layouts) > 1 else "nothing"
-            peak = f"{'' if is_exact else 'at most '}{format_bytes(forecast)}"
-            rank_zero_info(
-                f"The memory_budget of {format_bytes(self.limit.total)} chose {chosen} for {size}. It forecasts a peak "
-                f"of {peak}. {self._tiles if layout.tiled else ''}".rstrip()
-            )
-
-    @property
-    def _tiles(self) -> str:
-        assert self._model.steered is not None
-        return self._model.steered.tiling.describe()
+        self._announcer.tell(self.choice, layout, size, len(running), is_exact)
 
     # Learning from a step.
 
@@ -332,29 +286,19 @@ class MemoryBudget:
         fixed = self._level - self._state.parked_bytes
         share = (self.limit.planned - fixed) / max(need - fixed, 1)
         what = f"Even in its smallest layout, {self._size if is_own else 'the batch'}{where}"
-        return self.limit.shortfall(what, need, is_exact, self._fixes(share if need > self._update_peak else 0))
-
-    def _fixes(self, share: float) -> list[str]:
-        """`share` is that of the step's own needs for which there is room."""
-        options = self._model.options
-        fixes = (
-            [] if self._recomputes or not self.blocks else ["activation_checkpointing=None, so that the budget sets it"]
+        return self.limit.shortfall(
+            what, need, is_exact, fixes_for(self._model, self.limit, share if need > self._update_peak else 0)
         )
-        if share >= 0.01:
-            size = "a smaller batch" if share >= 1 else f"a batch of less than {math.floor(100 * share)}% of this size"
-            fixes.append(f"{size}, with accumulate_grad_batches")
-        if self.limit.has_host and not options.cpu_offload:
-            fixes.append("cpu_offload=True" + " with shard_single_device=True" * (not options.mesh_shape.sharded))
-        return fixes + LESS_STATE[: 1 if share >= 0.01 else None]
 
     def _explain(self, error: BaseException) -> None:
         if self._step is not None and not hasattr(error, "is_explained"):
             error.is_explained = True  # type: ignore[attr-defined]
             layout = "its smallest layout" if self._step.layout == self.layouts[-1] else "a layout that was to fit"
+            fixes = [*fixes_for(self._model, self.limit, 1), "a larger memory_budget"]
             error.args = (
                 f"In {layout}, {self._size} needs more than the memory_budget of {format_bytes(self.limit.total)}. "
                 f"`lightning-mixedprec plan` tells how much more.\nTo close that, use "
-                f"{', or '.join([*self._fixes(1), 'a larger memory_budget'])}.\nThe error was: {error}",
+                f"{', or '.join(fixes)}.\nThe error was: {error}",
             )
 
     def _lasting_tensors(self) -> Iterator[Any]:

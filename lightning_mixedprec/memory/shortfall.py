@@ -1,11 +1,14 @@
-"""The least that a batch can need, from a step that was measured in the smallest layout. It errs low."""
+"""A batch that cannot fit: the least that it needs, and what would close the gap."""
 
 import math
 from dataclasses import dataclass
 
 from lightning_mixedprec.memory.history import Size
+from lightning_mixedprec.memory.limits import Limit
 from lightning_mixedprec.memory.profile import Profile
+from lightning_mixedprec.memory.state_size import LESS_STATE
 from lightning_mixedprec.memory.step import Step
+from lightning_mixedprec.parallelize.activation_checkpointing import blocks_of
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.planning.budget import gathered_bytes, whole_working_copy
 
@@ -15,7 +18,7 @@ _GRADIENT_BYTES = 10  # for an element: as computed, as reduced, and as stored
 
 @dataclass(frozen=True)
 class Floor:
-    """Bytes above the level at the start of a step."""
+    """From a step in the smallest layout, in bytes above the level at its start. It errs low."""
 
     size: Size
     block: int  # the first, and the bytes of its inputs
@@ -60,3 +63,16 @@ def fixed_in_head(model: Parallelized) -> int:
             whole_working_copy(plan) if model.options.reshard_after_forward is not True else 2 * sum(sizes[-ahead:])
         )
     return gradients + copies + _LOSS_PIECE * bool(plan.fused_loss)
+
+
+def fixes_for(model: Parallelized, limit: Limit, share: float) -> list[str]:
+    """`share` is that of the step's own needs for which there is room."""
+    options, fixes = model.options, []
+    if "activation_checkpointing" not in (options.left_to_budget or ()) and blocks_of(model.root, model.applied.plan):
+        fixes.append("activation_checkpointing=None, so that the budget sets it")
+    if share >= 0.01:
+        size = "a smaller batch" if share >= 1 else f"a batch of less than {math.floor(100 * share)}% of this size"
+        fixes.append(f"{size}, with accumulate_grad_batches")
+    if limit.has_host and not options.cpu_offload:
+        fixes.append("cpu_offload=True" + " with shard_single_device=True" * (not options.mesh_shape.sharded))
+    return fixes + LESS_STATE[: 1 if share >= 0.01 else None]

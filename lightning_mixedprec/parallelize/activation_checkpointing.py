@@ -80,6 +80,9 @@ def recomputed(
         return recompute(runs, *args, on_device)
 
 
+_recomputed = recomputed  # older pickles name this
+
+
 class _Runs:
     """The runs of one call. Later ones see the state that the first saw, and leave no trace."""
 

@@ -33,9 +33,9 @@ from lightning_mixedprec.parallelize.side_losses import mark_as_own
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SIDE_LOSS = (
     "Under expert_parallel_size={size}, the loss reads a value from inside {path}, which has only this rank's experts "
-    "and the tokens sent to them. No update was made from it.\nCompute that term from the module's arguments or "
-    "output, or leave the argument out."
+    "and the tokens sent to them."
 )
+_FIX = "Compute that term from the module's arguments or output, or leave the argument out."
 
 
 @dataclass(eq=False)
@@ -125,7 +125,7 @@ def _dispatched(
         for values in (tokens.index_select(0, order // choices.shape[1]), weights.reshape(-1, 1).index_select(0, order))
     )
     for tensor in (rows, scales, *(getattr(module, name) for name, _ in module.named_parameters())):
-        mark_as_own(tensor, _SIDE_LOSS.format(size=group.size(), path=path))
+        mark_as_own(tensor, _SIDE_LOSS.format(size=group.size(), path=path), _FIX)
     own = torch.arange(total // group.size(), device=rows.device).repeat(group.size())
     numbers = own.repeat_interleave(arriving.flatten(), output_size=len(rows))[:, None]
     with Patch(module, "num_experts", total // group.size()):

@@ -36,7 +36,7 @@ from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.core.self_check import SelfCheckError, Sketch
 from lightning_mixedprec.fsdp.sharded_model import unsharded_class
 from lightning_mixedprec.parallelize.context.attention import StandIn, reach_back_ends
-from lightning_mixedprec.parallelize.context.blocks import kind_of, main_input
+from lightning_mixedprec.parallelize.context.blocks import kind_of, main_input, value_at
 from lightning_mixedprec.parallelize.twins import noise, on_meta, short_inputs, twin_of, with_noise
 
 # Right gradients have stayed below 1e-4, and the smallest faults were 0.07.
@@ -198,7 +198,10 @@ class _Trial:
         """Told on the meta device. Where the block needs values, it is taken to if its input is small."""
         main = main_input(args, kwargs)
         short, _ = self._input(args, kwargs)
-        if main is None or (hidden := _at(main[0], args, kwargs)).shape == _at(main[0], *short).shape:
+        if (
+            main is None
+            or (hidden := value_at(args, kwargs, main[0])).shape == value_at(short[0], short[1], main[0]).shape
+        ):
             return False
         try:
             twin, paths = self._twins()[self._path].to("meta"), []
@@ -312,10 +315,6 @@ def _differentiate(ends: list[Tensor], own: list[Tensor]) -> None:
     reached = {id(leaf) for end in ends for leaf in leaves_of(reachable_nodes(end))}
     gradients = [noise(end.shape, 99, end.device).to(end.dtype) for end in ends]
     torch.autograd.backward(ends, gradients, inputs=None if reached <= set(map(id, own)) else own)
-
-
-def _at(place: Any, args: Any, kwargs: Any) -> Tensor:
-    return kwargs[place] if isinstance(place, str) else args[place]
 
 
 def _same(tensor: Tensor) -> Tensor:

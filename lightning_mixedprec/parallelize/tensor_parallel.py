@@ -27,8 +27,11 @@ _TORCHS = {
 }
 _SIDE_LOSS = (
     "Under tensor_parallel_size={size}, the loss reads the output of {path} before a rowwise layer has, so it sees "
-    "only this rank's features. No update was made from it.\nCompute that term from a whole activation, or give this "
-    'layer and its partners the style "replicate" in FSDP2Strategy(parallel_plan=...).'
+    "only this rank's features."
+)
+_FIX = (
+    "Compute that term from a whole activation, or give this layer and its partners the style "
+    '"replicate" in FSDP2Strategy(parallel_plan=...).'
 )
 
 
@@ -59,8 +62,8 @@ def install_styles(modules: Mapping[str, nn.Module], splits: Splits, mesh: Devic
             override_forward(module, _marking, _SIDE_LOSS.format(size=mesh.size(), path=path))
 
 
-def _marking(forward: Forward, complaint: str, /, input: Tensor) -> Tensor:
-    return mark_as_own(forward(input), complaint)
+def _marking(forward: Forward, found: str, /, input: Tensor) -> Tensor:
+    return mark_as_own(forward(input), found, _FIX)
 
 
 def _hooks_of(style: str, mesh: DeviceMesh) -> tuple[Any, Any]:
@@ -72,6 +75,9 @@ def _hooks_of(style: str, mesh: DeviceMesh) -> tuple[Any, Any]:
 
 
 def _in_style(forward: Forward, before: Callable[..., Any], after: Callable[..., Any], /, input: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() and input.is_floating_point() and input.ndim > 2:
+        # Torch recurses without end in the backward pass of a DTensor's view, once the length is dynamic.
+        return _in_style(forward, before, after, input.flatten(0, -2)).unflatten(0, input.shape[:-1])
     return as_own_result(after(None, None, forward(before(None, (input,)))))
 
 

@@ -18,7 +18,7 @@ from lightning_mixedprec.core.draws import switch_off_dropout
 from lightning_mixedprec.core.overrides import remove_overrides
 from lightning_mixedprec.fsdp.sharded_model import forget_sharding, unsharded_class
 from lightning_mixedprec.parallelize.activation_checkpointing import is_cache
-from lightning_mixedprec.parallelize.context.blocks import main_input, with_value
+from lightning_mixedprec.parallelize.context.blocks import main_input, value_at, with_value
 from lightning_mixedprec.parallelize.context.split_tensor import whole_of
 
 _TOKENS = 24
@@ -129,7 +129,7 @@ def short_inputs(
     """
     main = main_input(args, kwargs)
     place, dim = main or (None, 0)
-    hidden = None if main is None else kwargs[place] if isinstance(place, str) else args[place]
+    hidden = None if main is None else value_at(args, kwargs, place)
     length = 0 if hidden is None else hidden.shape[dim]
     short = max(_TOKENS, 2 * ranks) + 1
     ways = [(short, squares) for squares in (False, True) if length > short and not whole_length]

@@ -34,7 +34,6 @@ from lightning_mixedprec.compat.lightning import (
     Trainer,
     WeightAveraging,
     is_overridden,
-    rank_zero_info,
     rank_zero_only,
 )
 from lightning_mixedprec.compat.loader_workers import shield_workers
@@ -58,7 +57,6 @@ from lightning_mixedprec.core.parsing import (
     parse_count,
     parse_duration,
 )
-from lightning_mixedprec.core.self_check import BATCHES
 from lightning_mixedprec.distributed.mesh import Meshes, MeshOnDemand, MeshRequest, share_random_state
 from lightning_mixedprec.distributed.rank_group import RankGroup
 from lightning_mixedprec.errors import SetupError, as_setup_error
@@ -67,18 +65,15 @@ from lightning_mixedprec.fsdp.rank_agreement import Flag
 from lightning_mixedprec.fsdp.runtime import Runtime
 from lightning_mixedprec.fsdp.shard_tensor import ShardTensor
 from lightning_mixedprec.loss.host_labels import KeepingLabels
-from lightning_mixedprec.memory.budget import MemoryBudget, MemoryChoice
-from lightning_mixedprec.memory.limits import Limit
-from lightning_mixedprec.memory.state_size import needs_cpu_offload
+from lightning_mixedprec.memory.choice import MemoryChoice
 from lightning_mixedprec.optim.saved_state import state_to_save
-from lightning_mixedprec.parallelize.apply import outline, parallelize
+from lightning_mixedprec.parallelize.apply import parallelize
 from lightning_mixedprec.parallelize.compile import parse_compile_options
 from lightning_mixedprec.parallelize.options import ParallelOptions
 from lightning_mixedprec.parallelize.parallelized import Parallelized
 from lightning_mixedprec.parallelize.rebind import redirect_optimizer
 from lightning_mixedprec.parallelize.user_layout import has_user_layout
 from lightning_mixedprec.planning.memory_limit import MemoryLimit
-from lightning_mixedprec.planning.optimizer_state import STRATEGYS_MASTERS
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.presets import Preset, exchanges_gradients
 from lightning_mixedprec.planning.recomputation import WHOLE, parse_activation_checkpointing
@@ -102,10 +97,10 @@ from lightning_mixedprec.strategy.checks import (
 from lightning_mixedprec.strategy.connection import Connection, default_backend
 from lightning_mixedprec.strategy.experts import check_token_weights, logging_expert_shares
 from lightning_mixedprec.strategy.logging import log_whole_values
-from lightning_mixedprec.strategy.memory_hooks import check_state_fits, hook_budget
+from lightning_mixedprec.strategy.memory_hooks import BudgetedFit
 from lightning_mixedprec.strategy.optimizers import Thaws, prepare_optimizer
 from lightning_mixedprec.strategy.signals import Preemption
-from lightning_mixedprec.strategy.tensor_groups import check_whole_gradients, one_batch
+from lightning_mixedprec.strategy.tensor_groups import checking_whole_gradients, one_batch
 from lightning_mixedprec.strategy.translation import translating
 from lightning_mixedprec.strategy.weight_averaging import explain_failed_copy, lay_out_average
 
@@ -172,8 +167,7 @@ class FSDP2Strategy(ParallelStrategy):
     memory_budget: MemoryLimit | None = None
     _recomputation = WHOLE
     _left_to_budget: frozenset[str] | None = None
-    _limit: Limit | None = None  # this and the next in a `fit` with a budget
-    _budget: MemoryBudget | None = None
+    _budgeted: BudgetedFit | None = None  # during one
     _last_choice: MemoryChoice | None = None
     parallel_plan: Entries = ()  # which an older pickle lacks
 
@@ -286,7 +280,6 @@ class FSDP2Strategy(ParallelStrategy):
         self._connection: Connection | None = None
         self._parallelized: Parallelized | None = None
         self._batch_counts: BatchCounts | None = None
-        self._first_update: int | None = None  # of this run
         self._until_teardown = ExitStack()
         self._module_wants_mesh = self._prepared_for_run = False
 
@@ -306,7 +299,8 @@ class FSDP2Strategy(ParallelStrategy):
     @property
     def memory_choice(self) -> MemoryChoice | None:
         """What `memory_budget` chose for the latest training batch, and its forecast."""
-        return self._budget.choice if self._budget else self._last_choice
+        budget = self._budgeted and self._budgeted.budget
+        return budget.choice if budget else self._last_choice
 
     @property
     @override
@@ -388,16 +382,6 @@ class FSDP2Strategy(ParallelStrategy):
         return "cpu_offload" in (self._left_to_budget or ())
 
     @property
-    def _sizing(self) -> dict[str, Any]:
-        """What the size of a rank's state depends on, beside the plan and the optimizer."""
-        return {
-            "accumulate_grad_batches": self._trainer.accumulate_grad_batches,
-            "reduce_every": self.reduce_every,
-            "shard_optimizer": self.shard_optimizer,
-            STRATEGYS_MASTERS: self.master_weights,
-        }
-
-    @property
     def _weight_averages(self) -> list[WeightAveraging]:
         return [callback for callback in self._trainer.callbacks if isinstance(callback, WeightAveraging)]  # type: ignore[attr-defined]
 
@@ -447,12 +431,10 @@ class FSDP2Strategy(ParallelStrategy):
         elif is_overridden("configure_model", self._module):
             set_device_mesh(self._module, MeshOnDemand(self._connect_ranks))
         if self._trainer.state.fn == "fit" and self.memory_budget is not None:
-            with as_setup_error():
-                limit = RankGroup(self.cpu_group).on_each(
-                    "Reading memory_budget", partial(Limit.on, self.root_device, self.memory_budget, self.num_processes)
-                )
-            self._until_teardown.enter_context(Patch(self, "_limit", limit))
-            self._until_teardown.enter_context(limit.enforced(self.root_device))
+            hosts, undo = RankGroup(self.cpu_group), self._until_teardown
+            budgeted = BudgetedFit(self.memory_budget, self.root_device, self.num_processes, hosts, undo)
+            undo.enter_context(Patch(self, "_budgeted", budgeted))
+            undo.callback(lambda: setattr(self, "_last_choice", self.memory_choice))
         if self._trainer.state.fn == "fit" and self._weight_averages:
             self.unshard_model()  # their `setup` copies the module
             for callback in self._weight_averages:
@@ -517,26 +499,28 @@ class FSDP2Strategy(ParallelStrategy):
         if (splitting := self._prepared.splitting) and splitting.dispatch:
             shares = logging_expert_shares(trainer, splitting.dispatch, RankGroup(self.cpu_group))
             self._until_teardown.enter_context(shares)
+        if self._connection is not None and self._connection.tensor_group is not None:
+            groups = RankGroup(self._connection.tensor_group), RankGroup(self.cpu_group)
+            self._until_teardown.enter_context(checking_whole_gradients(self.precision_plugin, self._prepared, *groups))
         self.setup_optimizers(trainer)
         self._frozen_edits = FrozenEdits(self._module)
         thaws = Thaws(self._module, self.optimizers, self._prepare_optimizer)
         self._until_teardown.enter_context(Patch(self.precision_plugin, "before_update", thaws))
-        if self._limit is not None:
-            with as_setup_error():
-                check = partial(check_state_fits, self._module, self._prepared, self._limit, **self._sizing)
-                RankGroup(self.cpu_group).on_each("Checking memory_budget", check)
-            poll = self._connection.collective_check.poll if self._connection else lambda _, value: [value]
-            budget = MemoryBudget(self._module, self._prepared, self._limit, poll)
-            self._until_teardown.enter_context(Patch(self, "_budget", budget))
-            self._until_teardown.callback(lambda: setattr(self, "_last_choice", budget.choice))
-            self._until_teardown.enter_context(hook_budget(self, self._prepared, budget))
+        if self._budgeted is not None:
+            self._budgeted.start(
+                self, self._prepared, self._connection.collective_check.poll if self._connection else None
+            )
 
     def prepare_model(self) -> None:
         """Freeze, plan, shard and fill. Only the first call of a run does anything."""
         if self._prepared_for_run:
             return
-        if self._limit is not None and self._limit.has_host and self._may_offload:
-            self._offload_if_short(self._limit)
+        if self._budgeted is not None and self._may_offload:
+            self.cpu_offload = self._budgeted.chooses_cpu_offload(
+                self, self._parallel_options(), RankGroup(self.cpu_group)
+            )
+            if self.cpu_offload and self._connection is None:
+                self._connect_ranks()
         options = self._parallel_options()
         set_device_mesh(self._module, self.device_mesh)  # no longer on demand
         convert_sync_batchnorm(self)
@@ -549,16 +533,6 @@ class FSDP2Strategy(ParallelStrategy):
         for callback in self._weight_averages:
             lay_out_average(callback, self._module, copies_frozen=not self.save_trainable_only)
         self._prepared_for_run = True
-
-    def _offload_if_short(self, limit: Limit) -> None:
-        with as_setup_error():
-            plan = outline(self._module, self._parallel_options())
-        is_short = needs_cpu_offload(plan, self._module, limit, **self._sizing)
-        self.cpu_offload = any(RankGroup(self.cpu_group).all_gather(is_short))
-        if self.cpu_offload:
-            rank_zero_info("The memory_budget chose cpu_offload=True: the optimizer's step does not fit the device.")
-            if self._connection is None:
-                self._connect_ranks()
 
     def _parallel_options(self) -> ParallelOptions:
         return ParallelOptions(
@@ -658,19 +632,7 @@ class FSDP2Strategy(ParallelStrategy):
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         with self._explaining(), self._prepared.not_direct():
-            loss = super().backward(closure_loss, optimizer, *args, **kwargs)
-            if self._connection is not None and self._connection.tensor_group is not None:
-                self._check_tensor_group(RankGroup(self._connection.tensor_group))
-            return loss
-
-    def _check_tensor_group(self, peers: RankGroup) -> None:
-        """Until the first updates have been made: an adapter's gradient may be zero before one."""
-        counts = self.precision_plugin.counts
-        updates = counts.steps - counts.skipped_steps
-        self._first_update = updates if self._first_update is None else self._first_update
-        if updates < self._first_update + BATCHES:
-            plan = self._prepared.applied.plan
-            check_whole_gradients(self._module, plan.autocast or plan.compute, peers, RankGroup(self.cpu_group))
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     @override
     @contextmanager
@@ -847,7 +809,7 @@ class FSDP2Strategy(ParallelStrategy):
         if self._connection is not None:
             self._connection.finish()
         self._until_teardown.close()
-        self._batch_counts = self._first_update = None
+        self._batch_counts = None
         vars(self).pop("_frozen_edits", None)
         self._checkpoints.teardown()
         # Shards stay on their devices, where the next run or a direct call finds them.

@@ -6,6 +6,7 @@ random augmentation. Any other difference may be one of samples, of which none m
 
 import pickle
 import zlib
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -15,11 +16,14 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DistributedSampler
 
 from lightning_mixedprec.compat.modules import without_torch_function
+from lightning_mixedprec.compat.patch import MethodPatch, Patch
 from lightning_mixedprec.core.dtensors import local
 from lightning_mixedprec.core.names import parameter_names, some
-from lightning_mixedprec.core.self_check import SelfCheckError, Sketch, difference
+from lightning_mixedprec.core.self_check import BATCHES, SelfCheckError, Sketch, difference
 from lightning_mixedprec.distributed.mesh import ROLES, Meshes
 from lightning_mixedprec.distributed.rank_group import RankGroup
+from lightning_mixedprec.parallelize.parallelized import Parallelized
+from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 
 _ROUNDINGS, _LEAST = 2, 1e-4  # the ranks do the same sums, though some kernels do them in another order each time
 
@@ -98,7 +102,24 @@ def _gives_same_samples(loaders: list[Any], meshes: Meshes) -> bool:
     )
 
 
-def check_whole_gradients(root: nn.Module, compute: torch.dtype, peers: RankGroup, hosts: RankGroup) -> None:
+def checking_whole_gradients(
+    plugin: MixedPrecisionPlugin, model: Parallelized, peers: RankGroup, hosts: RankGroup
+) -> Patch:
+    """After each backward pass until the first updates are made: an adapter's gradient may be zero before one."""
+    first: list[int] = []
+
+    def then_check(post_backward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        loss, plan = post_backward(*args, **kwargs), model.applied.plan
+        updates = plugin.counts.steps - plugin.counts.skipped_steps
+        first[:] = first or [updates]
+        if updates < first[0] + BATCHES:
+            _check_whole_gradients(model.root, plan.autocast or plan.compute, peers, hosts)
+        return loss
+
+    return MethodPatch(plugin, "post_backward", then_check)
+
+
+def _check_whole_gradients(root: nn.Module, compute: torch.dtype, peers: RankGroup, hosts: RankGroup) -> None:
     """Each of `peers` updates its own copy of a weight that is not split, so they must have one gradient for it."""
     with without_torch_function():
         gradients = {name: p.grad for p, name in parameter_names(root).items() if p.grad is not None}

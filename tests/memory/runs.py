@@ -1,8 +1,9 @@
 """A model whose activations outweigh it, and torch's profiler as the oracle of a CPU's peak."""
 
+import ctypes
 import gc
 from bisect import bisect
-from itertools import accumulate
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -83,12 +84,20 @@ def with_peaks(data, size=1, **options):
     """Also the allocator's peak in each batch. The data is made before, and so does not count."""
     data = dealt(data, size)
     gc.collect()  # or it would see the end of an earlier run
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
-        result, choices = train(data, **options)
-    events = record.profiler.kineto_results.events()
-    times, changes = zip(*sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]"), strict=True)
-    line, starts = (
-        list(accumulate(changes)),
-        sorted(bisect(times, e.start_ns()) for e in events if e.name() == "a batch"),
-    )
+    # Without this flag the allocator's count misses the buffers that gloo's threads free.
+    library = ctypes.CDLL(next(Path(torch.__file__).with_name("lib").glob("libc10.*")))
+    counts_all = ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage")
+    counts_all.value = True
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+            result, choices = train(data, **options)
+    finally:
+        counts_all.value = False
+    events = record.profiler.kineto_results.experimental_event_tree()
+    for event in events:
+        events += event.children
+    changes = [(e.start_time_ns, e.extra_fields) for e in events if e.name == "[memory]"]
+    times, fields = zip(*sorted(changes, key=lambda change: change[0]), strict=True)
+    line = [each.total_allocated - fields[0].total_allocated + fields[0].alloc_size for each in fields]
+    starts = sorted(bisect(times, e.start_time_ns) for e in events if e.name == "a batch")
     return result, choices, [max(line[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)]

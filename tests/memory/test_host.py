@@ -20,7 +20,7 @@ def in_layout(number, size, folder):
 
     class Forcing(L.Callback):
         def on_train_start(self, trainer, module):
-            budget = trainer.strategy._budget
+            budget = trainer.strategy._budgeted.budget
             budget._wanted = lambda *unused: len(budget.layouts) - number
 
         def on_train_batch_end(self, trainer, module, output, batch, index):
@@ -48,14 +48,18 @@ def test_the_host_takes_more_as_the_budget_falls(alone):
     def run(budget):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Limit, "on", lambda *unused: Limit(budget, False, True))
-            return train(data, make, memory_budget=budget)
+            offloads = []
+            noting = L.pytorch.callbacks.LambdaCallback(
+                on_train_end=lambda t, _: offloads.append(t.strategy.cpu_offload)
+            )
+            return *train(data, make, callbacks=[noting], memory_budget=budget), *offloads
 
     expected, found = plain_loop(make, data), []
     for budget in (3_600_000, 3_150_000, 2_300_000, 1_700_000):
-        ((result, choices),) = alone.run(run, budget)
+        ((result, choices, cpu_offload),) = alone.run(run, budget)
         assert_close([result], expected, 1e-4)
-        found.append((choices[-1].offloaded > 0, choices[-1].optimizer_on_host))
-    assert found == [(False, False), (True, False), (True, True), (False, False)]  # the last has cpu_offload
+        found.append((choices[-1].offloaded > 0, choices[-1].optimizer_on_host, cpu_offload))
+    assert found == [(False, False, False), (True, False, False), (True, True, False), (True, False, True)]
 
 
 @pytest.mark.gpu_only

@@ -247,19 +247,20 @@ def test_a_side_loss_on_one_ranks_values_is_stopped_whenever_it_begins(ranks, st
 
 
 @pytest.mark.long
-def test_a_side_loss_from_inside_a_compiled_block_is_stopped(ranks):
+@pytest.mark.parametrize(("begins", "words"), [(0, "No update was made"), (4, "Compilation may have hidden")])
+def test_a_side_loss_from_inside_a_compiled_block_is_stopped(ranks, begins, words):
     class Penalized(Own):
         def loss(self, tokens, labels, index):
             x, queries = self.model.layers[0](self.model.embedding(tokens))
-            return self.model.layers[1](x)[0].square().mean() + queries
+            return self.model.layers[1](x)[0].square().mean() + (queries if index >= begins else 0)
 
     def run():
         trainer = make_trainer(strategy=TENSOR | PLAN | {"compile_blocks": {"backend": "aot_eager"}})
-        with pytest.raises(RuntimeError, match=r"the output of model\.layers\.0\.q before"):
-            trainer.fit(Penalized(ReturningQueries), Dealt(texts(3, length=5)))
+        with pytest.raises(RuntimeError, match=rf"the output of model\.layers\.0\.q before.*{words}"):
+            trainer.fit(Penalized(ReturningQueries), Dealt(texts(12, length=5)))
         return trainer.global_step
 
-    assert ranks(2, run) == [0, 0]
+    assert min(steps := ranks(2, run)) == max(steps) >= begins
 
 
 def test_a_later_kind_of_block_is_checked_too(ranks):

@@ -125,6 +125,19 @@ def test_the_speed_preset_compiles(ranks, kind):
     assert min(graphs) > 0
 
 
+@pytest.mark.long
+def test_compiled_split_layers_take_batches_of_any_length(ranks):
+    data = [batch for length in (12, 9, 14) for batch in texts(2, length=length)]
+
+    def run(strategy):
+        torch.compiler.reset()
+        trainer = make_trainer(strategy=strategy, use_distributed_sampler=False)
+        trainer.fit(module := Own(), DataLoader(data, batch_size=None))
+        return weights(module)
+
+    assert_close(ranks(2, run, TENSOR | PLAN | {"compile_blocks": {"backend": "aot_eager"}}), run({}), 2e-6)
+
+
 @pytest.mark.parametrize(("size", "heads"), always(0, [(2, 1), (4, 2)]))
 def test_ranks_share_a_key_head_where_there_are_too_few(ranks, size, heads):
     make = partial(Talk, "qwen3", num_key_value_heads=heads, form="packed")

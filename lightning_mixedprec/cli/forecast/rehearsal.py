@@ -19,7 +19,8 @@ from lightning_mixedprec.compat.lightning import Callback, LightningModule, Trai
 from lightning_mixedprec.compat.patch import MethodPatch, Patch, do_nothing
 from lightning_mixedprec.compat.process_groups import playing_first_of
 from lightning_mixedprec.compat.trainer import preparing_data_alone
-from lightning_mixedprec.memory.budget import MemoryBudget, MemoryChoice
+from lightning_mixedprec.memory.budget import MemoryBudget
+from lightning_mixedprec.memory.choice import MemoryChoice
 from lightning_mixedprec.memory.limits import Limit
 from lightning_mixedprec.precision.plugin import MixedPrecisionPlugin
 from lightning_mixedprec.strategy.fsdp2 import FSDP2Strategy
@@ -112,7 +113,7 @@ class _Director(Callback):
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         strategy: Any = trainer.strategy
-        self._peak = max(self._peak, strategy._budget.peak)
+        self._peak = max(self._peak, strategy._budgeted.budget.peak)
         if (batch_idx + 1) % self._accumulate:
             return
         if strategy.precision_plugin.counts.skipped_steps or not self._peak:

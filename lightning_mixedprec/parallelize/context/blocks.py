@@ -61,6 +61,10 @@ def main_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, int]
     return None
 
 
+def value_at(args: tuple[Any, ...], kwargs: dict[str, Any], place: Any) -> Any:
+    return kwargs[place] if isinstance(place, str) else args[place]
+
+
 def with_value(args: tuple[Any, ...], kwargs: dict[str, Any], place: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(place, str):
         return args, {**kwargs, place: change(kwargs[place])}
@@ -86,7 +90,7 @@ class Context:
         if any(map(is_split, values)) or (main := main_input(args, kwargs)) is None:
             return args, kwargs
         place, dim = main
-        length = (kwargs[place] if isinstance(place, str) else args[place]).shape[dim]
+        length = value_at(args, kwargs, place).shape[dim]
         if length < self.group.size() or any(is_cache(value) and _has_begun(value) for value in values):
             return args, kwargs
         cut = Cut(self.group, dim, length)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from lightning_mixedprec.checkpoint.imported.optimizers import AS_MODEL, AS_OPTIMIZER
+from lightning_mixedprec.checkpoint.after_import.optimizers import AS_MODEL, AS_OPTIMIZER
 from lightning_mixedprec.checkpoint.importing.convert import import_checkpoint
 from lightning_mixedprec.core.parsing import parse_count
 from lightning_mixedprec.diagnostics import printable

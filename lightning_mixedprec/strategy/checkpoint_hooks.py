@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from lightning_mixedprec.checkpoint import loading
+from lightning_mixedprec.checkpoint.after_import.optimizers import IMPORTED, fit_optimizers
+from lightning_mixedprec.checkpoint.after_import.progress import Progress, scheduled_optimizers
+from lightning_mixedprec.checkpoint.after_import.weights import complete_names
 from lightning_mixedprec.checkpoint.errors import CheckpointError, checkpoint_ranks
 from lightning_mixedprec.checkpoint.format import full, model_files
 from lightning_mixedprec.checkpoint.format.models import adapter_tensors
 from lightning_mixedprec.checkpoint.format.record import make_record
 from lightning_mixedprec.checkpoint.format.tree import PREPROCESSORS, RECORD
-from lightning_mixedprec.checkpoint.imported.optimizers import IMPORTED, fit_optimizers
-from lightning_mixedprec.checkpoint.imported.progress import Progress, scheduled_optimizers
-from lightning_mixedprec.checkpoint.imported.weights import complete_names
 from lightning_mixedprec.checkpoint.resume.position import Position
 from lightning_mixedprec.checkpoint.saving import Saver
 from lightning_mixedprec.checkpoint.state import frozen

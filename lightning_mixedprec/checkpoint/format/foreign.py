@@ -13,7 +13,7 @@ _ACCELERATES = re.compile(r"pytorch_model_fsdp.*|optimizer(_\d+)?(\.bin)?|random
 _MOST_LOOKED_INTO = 16
 
 
-def trainer_of(folder: StoragePath) -> str | None:
+def writer_of(folder: StoragePath) -> str | None:
     """For a folder with no index of its own. transformers' `Trainer` saves through the other two."""
     names = folder.names()
     if "trainer_state.json" in names and ("optimizer.pt" in names or any(map(_holds_weights, names))):
@@ -38,7 +38,7 @@ def how_to_import(folder: StoragePath) -> str:
 
 
 def refuse_foreign(folder: StoragePath) -> None:
-    if trainer := trainer_of(folder):
+    if trainer := writer_of(folder):
         raise CheckpointError(f"{folder} was written by {trainer}. To continue its run, {how_to_import(folder)}")
     refuse_other_folder(folder)
 
@@ -48,7 +48,7 @@ def refuse_other_folder(folder: StoragePath) -> None:
     names = sorted(folder.names())
     folders = [name for name in names if not name.startswith(".") and not name.endswith(".distcp")]
     inner = [folder / name for name in folders[:_MOST_LOOKED_INTO]]
-    if found := [place.name for place in inner if (place / atomic.INDEX).is_file() or trainer_of(place)]:
+    if found := [place.name for place in inner if (place / atomic.INDEX).is_file() or writer_of(place)]:
         raise CheckpointError(
             f"{folder} is no checkpoint, but holds some: {some(found)}. Name one. If another trainer wrote it, "
             "`lightning-mixedprec import` converts it."

@@ -1,1 +1,1 @@
-"""Turning another trainer's checkpoint into ours. `imported` then fits the result to a live run."""
+"""Turning another trainer's checkpoint into ours. `after_import` then fits the result to a live run."""

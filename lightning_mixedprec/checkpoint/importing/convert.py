@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import torch
 
+from lightning_mixedprec.checkpoint.after_import.optimizers import AS_MODEL, AS_OPTIMIZER, IMPORTED, orders, shape_of
 from lightning_mixedprec.checkpoint.errors import (
     FORMAT_VERSION,
     CheckpointError,
@@ -20,7 +21,6 @@ from lightning_mixedprec.checkpoint.errors import (
 from lightning_mixedprec.checkpoint.format import foreign, index, sharded, tree
 from lightning_mixedprec.checkpoint.format.chunks import Chunk, Stored, write_bytes, write_tensor
 from lightning_mixedprec.checkpoint.format.record import summarize
-from lightning_mixedprec.checkpoint.imported.optimizers import AS_MODEL, AS_OPTIMIZER, IMPORTED, orders, shape_of
 from lightning_mixedprec.checkpoint.importing.accelerate import read_accelerate
 from lightning_mixedprec.checkpoint.importing.distributed import read_torchtitan
 from lightning_mixedprec.checkpoint.importing.run import Run, Unread, expecting_layout, read_all
@@ -76,7 +76,7 @@ def import_checkpoint(
 def _read(place: StoragePath, trusted: bool, with_optimizer: bool) -> Run:
     if (place / atomic.INDEX).is_file():
         return read_torchtitan(Path(place.path), trusted, with_optimizer)
-    if (trainer := foreign.trainer_of(place)) is None:
+    if (trainer := foreign.writer_of(place)) is None:
         foreign.refuse_other_folder(place)
         raise CheckpointError(f"{place} is no checkpoint of Accelerate, DeepSpeed, torchtitan or transformers.")
     return read_accelerate(Path(place.path), trainer, trusted, with_optimizer)

@@ -35,7 +35,7 @@ def quantize_when_read(model: Any) -> None:
     modules, aliases = modules_by_path(model), parameter_aliases(model)
     names = [name for all_names in aliases.values() for name in all_names]
     protected = routers(modules) | declared_fp32(modules, names, torch.float16)
-    output = model.get_output_embeddings()
+    output = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # diffusers names none
     chosen = []
     for path, layer in modules.items():
         if (

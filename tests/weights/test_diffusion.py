@@ -8,7 +8,8 @@ import torch
 
 from lightning_mixedprec import from_pretrained, make_plan
 from lightning_mixedprec.weights.lazy_tensor import is_deferred
-from tests.training import Task, assert_close, batches, fit, plain_loop
+from lightning_mixedprec.weights.nf4 import to_nf4
+from tests.training import Task, assert_close, batches, fit, loader, make_trainer, plain_loop, whole
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -55,3 +56,38 @@ def test_its_fp32_modules_are_protected_in_bf16(tmp_path, monkeypatch, lora):
         peft.inject_adapter_in_model(peft.LoraConfig(r=1, target_modules=["proj_out_1", "to_q"]), model)
     rows = make_plan(model, "bf16-true", ranks=2).parameters
     assert all((row.compute == torch.float32) == ("proj_out_1" in row.name) for row in rows if "proj_out" in row.name)
+
+
+def with_lora(build):
+    import peft
+
+    model = build()
+    torch.manual_seed(0)
+    return peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False), model)
+
+
+def adapters(weights):
+    return {name: value for name, value in weights.items() if "lora_" in name}
+
+
+def trained_adapters(build):
+    make_trainer().fit(module := Denoising(build), loader(batches(2)))
+    return {name: whole(value) for name, value in adapters(module.state_dict()).items()}
+
+
+def rounded_to_nf4(folder):
+    model = diffusers.DiTTransformer2DModel.from_pretrained(folder)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear) and layer.weight.numel() % 64 == 0:
+            layer.weight.data = to_nf4(layer.weight).get_original_weight()
+    return model
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_in_nf4_it_trains_as_diffusers_own_with_rounded_weights(ranks, tmp_path, size):
+    pytest.importorskip("torchao")
+    pytest.importorskip("peft")
+    ours = partial(with_lora, partial(from_pretrained, published(tmp_path), quantization="nf4"))
+    stock = partial(with_lora, partial(rounded_to_nf4, tmp_path))
+    expected = plain_loop(partial(Denoising, stock), batches(2), size=size)
+    assert_close(ranks(size, trained_adapters, ours), adapters(expected))

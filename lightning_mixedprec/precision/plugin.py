@@ -30,6 +30,7 @@ from lightning_mixedprec.core.overrides import keep_overrides, remove_overrides
 from lightning_mixedprec.core.parsing import is_unset, parse_choice, parse_count, parse_float
 from lightning_mixedprec.errors import SetupError, as_setup_error
 from lightning_mixedprec.fsdp.runtime import Runtime
+from lightning_mixedprec.loss.host_labels import keeping_labels_on_demand
 from lightning_mixedprec.planning.fp8 import Fp8Settings
 from lightning_mixedprec.planning.plan import Plan
 from lightning_mixedprec.planning.precisions import best_precision, parse_precision
@@ -192,6 +193,7 @@ class MixedPrecisionPlugin(Precision):
         self._undo_settings()  # of a run that raised
         self._until_teardown = settings = ExitStack()
         settings.enter_context(mended_autocast())
+        settings.enter_context(keeping_labels_on_demand())
         self._set_matmul_precision(settings)
         settings.callback(tf32.reset)
         return model, optimizers, lr_schedulers

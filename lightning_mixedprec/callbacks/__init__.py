@@ -1,1 +1,1 @@
-"""One callback a file."""
+"""One callback a file. `speed` has the parts of `SpeedMonitor`."""

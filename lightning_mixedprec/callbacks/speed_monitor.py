@@ -2,18 +2,16 @@
 
 import sys
 from collections import Counter, deque
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_mixedprec.compat.lightning import LightningModule, Trainer, is_param_in_hook_signature, rank_zero_info
-from lightning_mixedprec.compat.modules import without_torch_function
+from lightning_mixedprec.callbacks.speed.clock import DATA, PARTS, START, STEPS, VALIDATION, Clock
+from lightning_mixedprec.callbacks.speed.work import Costs, Work
+from lightning_mixedprec.compat.lightning import LightningModule, Trainer, rank_zero_info
 from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.compat.trainer import (
@@ -23,24 +21,13 @@ from lightning_mixedprec.compat.trainer import (
     still_logged,
 )
 from lightning_mixedprec.core.dtypes import HALF_DTYPES
-from lightning_mixedprec.core.flops import FlopCounter, peak_flops
-from lightning_mixedprec.core.input_size import InputSize, size_of
+from lightning_mixedprec.core.flops import peak_flops
 from lightning_mixedprec.core.parsing import is_unset, parse_float
 from lightning_mixedprec.core.self_check import BATCHES
 from lightning_mixedprec.core.transfers import Download, upload
 from lightning_mixedprec.errors import as_setup_error
 from lightning_mixedprec.planning.plan import format_bytes
 from lightning_mixedprec.planning.precisions import PRECISIONS
-
-_STEPS, _DATA, _START, _VALIDATION, _CHECKPOINTS = PARTS = (
-    "steps",
-    "waiting for data",
-    "the first batches",
-    "validation",
-    "checkpoints",
-)
-# The ends of the names under which Lightning tells its profiler of them.
-_ACTIONS = {"train_dataloader_next": _DATA, "save_checkpoint": _CHECKPOINTS}
 
 
 class _Sums(NamedTuple):
@@ -66,8 +53,7 @@ class SpeedMonitor(CheckedCallback):
             self.peak_tflops = None if is_unset(peak_tflops) else parse_float(peak_tflops, "peak_tflops")
             if self.peak_tflops is not None and self.peak_tflops <= 0:
                 raise ValueError(f"peak_tflops={peak_tflops!r} must be positive, such as 989 for an H100.")
-        # FLOPs for each element of the input and each pair of positions, by the model's size and what trains in it.
-        self._costs: dict[str, tuple[float, float]] = {}
+        self._costs: Costs = {}
         self._run: _Run | None = None
 
     @override
@@ -85,12 +71,12 @@ class SpeedMonitor(CheckedCallback):
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
-            self._run.clock.enter(_VALIDATION)
+            self._run.clock.enter(VALIDATION)
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
-            self._run.clock.leave(_VALIDATION)
+            self._run.clock.leave(VALIDATION)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -120,54 +106,17 @@ class SpeedMonitor(CheckedCallback):
         self._costs = {trained: tuple(cost) for trained, cost in state_dict["costs"].items()}
 
 
-class _Clock:
-    """The host's seconds in each part of the run. The innermost part that has been entered counts."""
-
-    def __init__(self) -> None:
-        self.parts, self._seconds, self._since = [_START], dict.fromkeys(PARTS, 0.0), perf_counter()
-
-    def read(self) -> dict[str, float]:
-        now = perf_counter()
-        self._seconds[self.parts[-1]] += now - self._since
-        self._since = now
-        return dict(self._seconds)
-
-    def enter(self, part: str) -> None:
-        self.read()
-        self.parts.append(part)
-
-    def leave(self, part: str) -> None:
-        self.read()
-        if part in self.parts:
-            self.parts.remove(part)
-
-    def on_action(self, method: Callable[[str], None], move: Callable[[str], None], name: str) -> None:
-        if part := _ACTIONS.get(name.rpartition(".")[2]):
-            move(part)
-        method(name)
-
-
 class _Run:
     """One `fit`. Sums are gathered on the device, and read once they have arrived."""
 
-    def __init__(self, trainer: Trainer, costs: dict[str, tuple[float, float]], peak: float | None) -> None:
-        self._trainer, self._costs, self._peak, self._device = trainer, costs, peak, trainer.strategy.root_device
-        self.batches, self.clock = 0, _Clock()
-        self._weights = list(trainer.lightning_module.parameters())
-        self._elements = sum(weight.numel() for weight in self._weights)
-        self._fetches = is_param_in_hook_signature(
-            trainer.lightning_module.training_step, "dataloader_iter", explicit=True
-        )
+    def __init__(self, trainer: Trainer, costs: Costs, peak: float | None) -> None:
+        self._trainer, self._peak, self._device = trainer, peak, trainer.strategy.root_device
+        self.batches, self.clock, self._work = 0, Clock(), Work(trainer, costs)
         sampler = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
         self._ranks_on_a_batch = trainer.world_size / sampler.get("num_replicas", trainer.world_size)
-        self._counter: FlopCounter | None = None
-        self._depth = 0  # of the calls that it counts
-        self._counting, self._timing = ExitStack(), ExitStack()
-        profiler = trainer.profiler  # type: ignore[attr-defined]
+        self._timing, profiler = ExitStack(), trainer.profiler  # type: ignore[attr-defined]
         for name, move in (("start", self.clock.enter), ("stop", self.clock.leave)):
             self._timing.enter_context(MethodPatch(profiler, name, self.clock.on_action, move))
-        self._timing.enter_context(MethodPatch(trainer.strategy, "on_train_batch_start", self._begin_batch))
-        self._size, self._trained = InputSize(0, 0, 1, 1), ""
         self._window: dict[str, Any] = Counter()
         self._seen = self.clock.read()
         self._arriving: deque[tuple[Download, bool]] = deque()
@@ -175,62 +124,14 @@ class _Run:
         self._values: dict[str, float] = {}
         self._is_new = False
 
-    def _begin_batch(self, method: Callable[..., None], batch: Any, *args: Any) -> None:
-        """The strategy's hook comes after those that may freeze or thaw."""
-        method(batch, *args)
-        self._size = size_of(batch)
-        with without_torch_function():
-            self._trained = f"{sum([weight.requires_grad for weight in self._weights])} of {self._elements}"
-        self._counting.close()  # the last batch may have ended early
-        self._counter = None
-        if self._trained not in self._costs and not self._adds_nothing:
-            self._counter = FlopCounter(self._size.length)
-            for name in ("training_step", "backward"):
-                self._counting.enter_context(MethodPatch(self._trainer.strategy, name, self._count, True))
-            self._counting.enter_context(MethodPatch(self._trainer.strategy, "optimizer_step", self._count_closure))
-
-    @property
-    def _adds_nothing(self) -> bool:
-        """See Note [Uneven streams]."""
-        return getattr(self._trainer.precision_plugin, "adds_nothing", False)
-
-    def _count_closure(
-        self, method: Callable[..., Any], optimizer: Any, closure: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not self._trainer.lightning_module.automatic_optimization:
-            closure = partial(self._count, closure, True)
-        return self._count(method, False, optimizer, closure, *args, **kwargs)
-
-    def _count(self, method: Callable[..., Any], counts: bool, /, *args: Any, **kwargs: Any) -> Any:
-        counter = self._counter
-        assert counter is not None
-        with ExitStack() as stack:
-            stack.callback(setattr, counter, "is_on", counter.is_on)
-            stack.callback(setattr, self, "_depth", self._depth)
-            counter.is_on = counts
-            if counts and not self._depth:
-                stack.enter_context(counter)
-            self._depth += counts
-            return method(*args, **kwargs)
-
     def end_batch(self, batch: Any) -> None:
-        self._counting.close()
-        if self._fetches:  # only now is the batch known
-            self._size = size_of(batch)
-        size, window, counter = self._size, self._window, self._counter
-        if counter is not None and counter.saw_backward:  # a step may do nothing at first
-            self._costs[self._trained] = counter.linear / size.elements, counter.attention / size.pairs
-        if not self._adds_nothing:
-            for_element, for_pair = self._costs.get(self._trained, (0.0, 0.0))
-            tokens, elements, pairs = size.without_padding()
-            window["samples"] += size.samples
-            window["tokens"] += tokens
-            window["flops"] += for_element * elements + for_pair * pairs
+        for name, amount in self._work.end_batch(batch).items():
+            self._window[name] += amount
         self.batches += 1
         if ends_accumulation_window(self._trainer.lightning_module):
             # On a GPU one step early, so that the sums are there when the loggers are.
             is_due = logs_step(self._trainer, later=int(self._device.type != "cpu"))
-            if is_due or self.clock.parts[0] == _START:
+            if is_due or self.clock.parts[0] == START:
                 self._send()
         self._receive(wait=self._device.type == "cpu")
         self._log()
@@ -239,20 +140,20 @@ class _Run:
         before, self._seen = self._seen, self.clock.read()
         spent = {part: self._seen[part] - before[part] for part in PARTS}
         window, self._window = self._window, Counter()
-        seconds = spent[_START] + spent[_STEPS] + spent[_DATA]
+        seconds = spent[START] + spent[STEPS] + spent[DATA]
         sums = _Sums(
-            window["samples"], window["tokens"], window["flops"], seconds, spent[_DATA], _peak_memory(self._device)
+            window["samples"], window["tokens"], window["flops"], seconds, spent[DATA], _peak_memory(self._device)
         )
         own = upload([0.0 if isinstance(value, Tensor) else value for value in sums], torch.float32, self._device)
         for index, value in enumerate(sums):
             if isinstance(value, Tensor):
                 own[index] = value
-        is_start = self.clock.parts[0] == _START
+        is_start = self.clock.parts[0] == START
         rows = own.new_zeros(self._trainer.world_size, len(sums))
         rows[self._trainer.global_rank] = own
         self._arriving.append((Download(self._trainer.strategy.reduce(rows, reduce_op="sum")), is_start))
         if self.batches >= BATCHES:  # they compile and check
-            self.clock.parts[0] = _STEPS
+            self.clock.parts[0] = STEPS
 
     def _receive(self, wait: bool) -> None:
         while self._arriving and (wait or self._arriving[0][0].has_arrived):
@@ -301,7 +202,7 @@ class _Run:
         return f"{self.batches:,} batches took {whole:,.1f} s: {shares}. {figures}."
 
     def close(self) -> None:
-        self._counting.close()
+        self._work.close()
         self._timing.close()
 
 

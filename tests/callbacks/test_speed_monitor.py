@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_mixedprec import SpeedMonitor
 from lightning_mixedprec.callbacks import speed_monitor
+from lightning_mixedprec.callbacks.speed import clock
 from lightning_mixedprec.core.flops import peak_flops
 from tests.device import CUDA, SIMULATED
 from tests.ranks import rank
@@ -44,7 +45,7 @@ class Ticking(L.Callback):
 def monitored(module, data, strategy=None, monitor=None, validation=None, callbacks=(), **options):
     """The values that are logged last."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speed_monitor, "perf_counter", lambda: Ticking.now)
+        patch.setattr(clock, "perf_counter", lambda: Ticking.now)
         callbacks = [Ticking(), monitor or SpeedMonitor(), logged := Logged(), *callbacks]
         trainer = make_trainer(strategy=strategy, callbacks=callbacks, log_every_n_steps=1, **options)
         trainer.fit(module, data if isinstance(data, DataLoader) else DataLoader(data, None), validation)

@@ -208,19 +208,24 @@ class GradientPass:
 class KnownNorm:
     """The norm that the gradients had before the user's hooks. It stands while each rank's share of it does."""
 
-    def __init__(self, parameters: Sequence[Tensor], norm: float, runtime: Runtime) -> None:
-        self.norm, self._runtime = norm, runtime
-        self._share = self._share_of(parameters)
+    def __init__(self, parameters: Sequence[Tensor], norm: float, runtime: Runtime | None, may_change: bool) -> None:
+        self.norm, self._runtime, self._may_change = norm, runtime, may_change
+        if runtime and may_change:
+            self._share = self._share_of(parameters, runtime)
 
     @torch.no_grad()
-    def _share_of(self, parameters: Sequence[Tensor]) -> Tensor:
+    def _share_of(self, parameters: Sequence[Tensor], runtime: Runtime) -> Tensor:
         """By value, since an edit need leave no other trace."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        return _squares(gradients, self._runtime.device, dist.get_world_size())
+        return _squares(gradients, runtime.device, dist.get_world_size())
 
     def holds_for(self, parameters: Sequence[Tensor]) -> bool:
         """The hosts agree on it. The gradients of weights that are not sharded must be averaged again in any case."""
-        is_same = torch.equal(self._share, self._share_of(parameters))
+        if not self._may_change:
+            return True
+        if self._runtime is None:
+            return False
+        is_same = torch.equal(self._share, self._share_of(parameters, self._runtime))
         has_whole = any(not isinstance(p, DTensor) and p.grad is not None for p in parameters)
         poll = self._runtime.agreement.collective_check.poll
         return not any(poll("past the hooks before the update", has_whole or not is_same))

@@ -70,7 +70,6 @@ class Updater:
         self._warnings = SkipWarnings()
         self._accumulation, self._schedules, self._buffers = Accumulation(), ScheduleHold(), BufferBackup(module)
         self._norm_before_clipping: dict[Optimizer, float] = {}
-        self._fresh_norm: float | None = None
         self._known: KnownNorm | None = None  # while the hooks before a step run
         self._window_open = self._ever_scaled = self._updating = False
         for optimizer in optimizers:
@@ -204,7 +203,7 @@ class Updater:
         if self.runtime and self.runtime.own_gradients.are_shown:
             (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(parameters, limit)
             return
-        norm = self._fresh_norm if self._fresh_norm is not None else self._true_norm(parameters)
+        norm = self._true_norm(parameters)
         self._norm_before_clipping.setdefault(optimizer, norm)
         if by_value:
             clamp_gradients(parameters, limit)
@@ -336,13 +335,11 @@ class Updater:
             configure_gradient_clipping(*args, **kwargs)
 
         may_edit, may_clip = readers.has("on_before_optimizer_step"), readers.has("configure_gradient_clipping")
-        self._fresh_norm = None if may_edit or may_clip else norm
-        self._known = KnownNorm(parameters, norm, self.runtime) if self.runtime and self._fresh_norm is None else None
+        self._known = KnownNorm(parameters, norm, self.runtime, may_change=may_edit or may_clip)
         with ExitStack() as stack:
             if may_edit and may_clip:
                 stack.enter_context(MethodPatch(self.module, "configure_gradient_clipping", read_then_clip))
             hooks()
-        self._fresh_norm = None
         # A hook may have made them non-finite. If it clipped last, that has read them already.
         after = None if readers.manual else self._norm_before_clipping.get(optimizer)
         if after is None:

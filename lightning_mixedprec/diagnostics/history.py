@@ -1,18 +1,13 @@
 """The loss, the learning rate, the scale, the norm and the skips of a run's steps, at no cost to a step."""
 
 import math
-import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fsspec.core import url_to_fs
 from torch import Tensor
 
-from lightning_mixedprec.compat.lightning import Trainer
-from lightning_mixedprec.core.parsing import is_unset
-from lightning_mixedprec.diagnostics.training import StepRecord, from_each_rank
-from lightning_mixedprec.errors import SetupError
+from lightning_mixedprec.diagnostics.training import StepRecord
 from lightning_mixedprec.stored import stored
 
 # "step", "scale", "norm", "skips", "lr" and "loss". Until it is read, the loss is a list of tensors on the device.
@@ -95,34 +90,3 @@ def _merged(first: Point, second: Point) -> Point:
     higher = max(first, second, key=lambda point: point["norm"] or 0)
     scale, skips = min(first["scale"], second["scale"]), first["skips"] + second["skips"]
     return {**higher, "step": first["step"], "scale": scale, "skips": skips}
-
-
-# The folder into which a callback writes.
-
-
-def parse_folder(value: object, argument: str) -> str | None:
-    if is_unset(value):
-        return None
-    if not isinstance(value, (str, os.PathLike)):
-        raise ValueError(f"{argument}={value!r} must be the path of a folder.")
-    return os.path.expanduser(str(value).strip())
-
-
-def create_folder(trainer: Trainer, folder: str, argument: str, *, writes: bool) -> None:
-    """Raise on every rank, before any training, if a rank that `writes` cannot."""
-    failure = None
-    try:
-        if writes:
-            filesystem, path = url_to_fs(folder)
-            filesystem.makedirs(path, exist_ok=True)
-    except (ImportError, OSError, ValueError) as error:
-        failure = f"{argument}={folder!r} cannot be created on rank {trainer.global_rank}: {error}. Choose another."
-    if failures := [found for found in from_each_rank(trainer, failure) if found]:
-        raise SetupError(failures[0])
-
-
-def write_file(folder: str, name: str, content: bytes) -> str:
-    filesystem, path = url_to_fs(folder)
-    filesystem.makedirs(path, exist_ok=True)
-    filesystem.pipe_file(f"{path}/{name}", content)
-    return os.path.join(folder, name)

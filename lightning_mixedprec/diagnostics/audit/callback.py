@@ -25,14 +25,12 @@ from lightning_mixedprec.diagnostics.audit.report import Report
 from lightning_mixedprec.diagnostics.audit.run_findings import from_tracer
 from lightning_mixedprec.diagnostics.audit.survey import Survey
 from lightning_mixedprec.diagnostics.audit.updates import measuring_updates
+from lightning_mixedprec.diagnostics.folder import create_folder, parse_folder, write_file
 from lightning_mixedprec.diagnostics.history import (
     Timeline,
-    create_folder,
     learning_rates,
     losses_in,
-    parse_folder,
     read_losses,
-    write_file,
 )
 from lightning_mixedprec.diagnostics.replay.accuracy import Accuracy, check_accuracy, obstacle_to_comparison
 from lightning_mixedprec.diagnostics.replay.batch import RecordedBatch

@@ -21,14 +21,12 @@ from lightning_mixedprec.compat.namespaces import CheckedCallback
 from lightning_mixedprec.compat.patch import MethodPatch
 from lightning_mixedprec.core.names import some
 from lightning_mixedprec.core.parsing import is_unset, parse_bool, parse_choice, parse_count, parse_float
+from lightning_mixedprec.diagnostics.folder import create_folder, parse_folder, write_file
 from lightning_mixedprec.diagnostics.history import (
     Point,
-    create_folder,
     learning_rates,
     losses_in,
-    parse_folder,
     point_of,
-    write_file,
 )
 from lightning_mixedprec.diagnostics.replay.batch import RecordedBatch, obstacle_to_replay, replay
 from lightning_mixedprec.diagnostics.replay.causes import Cause, FirstBatch, diverging, odd_batch

@@ -1,6 +1,6 @@
 """`MasterWeightGuard`: no run trains 16-bit weights with nothing to catch the rounding."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -93,10 +93,13 @@ class MasterWeightGuard(CheckedCallback):
             certain = found.severity == "error" or found.what == "moments"
             return certain and not self._allows(aliases.get(found.parameter, ()))
 
-        message, is_error = check_masters(trainer, trainer.optimizers[index], stepped=stepped, counts=counts)
-        if message is None:
+        optimizer = trainer.optimizers[index]
+        risks = list(filter(counts, find_rounding_risks(optimizer, stepped)))
+        if not risks:
             return
-        if is_error and self.action == "error":
+        errors = [risk for risk in risks if risk.severity == "error"]
+        message = _describe(optimizer, errors or risks, parameter_names(module), trainer.precision_plugin)
+        if errors and self.action == "error":
             raise SetupError(f'{message}\nTo accept it, use MasterWeightGuard(allow=[...]) or action="warn".')
         if message not in self._warned:
             self._warned.add(message)
@@ -105,9 +108,6 @@ class MasterWeightGuard(CheckedCallback):
     def _allows(self, aliases: Sequence[str]) -> bool:
         paths = [path for name in aliases for path in lineage(name)]
         return any(fnmatchcase(path, canonical(glob)) for glob in self.allow for path in paths)
-
-
-# The check for weights or moments that an optimizer would round away, and its message.
 
 
 _BOTH_FIXES = 'Use precision="bf16-mixed" for fp32 storage, or MasterAdamW to keep 16-bit storage.'
@@ -134,22 +134,6 @@ _CAUSES = {
         "fp32 storage; or use MasterAdamW to keep 16-bit storage.",
     ),
 }
-
-
-def check_masters(
-    trainer: Trainer,
-    optimizer: Optimizer,
-    *,
-    stepped: bool = False,
-    counts: Callable[[RoundingRisk], bool] = lambda risk: True,
-) -> tuple[str | None, bool]:
-    """What is wrong with `optimizer`, if anything, and whether that is bad enough to stop for."""
-    risks = list(filter(counts, find_rounding_risks(optimizer, stepped)))
-    errors = [risk for risk in risks if risk.severity == "error"]
-    if not risks:
-        return None, False
-    names = parameter_names(trainer.lightning_module)
-    return _describe(optimizer, errors or risks, names, trainer.precision_plugin), bool(errors)
 
 
 def _describe(optimizer: Optimizer, risks: Sequence[RoundingRisk], names: Mapping[Tensor, str], plugin: object) -> str:

@@ -31,6 +31,7 @@ def tensor_without_storage(kind: Any, shape: tuple[int, ...], dtype: torch.dtype
 
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+without_function_modes = torch._C.DisableTorchFunction  # nor subclasses
 has_storage = torch._C._has_storage
 # Raises on a CPU. On a GPU it stops the run as torch's own index checks do, with no wait for the device.
 assert_on_device = torch._assert_async

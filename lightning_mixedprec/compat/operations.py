@@ -204,11 +204,6 @@ def running_node() -> Node | None:
     return torch._C._current_autograd_node()
 
 
-def number_or_latest(node: Node | None = None) -> int:
-    """Autograd numbers its nodes as it makes them. By default, the latest one's."""
-    return torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
-
-
 def bare_function(node: Node) -> tuple[type, list[torch.dtype]] | None:
     """For a custom autograd function with no `custom_fwd`: its class, and the dtypes of its differentiable inputs."""
     if not isinstance(node, BackwardCFunction) or hasattr(node, "_fwd_used_autocast"):

@@ -50,11 +50,6 @@ def count_as_stepped(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def unscales_itself(optimizer: Optimizer) -> bool:
-    """Whether a stock plugin leaves this optimizer's gradients scaled."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False)
-
-
 @contextmanager
 def staying_in_place(strategy: Any) -> Iterator[None]:
     """Hide the module and the optimizers from a teardown that would move them to the CPU."""

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_mixedprec.compat.autograd import next_node_number, node_number
 from lightning_mixedprec.compat.compiler import last_traced_node, twin_of
-from lightning_mixedprec.compat.modules import never_compiled
+from lightning_mixedprec.compat.modules import never_compiled, without_function_modes
 from lightning_mixedprec.core.containers import tensors_in
 
 aten = torch.ops.aten
@@ -171,7 +171,7 @@ def _leave(results: Any, *unused: Any) -> None:
     if traced is not None:
         while (traced := traced.next).op != "root":
             traced.target = _SWITCHING.get(traced.target, traced.target)
-    with torch._C.DisableTorchFunction():
+    with without_function_modes():
         nodes = [result.grad_fn for result in (*results, *(alive() for alive in noted)) if result is not None]
     _hook(nodes, range(first, next_node_number()))
 

@@ -251,7 +251,7 @@ class _Rules:
             return (compute if lower else arrived), FROZEN_FOR_GOOD
         if given := self.settings.storage_dtype:
             return (arrived if given == "auto" else given), "storage_dtype"
-        return (self.default.storage, "precision") if trainable else (arrived, ARRIVED_FROZEN)
+        return (self.default.storage, BY_PRECISION) if trainable else (arrived, ARRIVED_FROZEN)
 
     def buffer_row(self, tensor: Tensor, names: tuple[str, ...], below: Mapping[str, list[Row]]) -> Row:
         """A buffer follows the parameters of the nearest module that has any."""

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_mixedprec.compat import transformer_engine as fp8_engine
 from lightning_mixedprec.compat.lightning import rank_zero_info
-from lightning_mixedprec.core.names import join, modules_by_path
+from lightning_mixedprec.core.names import first_paths, join, modules_by_path
 from lightning_mixedprec.core.overrides import Forward, override_forward
 from lightning_mixedprec.planning.fp8 import ENGINE, Fp8Settings, is_engine_layer, is_transposed_linear
 from lightning_mixedprec.planning.plan import Plan
@@ -165,7 +165,7 @@ class _Engine(Fp8):
     def install(self, root: nn.Module, plan: Plan) -> None:
         super().install(root, plan)
         chosen = set(plan.fp8)
-        for module, path in {m: path for path, m in reversed(modules_by_path(root).items())}.items():
+        for module, path in first_paths(root).items():
             if is_engine_layer(module):
                 self._layers[path] = module
                 override_forward(module, self._own_layer, path in chosen)

@@ -9,7 +9,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_mixedprec.compat.lightning import Trainer
-from lightning_mixedprec.compat.trainer import unscales_itself
+from lightning_mixedprec.compat.optim import reads_grad_scale
 from lightning_mixedprec.optim.families import parameters_of
 from lightning_mixedprec.precision.grad_norm import non_finite_flags, read_norm
 from lightning_mixedprec.stored import stored
@@ -55,7 +55,8 @@ def measure_stock_step(trainer: Trainer, optimizer: Optimizer) -> StepRecord:
     """Call this in `on_before_optimizer_step`."""
     scaler, parameters = stock_scaler(trainer), parameters_of(optimizer)
     scale = scaler.get_scale() if scaler else 1.0
-    norm = read_norm(parameters, None) / (scale if unscales_itself(optimizer) else 1.0)
+    # A stock plugin leaves the gradients scaled for an optimizer that unscales them itself.
+    norm = read_norm(parameters, None) / (scale if reads_grad_scale(optimizer) else 1.0)
     if math.isfinite(norm):
         return StepRecord(optimizer, norm, scale, False, scale)
     wanted = scale * scaler.get_backoff_factor() if scaler else scale

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lightning_mixedprec.compat.modules import TENSOR_DATA, map_tensors
+from lightning_mixedprec.compat.modules import TENSOR_DATA, map_tensors, without_torch_function
 from lightning_mixedprec.core.packing import QUANTIZER
 from lightning_mixedprec.weights.file_tensors import tensors_in
 
@@ -61,7 +61,7 @@ class LazyTensor(Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         field = func.__self__.__name__ if name in ("__get__", "__set__") else None  # type: ignore[attr-defined]
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             if (field and field not in _VIEWS) or _DESCRIBES.fullmatch(name):
                 return func(*args, **kwargs)
             if field == "data" and name == "__set__" and isinstance(args[0], LazyTensor):
@@ -155,7 +155,7 @@ def _assign(tensor: LazyTensor, value: Tensor) -> None:
     if QUANTIZER in vars(tensor) and not is_deferred(value):
         _become_quantized(tensor, _load(value))
         return
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_torch_function():
         TENSOR_DATA.__set__(tensor, value if is_deferred(value) else _load(value))
     if is_deferred(value):
         vars(tensor)[_CELL] = vars(value)[_CELL]

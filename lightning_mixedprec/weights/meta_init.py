@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_mixedprec.compat.modules import map_tensors, set_parameter, times_written
-from lightning_mixedprec.core.names import join, lineage, modules_by_path
+from lightning_mixedprec.core.names import first_paths, join, lineage, modules_by_path
 from lightning_mixedprec.planning.module_kinds import is_adapter
 from lightning_mixedprec.planning.plan import Plan, Row
 from lightning_mixedprec.weights.meta_writes import INITIALISERS, Unrepeatable, Writes
@@ -52,7 +52,7 @@ class Initializers:
         self.modules, self.plan, self.device = modules_by_path(root), plan, device
         self._writes, self._histories = writes, {id(found.calls) for found in writes.values()}
         self._order = list(dict.fromkeys(_children_first(root)))
-        self._paths = {module: path for path, module in reversed(self.modules.items())}
+        self._paths = first_paths(root)
         # transformers ties after initialising, so what is written to a name that it declares tied is lost.
         self._followers = {
             join(path, name)

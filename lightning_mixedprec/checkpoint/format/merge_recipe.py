@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_mixedprec.compat.modules import child_table
 from lightning_mixedprec.core.names import canonical, join
 
 
@@ -34,7 +35,7 @@ def describe_merge(base: nn.Module, prefix: str) -> dict[str, dict[str, Any]]:
         else:
             for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 recipes[canonical(join(merged_path, name))] = {"source": canonical(join(path, name)), "steps": []}
-            for name, child in module._modules.items():  # `named_children` leaves out a module that is used twice
+            for name, child in child_table(module).items():  # `named_children` leaves out a module that is used twice
                 if child is not None:
                     visit(child, join(path, name), join(merged_path, name))
 

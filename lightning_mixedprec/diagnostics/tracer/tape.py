@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_mixedprec.compat.autograd import next_node_number, node_number
 from lightning_mixedprec.compat.lightning import LightningModule
-from lightning_mixedprec.compat.operations import Operation, measuring, number_or_latest, readable, running_node, spread
+from lightning_mixedprec.compat.operations import Operation, measuring, readable, running_node, spread
 from lightning_mixedprec.core.names import canonical, join
 from lightning_mixedprec.diagnostics.watch.operations import Location, Watch, named_tensors, source_line
 
@@ -154,9 +155,9 @@ class Tape(Watch):
         """In the backward pass, the line of the operation whose derivative this is."""
         line = source_line()
         if location.node is None:
-            self._lines.setdefault((number_or_latest(), location.path), line)
-        elif not location.recomputed:
-            return self._lines.get((number_or_latest(running_node()), location.path), line)
+            self._lines.setdefault((next_node_number() - 1, location.path), line)
+        elif not location.recomputed and (node := running_node()) is not None:
+            return self._lines.get((node_number(node), location.path), line)
         return line
 
     def _follow_collective(self, operation: Operation) -> Any:

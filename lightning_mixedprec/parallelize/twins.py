@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_mixedprec.compat.modules import buffer_table, child_table, own_attributes, parameter_table
+from lightning_mixedprec.compat.patch import Wrapper
 from lightning_mixedprec.core.containers import tensors_in
 from lightning_mixedprec.core.draws import switch_off_dropout
 from lightning_mixedprec.core.overrides import remove_overrides
@@ -73,6 +74,8 @@ def twin_of(
         remove_overrides(twin)
         forget_sharding(twin)
         for name, value in list(vars(twin).items()):
+            while isinstance(value, Wrapper):  # one of our patches, which would act on the block itself
+                value = value.inner
             if isinstance(value, MethodType) and value.__self__ is module:
                 vars(twin)[name] = MethodType(value.__func__, twin)
             elif name == "forward":  # it would run the block's own weights

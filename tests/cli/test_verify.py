@@ -94,7 +94,7 @@ def test_a_transformers_config_is_shrunk_and_keeps_each_kind_of_layer(capsys, tm
     [
         ("Plain --steps 0", "--steps"),
         ("Plain --accelerator cuda", "Pass --accelerator cpu"),
-        ("Plain --strategy-arg tensor_parallel_size=2", "tensor_parallel_size=1"),
+        ("Plain --strategy-arg tensor_parallel_size=2 --devices 3", "tensor_parallel_size"),
         ("Plain --callback nowhere:Callback", "Cannot import"),
         pytest.param("Broken", "fails under DDP", marks=pytest.mark.long),
         pytest.param("Unseeded", "Seed every generator", marks=pytest.mark.long),

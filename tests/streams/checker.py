@@ -284,6 +284,8 @@ class Checker(TorchDispatchMode):
             source, target = self._memory(reads[0]), self._memory(writes[0])
             if (source.place, target.place) == (Place.DEVICE, Place.UNKNOWN):
                 target.move_to_host()
+            elif source.place is Place.HOST and self._current is not self._timeline.queues[0]:
+                target.place = Place.DEVICE
         if space == _FUNCTIONAL_COLLECTIVES and name.startswith("wait_tensor"):
             for key in inputs & self._in_flight.keys():
                 self._current.clock.learn(self._in_flight.pop(key)[0])

@@ -2,20 +2,20 @@
 
 import ctypes
 import gc
-from bisect import bisect
 from pathlib import Path
 
 import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
 from tests.ranks import rank
 from tests.training import Task, adamw, make_trainer, weights
 
 WIDE, DEPTH = 32, 6
+MARK = 211  # the bytes of an allocation that shows where a batch begins
 
 
 class Layer(nn.Module):
@@ -64,8 +64,7 @@ class Choices(L.Callback):
         self.found = []
 
     def on_train_batch_start(self, *args):
-        with record_function("a batch"):
-            pass
+        torch.empty(MARK, dtype=torch.uint8, device="cpu")
 
     def on_train_batch_end(self, trainer, *args):
         self.found.append(trainer.strategy.memory_choice)
@@ -90,14 +89,14 @@ def with_peaks(data, size=1, **options):
     counts_all.value = True
     try:
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+            torch.autograd._enable_record_function(False)  # operators would take most of the time
             result, choices = train(data, **options)
     finally:
         counts_all.value = False
+        torch.autograd._enable_record_function(True)
     events = record.profiler.kineto_results.experimental_event_tree()
-    for event in events:
-        events += event.children
-    changes = [(e.start_time_ns, e.extra_fields) for e in events if e.name == "[memory]"]
-    times, fields = zip(*sorted(changes, key=lambda change: change[0]), strict=True)
+    fields = [e.extra_fields for e in sorted(events, key=lambda e: e.start_time_ns) if e.name == "[memory]"]
     line = [each.total_allocated - fields[0].total_allocated + fields[0].alloc_size for each in fields]
-    starts = sorted(bisect(times, e.start_time_ns) for e in events if e.name == "a batch")
+    starts = [at for at, each in enumerate(fields) if each.alloc_size == MARK]
+    assert len(starts) == len(choices)
     return result, choices, [max(line[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)]

@@ -86,7 +86,6 @@ class Pool:
         context = multiprocessing.get_context("forkserver")
         # A new rank would otherwise spend seconds on the imports that its first optimizer and checkpoint make.
         lazy = ["torch._dynamo", "torch.distributed.checkpoint"]
-        lazy += [] if CUDA else ["transformers.modeling_utils", "peft"]  # there they might start CUDA before the fork
         context.set_forkserver_preload(["lightning_mixedprec.strategy.fsdp2", "tests.ranks", *lazy])
         port = free_port()
         for rank in range(self.size):

@@ -34,6 +34,7 @@ def which(state, **candidates):
 
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.cpu_only  # it starts new ranks for each stage
+@pytest.mark.long
 def test_a_rank_killed_at_any_stage_of_a_save_leaves_the_old_checkpoint_or_the_new(ranks, tmp_path, victim):
     old = ranks(2, run, seed=1, save=tmp_path / "old", **SHORT)[0]
     new = ranks(2, run, **SHORT)[0]

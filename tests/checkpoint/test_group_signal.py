@@ -54,6 +54,7 @@ def workers_in(folder):
 
 
 @pytest.mark.parametrize("seed", range(30 if os.environ.get("EXHAUSTIVE") else 1))
+@pytest.mark.long
 def test_the_run_is_saved_and_no_worker_is_left(tmp_path, seed):
     (tmp_path / "train.py").write_text(SCRIPT)
     place = ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), "--nproc-per-node", "2"]

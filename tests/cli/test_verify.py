@@ -16,6 +16,7 @@ def verify(capsys, *arguments):
     return status, *capsys.readouterr()
 
 
+@pytest.mark.long
 def test_a_sound_module_passes_with_all_that_its_file_sets(capsys, tmp_path, monkeypatch):
     (tmp_path / "run.yaml").write_text(
         f"""

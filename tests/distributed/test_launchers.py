@@ -53,6 +53,7 @@ def launch(tmp_path):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.long
 def test_two_torchrun_launchers_shard_within_a_node_and_replicate_across(launch, tmp_path):
     port = free_port()
     codes, log = launch(*(([*torchrun(port, node, 2), *SCRIPT, tmp_path, "--nodes=2"], {}) for node in range(2)))

@@ -27,6 +27,7 @@ def cli(*arguments, run=False):
 
 
 @pytest.mark.parametrize("recipe", RUNNABLE, ids=lambda path: path.stem)
+@pytest.mark.long
 def test_each_recipe_trains_on_two_ranks(ranks, recipe, tmp_path):
     pytest.importorskip("jsonargparse")
 

@@ -118,11 +118,13 @@ def run_triton_check(name, **environment):
 
 
 @needs_triton
+@pytest.mark.long
 def test_the_triton_kernel_agrees_with_the_reference_in_the_interpreter():
     run_triton_check("interpret", TRITON_INTERPRET="1")
 
 
 @needs_triton
+@pytest.mark.long
 def test_the_judge_of_machine_code_passes_padded_logits_and_fails_others():
     """CI has it judge every form of both kernels."""
     run_triton_check("judge_gpt2s_head", TRITON_INTERPRET="0")

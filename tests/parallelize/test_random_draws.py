@@ -94,6 +94,7 @@ def test_no_random_operation_is_run_again_under_a_memory_budget(alone, budget):
 
 
 @pytest.mark.parametrize("others", [{}, {"activation_checkpointing": True}], ids=str)
+@pytest.mark.long
 def test_the_speed_preset_keeps_its_draws(ranks, others):
     assert ranks(2, redrawn, ["dropout", "normal noise"], preset="speed", **others) == [{}, {}]
 

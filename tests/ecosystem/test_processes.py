@@ -76,6 +76,29 @@ def test_a_notebook_forks_its_ranks_and_gets_the_fp32_weights_back(tmp_path):
 
 
 @pytest.mark.cpu_only
+def test_the_commands_start_with_no_extra_installed_and_name_the_one_that_they_miss():
+    program = """
+        import sys
+        from importlib.metadata import packages_distributions, requires
+        import lightning.pytorch.cli  # first, since it goes by what is installed
+        from packaging.requirements import Requirement
+        from packaging.utils import canonicalize_name
+        needs = [Requirement(line) for line in requires("lightning-mixedprec")]
+        markers = [{"extra": extra} for extra in ("hf", "cli", "te", "fp8", "checksums")]
+        extras = {need.name for need in needs if need.marker and any(map(need.marker.evaluate, markers))}
+        for module, owners in packages_distributions().items():
+            if extras & set(map(canonicalize_name, owners)):
+                sys.modules[module] = None
+        from lightning_mixedprec.cli import main
+        sys.stderr = sys.stdout
+        print(main(["inspect", "tests/released/d19cbdc/adamw.ckpt"]))
+        print(main(["plan", "examples/recipes/exact_freeze.yaml"]))
+    """
+    *_, inspected, message, planned = python("-c", textwrap.dedent(program)).splitlines()
+    assert (inspected, planned) == ("0", "1")
+    assert "lightning-mixedprec[cli]" in message
+
+
 def test_importing_loads_no_extra_and_no_slow_part_of_torch():
     program = """
         import sys

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from bs4 import UnicodeDammit
 
 from lightning_mixedprec.core.names import nearest
 from lightning_mixedprec.core.parsing import is_unset
@@ -80,6 +79,10 @@ _Loader.add_implicit_resolver(
 
 
 def read_yaml(path: Path) -> Any:
+    try:
+        from bs4 import UnicodeDammit
+    except ImportError as error:
+        raise ImportError('Reading a config needs the cli extra: pip install "lightning-mixedprec[cli]".') from error
     with path.open("rb") as file:
         raw = file.read(LARGEST + 1)
     if len(raw) > LARGEST:

@@ -420,6 +420,9 @@ class FSDP2Strategy(ParallelStrategy):
     def setup_environment(self) -> None:
         warn_if_untested("torch")
         check_lightning(self._trainer)
+        if self.start_method == "fork":
+            # This rebuilds torch's thread pool. Autograd's threads would race to do it, and abort the process.
+            torch.set_num_threads(torch.get_num_threads())
         self.precision_plugin.resolve(self.root_device)
         super().setup_environment()
         self.set_world_ranks()

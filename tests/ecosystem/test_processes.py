@@ -54,6 +54,7 @@ def test_the_fine_tuning_example_takes_a_local_model_and_the_users_text(tmp_path
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 @pytest.mark.cpu_only
+@pytest.mark.core
 def test_a_notebook_forks_its_ranks_and_gets_the_fp32_weights_back(tmp_path):
     notebook = f"""
         import sys

@@ -100,6 +100,7 @@ def test_the_commands_start_with_no_extra_installed_and_name_the_one_that_they_m
     assert "lightning-mixedprec[cli]" in message
 
 
+@pytest.mark.cpu_only
 def test_importing_loads_no_extra_and_no_slow_part_of_torch():
     program = """
         import sys
